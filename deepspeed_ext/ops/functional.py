@@ -1,0 +1,77 @@
+"""The kernels as the rest of the package calls them: check the operands, then pick an implementation.
+
+Tensors are contiguous, one-dimensional and on one device, and may be views at any offset. Autograd does not record
+these calls. A table of at most one run is served by slices, so training whole tensors needs no compiler.
+"""
+
+import torch
+
+from deepspeed_ext.ops import reference
+from deepspeed_ext.ops.errors import OperandError, RunTableError
+from deepspeed_ext.ops.table import RunTable
+
+_HOST = torch.device("cpu")
+
+
+def mask(buffer: torch.Tensor, table: RunTable) -> None:
+    """Zero every element of ``buffer`` outside the runs, inf and NaN included."""
+    buffer = _checked_buffer(buffer, table)
+    if len(table) <= 1:
+        if table.end > table.numel:
+            buffer[: table.end - table.numel].zero_()
+        if table.end < buffer.numel():
+            buffer[table.end :].zero_()
+    else:
+        _run("mask", buffer, table)
+
+
+def gather(buffer: torch.Tensor, table: RunTable, packed: torch.Tensor) -> None:
+    """Fill ``packed`` with the runs of ``buffer``, converted as ``Tensor.to`` would."""
+    buffer = _checked_buffer(buffer, table)
+    packed = _checked_packed(packed, table, buffer)
+    if len(table) <= 1:
+        packed.copy_(_only_run(buffer, table))
+    else:
+        _run("gather", buffer, table, packed)
+
+
+def scatter(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor) -> None:
+    """Write ``packed`` to the runs of ``buffer``, converted as ``Tensor.to`` would, and touch nothing else."""
+    buffer = _checked_buffer(buffer, table)
+    packed = _checked_packed(packed, table, buffer)
+    if len(table) <= 1:
+        _only_run(buffer, table).copy_(packed)
+    else:
+        _run("scatter", packed, table, buffer)
+
+
+def _run(name: str, first: torch.Tensor, table: RunTable, *rest: torch.Tensor) -> None:
+    getattr(reference, name)(first, table.totals(_HOST), *rest)
+
+
+def _only_run(buffer: torch.Tensor, table: RunTable) -> torch.Tensor:
+    numel = table.numel
+    return buffer if numel == buffer.numel() else buffer[table.end - numel : table.end]
+
+
+def _checked_buffer(buffer: torch.Tensor, table: RunTable) -> torch.Tensor:
+    if table.end > buffer.numel():
+        raise RunTableError(f"The runs end at {table.end}, beyond a buffer of {buffer.numel()} elements.")
+    return _checked_flat(buffer, "buffer")
+
+
+def _checked_packed(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor) -> torch.Tensor:
+    if table.numel != packed.numel():
+        raise RunTableError(f"The runs hold {table.numel} elements, but the packed tensor {packed.numel()}.")
+    if packed.device != buffer.device:
+        raise OperandError(f"The buffer is on {buffer.device}, but the packed tensor on {packed.device}.")
+    return _checked_flat(packed, "packed tensor")
+
+
+def _checked_flat(tensor: torch.Tensor, role: str) -> torch.Tensor:
+    if tensor.dim() != 1 or not tensor.is_contiguous():
+        raise OperandError(
+            f"The {role} must be one-dimensional and contiguous, "
+            f"but has shape {tuple(tensor.shape)} and strides {tensor.stride()}."
+        )
+    return tensor.detach() if tensor.requires_grad else tensor
