@@ -28,6 +28,10 @@ class RankMismatchError(DeepSpeedExtError):
     """The ranks made different requests in a collective call."""
 
 
+class CheckpointError(DeepSpeedExtError):
+    """A checkpoint cannot be written, or is damaged, or does not fit the model."""
+
+
 class DeepSpeedExtWarning(UserWarning):
     """Training goes on, but probably not as its author meant."""
 

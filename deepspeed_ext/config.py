@@ -1,0 +1,84 @@
+"""The ``zero_optimization.deepspeed_ext`` block."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+
+from .errors import ConfigError, SelectionError
+from .selection.patterns import pattern_list
+
+BLOCK_KEY = "deepspeed_ext"
+BLOCK_PATH = f"zero_optimization.{BLOCK_KEY}"
+
+OnFreeze = Literal["drop", "keep", "offload"]
+
+
+class CheckpointConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    frozen_dtype: Literal["fp16", "bf16"] | None = None
+    check_base: bool = True
+
+
+class ExtConfig(BaseModel):
+    """The keys are explained in docs/configuration.md."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    optimizer_class: str = "deepspeed_ext.DynamicStage3Optimizer"
+    trainable: Any = None
+    unfrozen_parameters: Any = None
+    on_freeze: OnFreeze = "drop"
+    auto_refresh: bool = True
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @field_validator("trainable", "unfrozen_parameters")
+    @classmethod
+    def _holds_patterns(cls, value: Any) -> Any:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        try:
+            patterns = [] if value is None else pattern_list(value)
+        except SelectionError as error:
+            raise ValueError(error) from None
+        return value if value is None or isinstance(value, str | dict) else patterns
+
+    @model_validator(mode="after")
+    def _selects_once(self) -> ExtConfig:
+        if len(self.selection_keys) > 1:
+            raise ValueError(f"{' and '.join(self.selection_keys)} each say what trains; keep one")
+        return self
+
+    @property
+    def selection_keys(self) -> list[str]:
+        return [key for key in ("trainable", "unfrozen_parameters") if getattr(self, key) is not None]
+
+
+def parse_block(block: object) -> ExtConfig:
+    """Validate the block. Raises ``ConfigError`` naming every wrong key."""
+    if not isinstance(block, dict):
+        raise ConfigError(f"{BLOCK_PATH} is an object, {{}} for the defaults, and not {block!r}")
+    try:
+        return ExtConfig.model_validate(block)
+    except ValidationError as error:
+        raise ConfigError("; ".join(_explain(dict(problem)) for problem in error.errors())) from None
+
+
+def check_on_freeze(value: OnFreeze) -> OnFreeze:
+    if value not in get_args(OnFreeze):
+        raise ConfigError(f"on_freeze is 'drop', 'keep' or 'offload', not {value!r}")
+    return value
+
+
+def _explain(problem: dict[str, Any]) -> str:
+    path = ".".join([BLOCK_PATH, *map(str, problem["loc"])])
+    if problem["type"] == "extra_forbidden":
+        keys = [*ExtConfig.model_fields, *CheckpointConfig.model_fields]
+        near = [key for key in difflib.get_close_matches(str(problem["loc"][-1]), keys) if key != problem["loc"][-1]]
+        return f"{path} is not a known key" + (f" (did you mean {near[0]!r}?)" if near else "")
+    if problem["type"] == "value_error":
+        return f"{path}: {problem['ctx']['error']}"
+    return f"{path}: {problem['msg']}, not {problem['input']!r:.80}"

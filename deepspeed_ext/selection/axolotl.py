@@ -1,0 +1,88 @@
+"""axolotl's ``unfrozen_parameters``, as a list or in an axolotl or Spectrum YAML file."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import yaml
+
+from ..errors import SelectionError, name_some, warn
+from .catalog import Catalog
+from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows, shorten
+from .rows import NO_ROWS, Rows, RowsByName
+
+KEY = "unfrozen_parameters"
+MAX_FILE_BYTES = 16 << 20
+
+_RANGE = re.compile(r"\[([0-9]*)(:[0-9]*)?\]$")
+# Meant as rows, but axolotl would read it as a character class and quietly select something else.
+# A plain class of digits such as [0-3] is left alone: that is how people pick layers.
+_MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
+
+
+def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
+    """Select what axolotl would. A string is the path of a YAML file, or else a list of one."""
+    whole: RowsByName = {}
+    ranges: RowsByName = defaultdict(Rows)
+    unmatched = []
+    is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
+    for pattern in pattern_list(read_yaml(Path(str(source)).expanduser()) if is_file else source):
+        try:
+            regex, rows = _parse(pattern)
+            found = {t.name: t for name, t in catalog.spellings() if t.can_train and regex.match(name)}
+            for name, tensor in found.items():
+                whole[name] = tensor.all_rows
+                if rows is not None:
+                    ranges[name] |= pick_rows(tensor, rows)
+        except SelectionError as error:
+            raise SelectionError(f"{KEY} pattern {shorten(pattern)}: {error}") from None
+        if not found:
+            unmatched.append(shorten(pattern))
+    if not whole:
+        raise SelectionError(f"{KEY} selects no parameter; its patterns are: {name_some(unmatched) or 'none'}")
+    if unmatched:
+        warn(f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: {name_some(unmatched)}")
+    return catalog.ordered({name: ranges.get(name, NO_ROWS) or rows for name, rows in whole.items()})
+
+
+def read_yaml(path: Path) -> object:
+    """The value of the one key that we use; the rest of an axolotl config is not ours to judge."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise SelectionError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, too large for a list of patterns")
+        # Given bytes, the parser honours a byte order mark. The base loader keeps `1.10` a string and ignores tags.
+        document = yaml.load(content, yaml.BaseLoader)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise SelectionError(f"cannot read {KEY} from {path}: {error}") from None
+    if not isinstance(document, dict) or not document.get(KEY):
+        raise SelectionError(f"{path} has no list under a top-level key '{KEY}'")
+    return document[KEY]
+
+
+def _parse(pattern: str) -> tuple[re.Pattern[str], int | slice | None]:
+    if not pattern or len(pattern) > MAX_NAME_LENGTH:
+        raise SelectionError(f"a pattern has 1 to {MAX_NAME_LENGTH:,} characters")
+    rows: int | slice | None = None
+    if bracket := _RANGE.search(pattern):
+        pattern = pattern[: bracket.start()]
+        first, rest = bracket.groups()
+        if rest is None:
+            rows = int(first) if first else None
+        elif first or rest != ":":
+            rows = slice(int(first or 0), int(rest[1:]) if rest[1:] else None)
+    elif _MISREAD_RANGE.search(pattern):
+        raise SelectionError(
+            "axolotl would read its brackets as a regex character class, not as rows. It knows only [a:b], [:b], [a:] "
+            "and [n], in digits, at the very end. For other rows use the key 'trainable'"
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # about nested sets, which are legal today
+            return re.compile(re.sub(r"\.(?!\+)", r"\\.", pattern)), rows
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SelectionError(f"it is not a valid regular expression: {error}") from None

@@ -1,0 +1,155 @@
+"""A model's tensors under every name by which a user may know them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from ..errors import name_some
+from .rows import Rows, RowsByName
+
+# Path components that torch.compile, checkpoint wrappers and PEFT put into a name.
+_WRAPPER_COMPONENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "base_layer"})
+
+
+def full_shape(param: torch.Tensor) -> torch.Size:
+    """The shape of the whole tensor, whether ZeRO-3 has partitioned it or not."""
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    names: tuple[str, ...]
+    """Its names in the model; several if it is tied."""
+    shape: tuple[int, ...]
+    aliases: tuple[str, ...] = ()
+    """Its names without the parts that wrappers add."""
+    can_train: bool = True
+    """False for integer and empty tensors."""
+    peft_base: bool = False
+    """A weight that PEFT's own save leaves out."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @cached_property
+    def all_rows(self) -> Rows:
+        """A scalar counts as one row."""
+        return Rows.span(0, self.shape[0] if self.shape else 1)
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def label(self, rows: Rows) -> str:
+        return self.name if rows == self.all_rows else f"{self.name}{rows}"
+
+
+class Catalog:
+    """The tensors of one model, in the order of ``named_parameters()``."""
+
+    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        self._position = {name: index for index, name in enumerate(self.tensors)}
+        self._below: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for spelling, tensor in self.spellings():
+            path = spelling
+            while path:
+                self._below[path][tensor.name] = tensor
+                path = path.rpartition(".")[0]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Catalog:
+        names: dict[nn.Parameter, list[str]] = defaultdict(list)
+        for name, param in model.named_parameters(remove_duplicate=False):
+            names[param].append(name)
+        peft = _PeftNames(model)
+        return cls(
+            TensorInfo(
+                names=tuple(known),
+                shape=tuple(full_shape(param)),
+                aliases=tuple(dict.fromkeys(a for name in known for a in peft.plain_names(name) if a not in known)),
+                can_train=param.is_floating_point() and full_shape(param).numel() > 0,
+                peft_base=peft.is_base(known[0]),
+            )
+            for param, known in names.items()
+        )
+
+    def spellings(self) -> Iterator[tuple[str, TensorInfo]]:
+        return ((name, tensor) for tensor in self.tensors.values() for name in tensor.names + tensor.aliases)
+
+    def match(self, pattern: str) -> list[TensorInfo]:
+        """The tensors that the pattern names, and those below the modules that it names."""
+        if "*" not in pattern:
+            return list(self._below.get(pattern, {}).values())
+        parts = pattern.split("*")
+        found: dict[str, TensorInfo] = {}
+        for path, below in self._below.items():
+            if _glob(parts, path):
+                found |= below
+        return list(found.values())
+
+    def near(self, pattern: str) -> list[str]:
+        """Names to suggest for a pattern that matched nothing."""
+        longer = [path for path in self._below if path.endswith(f".{pattern}")]
+        return longer[:3] or difflib.get_close_matches(pattern, self._below, n=3, cutoff=0.5)
+
+    def ordered(self, selected: RowsByName) -> RowsByName:
+        return {name: selected[name] for name in sorted(selected, key=self._position.__getitem__)}
+
+    def labels(self, selected: RowsByName) -> list[str]:
+        return [self.tensors[name].label(rows) for name, rows in selected.items()]
+
+    def describe(self, selected: RowsByName) -> str:
+        return name_some(self.labels(selected))
+
+
+def _glob(parts: list[str], text: str) -> bool:
+    """Match a pattern that was split at its stars. Unlike a regex, this cannot backtrack."""
+    head, *middle, tail = parts
+    if not text.startswith(head):
+        return False
+    position = len(head)
+    for part in middle:
+        position = text.find(part, position)
+        if position < 0:
+            return False
+        position += len(part)
+    return text.endswith(tail, position)
+
+
+class _PeftNames:
+    """What PEFT did to a model's names, found without importing PEFT."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._prefixes: list[tuple[str, str]] = []  # a PEFT model's path, and that of the model inside it
+        self._saved: set[str] = {"prompt_encoder"}  # path components of what PEFT saves
+        paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
+        for module, path in paths.items():
+            # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
+            get_base_model = getattr(type(module), "get_base_model", None)
+            adapters = getattr(module, "peft_config", None) if get_base_model else None
+            if get_base_model and adapters:
+                self._prefixes.append((path, paths[get_base_model(module)]))
+                self._saved.update(adapters)
+                if any(getattr(config, "bias", "none") != "none" for config in adapters.values()):
+                    self._saved.add("bias")
+
+    def plain_names(self, name: str) -> list[str]:
+        for outer, inner in self._prefixes:
+            if name.startswith(inner):
+                name = outer + name[len(inner) :]
+                break
+        return [name, ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)]
+
+    def is_base(self, name: str) -> bool:
+        inside = any(name.startswith(inner) for _, inner in self._prefixes)
+        return inside and self._saved.isdisjoint(name.split("."))

@@ -1,0 +1,94 @@
+"""Sets of rows, and sets of rows by tensor name. A whole tensor is simply all of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """An immutable set of indices along dimension 0."""
+
+    edges: tuple[int, ...] = ()
+    """start, stop, start, stop, ... of half-open intervals. Strictly ascending, so equal sets compare equal."""
+
+    @classmethod
+    def span(cls, start: int, stop: int) -> Rows:
+        return cls((start, stop) if start < stop else ())
+
+    @classmethod
+    def of(cls, intervals: Iterable[tuple[int, int]]) -> Rows:
+        """The union of half-open intervals, given in any order."""
+        edges: list[int] = []
+        for start, stop in sorted(intervals):
+            if start >= stop:
+                continue
+            if edges and start <= edges[-1]:
+                edges[-1] = max(edges[-1], stop)
+            else:
+                edges += (start, stop)
+        return cls(tuple(edges))
+
+    def intervals(self) -> list[tuple[int, int]]:
+        return list(zip(self.edges[::2], self.edges[1::2], strict=True))
+
+    def runs(self, row_size: int, start: int, stop: int) -> NDArray[np.int64]:
+        """(offset, length) of these rows' elements within the flat range [start, stop), counted from ``start``."""
+        edges = np.minimum(np.maximum(np.array(self.edges, dtype=np.int64) * row_size, start), stop) - start
+        runs = edges.reshape(-1, 2)
+        runs[:, 1] -= runs[:, 0]
+        return runs[runs[:, 1] > 0]
+
+    def __len__(self) -> int:
+        return sum(self.edges[1::2]) - sum(self.edges[::2])
+
+    def __bool__(self) -> bool:
+        return bool(self.edges)
+
+    def __or__(self, other: Rows) -> Rows:
+        if not other or self == other:
+            return self
+        return self._combine(other, np.logical_or) if self else other
+
+    def __and__(self, other: Rows) -> Rows:
+        if self == other:
+            return self
+        return self._combine(other, np.logical_and) if self and other else NO_ROWS
+
+    def __sub__(self, other: Rows) -> Rows:
+        if self == other:
+            return NO_ROWS
+        return self._combine(other, np.greater) if self and other else self
+
+    def __str__(self) -> str:
+        """The rows in the syntax of a pattern, shortened if there are many intervals."""
+        shown = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in self.intervals()[:7]]
+        return "[" + ",".join([*shown[:6], "..."] if len(shown) > 6 else shown) + "]"
+
+    def _combine(self, other: Rows, keep: Callable[[NDArray, NDArray], NDArray]) -> Rows:
+        points = np.union1d(self.edges, other.edges)
+        # A point lies inside a set if an odd number of its edges are at or below the point.
+        inside = keep(*(np.searchsorted(rows.edges, points, side="right") % 2 == 1 for rows in (self, other)))
+        return Rows(tuple(points[np.diff(inside, prepend=False)].tolist()))
+
+
+NO_ROWS = Rows()
+
+RowsByName = dict[str, Rows]
+"""A resolved selection. It is keyed by each tensor's first name and holds no empty entry."""
+
+
+def subtract(left: RowsByName, right: RowsByName) -> RowsByName:
+    return {name: rest for name, rows in left.items() if (rest := rows - right.get(name, NO_ROWS))}
+
+
+def intersect(left: RowsByName, right: RowsByName) -> RowsByName:
+    return {name: both for name, rows in left.items() if (both := rows & right.get(name, NO_ROWS))}
+
+
+def unite(left: RowsByName, right: RowsByName) -> RowsByName:
+    return left | {name: rows | left.get(name, NO_ROWS) for name, rows in right.items()}
