@@ -1,0 +1,42 @@
+"""Train any part of a model under DeepSpeed ZeRO-3, and change that part at any step.
+
+Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` block. The names listed here are the
+public API; every other module is internal.
+"""
+
+from .errors import (
+    CheckpointError,
+    ConfigError,
+    DeepSpeedExtError,
+    DeepSpeedExtWarning,
+    RankMismatchError,
+    SelectionError,
+    SwitchError,
+    UnsupportedError,
+)
+from .selection import full_shape
+from .zero3.api import reset_optimizer_state, set_trainable
+from .zero3.install import install as _install
+from .zero3.optimizer import DynamicStage3Optimizer
+from .zero3.plan import Change
+from .zero3.summary import Summary, summary
+
+__all__ = [
+    "Change",
+    "CheckpointError",
+    "ConfigError",
+    "DeepSpeedExtError",
+    "DeepSpeedExtWarning",
+    "DynamicStage3Optimizer",
+    "RankMismatchError",
+    "SelectionError",
+    "Summary",
+    "SwitchError",
+    "UnsupportedError",
+    "full_shape",
+    "reset_optimizer_state",
+    "set_trainable",
+    "summary",
+]
+
+_install()

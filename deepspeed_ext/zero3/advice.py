@@ -1,0 +1,58 @@
+"""Warnings about runs that work as asked but probably not as meant. Each is given once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from ..errors import name_some, warn
+from ..selection import Catalog, RowsByName, intersect
+from .plan import Plan
+
+# A GAN's generator commonly rests for five steps of its critic.
+_FEW_STEPS = 5
+
+
+class Advisor:
+    def __init__(self) -> None:
+        self._steps = 0
+        self._drops: deque[tuple[int, RowsByName]] = deque()
+        self._untrained: set[str] = set()  # joined since the last step
+        self._given: set[str] = set()
+
+    def after_switch(self, plan: Plan, catalog: Catalog) -> None:
+        dropped = {name: rows for name, rows in plan.leaving.items() if name not in self._untrained}
+        wanted_back = [name for _, rows in self._drops for name in intersect(plan.joining, rows)]
+        if dropped and plan.on_freeze == "drop":
+            self._drops.append((self._steps, dropped))
+        self._untrained = {*plan.joining, *plan.resuming, *(self._untrained & plan.target.keys())}
+        if wanted_back and self._first("wanted back"):
+            warn(
+                f"{name_some(dict.fromkeys(wanted_back))} became trainable again within {_FEW_STEPS} steps of being "
+                "frozen, and their optimizer state was dropped in between. If parts of the model take turns, as in a "
+                "GAN, set on_freeze to 'keep' or 'offload'"
+            )
+        base = [name for name in plan.joining if catalog.tensors[name].peft_base]
+        if base and self._first("PEFT base"):
+            warn(
+                f"{name_some(base)} belong to the base model of a PEFT model. They train, but PEFT's own "
+                "save_pretrained leaves them out"
+            )
+
+    def after_step(self, without_gradient: Iterable[str]) -> None:
+        thawed, self._untrained = self._untrained, set()
+        self._steps += 1
+        while self._drops and self._steps - self._drops[0][0] > _FEW_STEPS:
+            self._drops.popleft()
+        starved = [name for name in without_gradient if name in thawed and self._first(f"no gradient for {name}")]
+        if starved:
+            warn(
+                f"{name_some(starved)} became trainable but got no gradient in their first step. Either the loss does "
+                "not use them, or they are under reentrant activation checkpointing with no input that requires a "
+                "gradient; then use use_reentrant=False"
+            )
+
+    def _first(self, topic: str) -> bool:
+        first = topic not in self._given
+        self._given.add(topic)
+        return first

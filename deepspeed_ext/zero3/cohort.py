@@ -1,0 +1,126 @@
+"""Master weights and optimizer state of rows that joined together. See Note [Vocabulary]."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import ops
+from ..selection import Rows
+from .shard import Shard, pack, unpack
+
+RowsByShard = Mapping[Shard, Rows]
+
+
+@dataclass(frozen=True)
+class Piece:
+    shard: Shard
+    rows: Rows
+    table: ops.RunTable
+    """Where the rows lie in the shard, and so in its slot."""
+    offset: int
+    """Where they start in the cohort's flat tensors."""
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.narrow(0, self.offset, self.table.numel)
+
+    def locate(self, part: Piece) -> np.ndarray:
+        """The runs of the cohort's flat tensors that hold ``part``, a subset of these rows."""
+        own, runs = self.table.runs, part.table.runs.copy()
+        packed_starts = self.offset + np.cumsum(own[:, 1]) - own[:, 1]
+        around = np.searchsorted(own[:, 0], runs[:, 0], side="right") - 1
+        runs[:, 0] += packed_starts[around] - own[around, 0]
+        return runs
+
+
+def lay_out(rows: RowsByShard) -> tuple[dict[Shard, Piece], int]:
+    """Pieces end to end, and their total size on this rank."""
+    pieces, offset = {}, 0
+    for shard, picked in rows.items():
+        pieces[shard] = Piece(shard, picked, shard.table(picked), offset)
+        offset += pieces[shard].table.numel
+    return pieces, offset
+
+
+class Cohort:
+    """To the inner optimizer it is one flat parameter, so the optimizer never sees a frozen element."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, group: int, pieces: dict[Shard, Piece], master: torch.Tensor
+    ) -> None:
+        self.optimizer = optimizer
+        self.group = group
+        self.pieces = pieces
+        self.allocation = master
+        """The object that ``StateMemory`` gave and expects back."""
+        self.param = torch.nn.Parameter(master)
+        self.steps = 0
+        """Counted here too, because the optimizer keeps no state on a rank where the cohort is empty."""
+
+    @property
+    def master(self) -> torch.Tensor:
+        return self.param.data
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.optimizer.state[self.param]
+
+    @property
+    def rows(self) -> dict[Shard, Rows]:
+        return {shard: piece.rows for shard, piece in self.pieces.items()}
+
+    def moments(self) -> dict[str, torch.Tensor]:
+        """The optimizer's state that has one value for each element."""
+        shape = self.param.shape
+        return {key: value for key, value in self.state.items() if torch.is_tensor(value) and value.shape == shape}
+
+    def forget_state(self) -> None:
+        self.optimizer.state.pop(self.param, None)
+        self.steps = 0
+
+    def read_weights(self) -> None:
+        for piece in self.pieces.values():
+            pack(piece.shard.weights, piece.table, piece.of(self.master))
+
+    def write_weights(self) -> None:
+        for piece in self.pieces.values():
+            unpack(piece.of(self.master), piece.table, piece.shard.weights)
+
+    def follow_weights(self, piece: Piece) -> None:
+        """Take over edits to the weights. An element whose weight is still its rounded master keeps its low bits."""
+        master, shard = piece.of(self.master), piece.shard.weights
+        if master.dtype == shard.dtype:
+            pack(shard, piece.table, master)
+        else:
+            weights = torch.empty_like(master, dtype=shard.dtype)
+            pack(shard, piece.table, weights)
+            master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
+
+    def copy_from(self, source: Cohort) -> None:
+        """Take over the master, moments and step count of our rows, which are a subset of the source's."""
+        self.steps = source.steps
+        if not self.master.numel():
+            return
+        moments = source.moments()
+        for key, value in source.state.items():
+            if key in moments:
+                self.state[key] = value.new_empty(self.master.shape)
+            else:
+                self.state[key] = value.clone() if torch.is_tensor(value) else value
+        for shard, piece in self.pieces.items():
+            table = ops.RunTable(source.pieces[shard].locate(piece))
+            pack(source.master, table, piece.of(self.master))
+            for key, value in moments.items():
+                ops.gather(value, table, piece.of(self.state[key]))
+
+    def move_to(self, master: torch.Tensor) -> None:
+        """Move into the given memory, and take the optimizer's tensors along to its device."""
+        self.param.data = self.allocation = master.copy_(self.master)
+        for key, value in self.state.items():
+            # A step count stays where the optimizer put it: on the device if fused, else on the host.
+            if torch.is_tensor(value) and value.dim():
+                self.state[key] = value.to(master.device)

@@ -1,0 +1,103 @@
+"""Agreement across ranks, so that a call succeeds on all of them or raises the same error on all."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from ..errors import DeepSpeedExtError, RankMismatchError, name_some
+
+T = TypeVar("T")
+
+Facts = Mapping[str, str]
+"""What must be the same on every rank: a subject, such as a parameter's name, and what is to happen to it."""
+
+
+class _Report(NamedTuple):
+    operation: str
+    facts: Facts
+    error: tuple[type[DeepSpeedExtError], str] | None
+
+
+def agree(
+    group: dist.ProcessGroup | None,
+    operation: str,
+    prepare: Callable[[], T],
+    facts_of: Callable[[T], Facts] = lambda _: {},
+) -> T:
+    """Run ``prepare``, which must not communicate, and return its result if it worked and matches on every rank.
+
+    The usual cost is one all-reduce of three integers. Every operation sends the same shape, so ranks that are in
+    different operations find that out and do not hang.
+    """
+    cause = None
+    try:
+        result = prepare()
+        report = _Report(operation, facts_of(result), None)
+    except Exception as error:
+        cause = error
+        ours = isinstance(error, DeepSpeedExtError)
+        kind = type(error) if isinstance(error, DeepSpeedExtError) else DeepSpeedExtError
+        report = _Report(operation, {}, (kind, str(error) if ours else f"{operation} failed with {error!r}"))
+    if _all_well(group, report):
+        return result
+    raise _common_error(gather_objects(group, report)) from cause
+
+
+def gather_objects(group: dist.ProcessGroup | None, value: T) -> list[T]:
+    if _alone(group):
+        return [value]
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _alone(group: dist.ProcessGroup | None) -> bool:
+    return not dist.is_initialized() or dist.get_world_size(group) == 1
+
+
+def _all_well(group: dist.ProcessGroup | None, report: _Report) -> bool:
+    if _alone(group):
+        return report.error is None
+    text = repr((report.operation, sorted(report.facts.items())))
+    digest = int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
+    # The maximum of a number and of its negative give its range in one reduction. NCCL needs a device tensor.
+    votes = torch.tensor([digest, -digest, report.error is not None], device=get_accelerator().current_device_name())
+    dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
+    highest, lowest, failed = votes.tolist()
+    return highest == -lowest and not failed
+
+
+def _common_error(reports: list[_Report]) -> DeepSpeedExtError:
+    for report in reports:
+        if report.error:
+            kind, message = report.error
+            ranks = [rank for rank, other in enumerate(reports) if other.error == report.error]
+            return kind(message if len(ranks) == len(reports) else f"on {_ranks(ranks)}: {message}")
+    operations = [report.operation for report in reports]
+    if len(set(operations)) > 1:
+        return RankMismatchError(f"the ranks are in different collective calls: {_by_rank(operations)}")
+    subjects: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for subject in dict.fromkeys(subject for report in reports for subject in report.facts):
+        values = tuple(report.facts.get(subject, "nothing") for report in reports)
+        if len(set(values)) > 1:
+            subjects[values].append(subject)
+    differences = [f"{name_some(names)} ({_by_rank(list(values))})" for values, names in subjects.items()]
+    return RankMismatchError(f"the ranks disagree in {operations[0]} about {name_some(differences, limit=4)}")
+
+
+def _by_rank(values: list[str]) -> str:
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for rank, value in enumerate(values):
+        ranks[value].append(rank)
+    return "; ".join(f"{_ranks(those)}: {value}" for value, those in list(ranks.items())[:4])
+
+
+def _ranks(ranks: list[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + name_some(map(str, ranks))

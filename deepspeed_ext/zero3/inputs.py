@@ -1,0 +1,30 @@
+"""Make backward pass through a module although nothing before it trains."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+class _Attach(torch.autograd.Function):
+    """The identity, with a result that requires a gradient. It is no leaf, so the gradient is not stored."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, _anchor: torch.Tensor) -> torch.Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def with_gradient_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """If no argument requires a gradient, let the first floating-point tensor do so. No graph is cut."""
+    values = [*args, *kwargs.values()]
+    floats = [index for index, value in enumerate(values) if torch.is_tensor(value) and value.is_floating_point()]
+    if not floats or any(values[index].requires_grad for index in floats):
+        return args, kwargs
+    first = values[floats[0]]
+    values[floats[0]] = _Attach.apply(first, first.new_empty(0).requires_grad_())
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))

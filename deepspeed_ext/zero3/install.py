@@ -1,0 +1,139 @@
+"""Our changes to DeepSpeed. Each does nothing for a config without the block."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from deepspeed.runtime import config as runtime_config
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig, parse_block
+from ..errors import ConfigError, name_some
+from . import support
+from .marks import restricted_names
+from .optimizer import DynamicStage3Optimizer
+from .startup import plan_startup
+
+_WRAPPED = "_deepspeed_ext_wrapped"
+
+
+class ExtendedZeroConfig(DeepSpeedZeroConfig):
+    deepspeed_ext: ExtConfig
+
+
+def install() -> None:
+    _wrap(runtime_config, "get_zero_config", _get_zero_config)
+    _wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
+    _wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
+
+
+def block_of(engine: Any) -> ExtConfig | None:
+    return getattr(engine._config.zero_config, BLOCK_KEY, None)
+
+
+def _get_zero_config(stock: Callable, config: dict[str, Any]) -> Any:
+    zero = config.get("zero_optimization")
+    if BLOCK_KEY in config:
+        # Stock ignores unknown keys at the top, and would train everything.
+        raise ConfigError(f"the {BLOCK_KEY} block belongs inside zero_optimization, not at the top of the config")
+    if not isinstance(zero, dict) or BLOCK_KEY not in zero:
+        return stock(config)
+    support.check_version()
+    return ExtendedZeroConfig(**{**zero, BLOCK_KEY: parse_block(zero[BLOCK_KEY])})
+
+
+def _do_sanity_check(stock: Callable, engine: Any) -> None:
+    if block := block_of(engine):
+        support.check_engine(engine)
+        _optimizer_class(block)
+    stock(engine)
+
+
+def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parameters: list[Any]) -> None:
+    block = block_of(engine)
+    if block is None:
+        if restricted := restricted_names(engine.module):
+            raise ConfigError(
+                f"only some rows of {name_some(restricted)} were selected, and stock DeepSpeed would train them all; "
+                f"add {BLOCK_PATH} to the config, {{}} will do"
+            )
+        stock(engine, client, model_parameters)
+        return
+
+    # The engine deletes empty groups from the optimizer, however that was made. Schedulers and joiners need them.
+    groups: list[dict[str, Any]] = []
+
+    def remembering(make: Callable) -> Callable:
+        def build(parameters: list[Any]) -> torch.optim.Optimizer:
+            # With everything frozen until the config's selection applies, callers pass no parameters at all.
+            optimizer = make(parameters or [{"params": []}])
+            groups[:] = optimizer.param_groups
+            return optimizer
+
+        return build
+
+    def configure_zero(optimizer: torch.optim.Optimizer) -> DynamicStage3Optimizer:
+        optimizer.param_groups[:] = groups
+        startup = plan_startup(engine, optimizer, block)
+        # Imported lazily by the engine; it must not find our class under the name of its base.
+        import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+
+        with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", _optimizer_class(block)):
+            zero = type(engine)._configure_zero_optimizer(engine, optimizer)
+        zero._start(startup)
+        return zero
+
+    if hasattr(client, "param_groups"):
+        groups[:] = client.param_groups
+    elif client is not None:
+        client = remembering(client)
+    with (
+        _rebound(engine, "_configure_basic_optimizer", remembering(engine._configure_basic_optimizer)),
+        _rebound(engine, "_configure_zero_optimizer", configure_zero),
+    ):
+        stock(engine, client, model_parameters)
+
+
+def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:
+    try:
+        cls = pkgutil.resolve_name(block.optimizer_class)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{BLOCK_PATH}.optimizer_class: cannot import {block.optimizer_class!r}: {error}") from error
+    if not isinstance(cls, type) or not issubclass(cls, DynamicStage3Optimizer):
+        raise ConfigError(
+            f"{BLOCK_PATH}.optimizer_class: {block.optimizer_class!r} is not a subclass of DynamicStage3Optimizer"
+        )
+    return cls
+
+
+def _wrap(owner: Any, name: str, replacement: Callable) -> None:
+    """Replace a function by one that gets the original as its first argument."""
+    stock = getattr(owner, name)
+    if getattr(stock, _WRAPPED, False):
+        return
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(stock, *args, **kwargs)
+
+    setattr(wrapper, _WRAPPED, True)
+    setattr(owner, name, wrapper)
+
+
+@contextmanager
+def _rebound(owner: Any, name: str, value: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

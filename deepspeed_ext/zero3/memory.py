@@ -1,0 +1,41 @@
+"""Allocation of masters and gradient buffers."""
+
+from __future__ import annotations
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+
+class StateMemory:
+    """Buffers on the optimizer's device, which is the host under offload.
+
+    Block-wise training swaps a block for one of the same size, and fresh or pinned pages are most of what that costs.
+    So a released buffer is kept until the end of the switch, or until a request for another size needs the room.
+    """
+
+    def __init__(self, device: torch.device, pinned: bool) -> None:
+        self.device = device
+        self._pinned = pinned
+        self._spares: list[torch.Tensor] = []
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        if numel == 0:
+            return torch.empty(0, dtype=dtype, device=self.device)
+        for index, spare in enumerate(self._spares):
+            if spare.numel() == numel and spare.dtype == dtype:
+                return self._spares.pop(index)
+        self.free_spares()
+        if self._pinned:
+            return get_accelerator().pin_empty(numel, dtype=dtype)
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def release(self, buffer: torch.Tensor) -> None:
+        """Take back what ``empty`` gave. No stream may still be using it."""
+        if buffer.numel():
+            self._spares.append(buffer)
+
+    def free_spares(self) -> None:
+        if self._pinned:
+            for spare in self._spares:
+                get_accelerator().unpin_memory(spare)
+        self._spares.clear()

@@ -1,0 +1,211 @@
+"""The optimizer subclass: a list of overrides, each of which hands over to the object that owns the state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER, DeepSpeedZeroOptimizer_Stage3
+
+from ..config import OnFreeze
+from ..errors import UnsupportedError
+from . import stock
+from .fragments import Fragments
+from .marks import clear_requests
+from .plan import Change, GroupOf
+from .startup import Startup
+from .switcher import Switcher, Window
+
+
+class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
+    """A ZeRO-3 optimizer whose trainable set can change between steps.
+
+    ``deepspeed.initialize`` builds it when the config has a ``zero_optimization.deepspeed_ext`` block. A subclass
+    passes the constructor's arguments on unchanged; the first trainable set is allocated after the constructor.
+    """
+
+    def refresh_trainable(self, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None) -> Change:
+        """Train exactly the parameters whose ``requires_grad`` is set, and return what changed.
+
+        Call it on every rank, between optimizer steps. What stays keeps its state, what joins starts fresh, and the
+        state of what leaves follows ``on_freeze`` (by default the config's). ``group_of(name, param)`` gives the index
+        of the param group for a parameter that the optimizer has never had, or None for the default.
+
+        Raises the same ``DeepSpeedExtError`` on every rank, and changes nothing, in the middle of an accumulation
+        window, if nothing would train, or if the ranks' flags differ.
+        """
+        return self._switcher.refresh(on_freeze, group_of)
+
+    # Start and end. Stock's constructor builds an optimizer with nothing to train, and the first set is a switch.
+
+    def _get_trainable_parameter_groups(self) -> list[Any]:
+        return []
+
+    def _create_fp16_partitions_with_defragmentation(self, fp16_param_groups: Any) -> None:
+        """Shards stay where they are."""
+
+    def _setup_for_real_optimizer(self) -> None:
+        self._clear_fp32_optimizer_param_groups()
+        self.optimizer.state.clear()  # Adagrad allocates for the unsharded parameters in its constructor
+
+    def create_reduce_and_remove_grad_hooks(self) -> None:
+        """``GradientHooks`` follows the trainable set."""
+
+    def _start(self, startup: Startup) -> None:
+        self._switcher = Switcher(self, startup.config, startup.planner, startup.marks)
+        self._fragments = Fragments(self, self._switcher)
+        # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises.
+        self._forward_hook = self.module.register_forward_pre_hook(self._before_forward, prepend=True)
+        clear_requests(self.module)
+        if startup.config.selection_keys:
+            startup.marks.write(startup.plan.target)
+        self._switcher.apply(startup.plan)
+
+    def destroy(self) -> None:
+        self._forward_hook.remove()
+        self._switcher.state.clear()
+        super().destroy()
+
+    def _unpin_offload_buffers(self) -> None:
+        """``StateMemory`` has done so."""
+
+    # Forward and backward
+
+    @torch.compiler.disable
+    def _before_forward(self, _module: torch.nn.Module, _args: Any) -> None:
+        recomputing = torch._C._current_graph_task_id() != -1
+        if torch.is_grad_enabled() and not recomputing:
+            self._switcher.before_forward()
+
+    def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
+        if param.grad is not None:
+            self._switcher.window.received.add(param.ds_id)
+        super().reduce_ready_partitions_and_remove_grads(param)
+
+    def independent_gradient_partition_epilogue(self) -> None:
+        self._switcher.state.hooks.reduce_pending()
+        super().independent_gradient_partition_epilogue()
+
+    def _fill_missing_grad_partitions(self) -> None:
+        written = stock.written_slots(self)
+        for ds_id, slot in self._switcher.state.slots.by_id.items():
+            if ds_id not in written:
+                slot.zero_()
+                written.add(ds_id)
+
+    def _offload_grad_partition_at_boundary(self, *_: Any) -> None:
+        """The step reads the slots, with or without offload."""
+
+    def _finalize_offload_gradient_accumulation(self) -> None:
+        """The step reads the slots, with or without offload."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients received so far, which closes the accumulation window."""
+        if self._switcher.window.received:
+            stock.wait_for_gradients(self)
+            self._switcher.window = Window()
+        self._switcher.state.hooks.forget_pending()
+        for bucket in self.ipg_buckets.values():
+            bucket.clear_params()
+        for params in self.fp16_groups:
+            self.free_grad_in_param_list(params)
+        super().zero_grad(set_to_none)
+
+    # Step
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        # A backward that the engine did not see leaves gradients in the buckets.
+        self._switcher.state.hooks.reduce_pending()
+        stock.reduce_buckets(self)
+        stock.wait_for_gradients(self)
+        anything_trains = self._switcher.before_step()
+        self._pre_step()
+        self._partition_all_parameters()
+        scaled_norm = self._scaled_gradient_norm()
+        self.overflow = not scaled_norm.isfinite().item()
+        # Read before the loss scale is updated, since these gradients were made with the old one.
+        self._global_grad_norm = scaled_norm / self.loss_scale
+        scale = float(1.0 / self._combined_grad_scale(scaled_norm))
+        self._update_scale(self.overflow)
+        if self.overflow:
+            self._global_grad_norm = float("inf")
+        elif anything_trains:
+            self.timers(OPTIMIZER_STEP_TIMER).start()
+            self._switcher.state.updater.update(scale)
+            self.timers(OPTIMIZER_STEP_TIMER).stop()
+            self._post_step({OPTIMIZER_STEP_TIMER})
+        self._switcher.after_step()
+
+    def _scaled_gradient_norm(self) -> torch.Tensor:
+        """One reduction for all cohorts. It doubles as the overflow check."""
+        slots = self._switcher.state.slots
+        slots.mask()
+        squared = slots.squared_norm().to(get_accelerator().current_device_name())
+        dist.all_reduce(squared, group=self.dp_process_group)
+        return squared.sqrt()
+
+    def has_overflow(self, partition_gradients: bool = True) -> bool:
+        stock.wait_for_gradients(self)
+        return not self._scaled_gradient_norm().isfinite().item()
+
+    def refresh_fp32_params(self) -> None:
+        for cohort in self._switcher.state.store.active:
+            cohort.read_weights()
+
+    # What the safe_get_* and safe_set_* functions call
+
+    def get_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
+        return self._fragments.full_gradient(param)
+
+    def get_local_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
+        return self._fragments.local_gradient(param)
+
+    def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        self._fragments.set_gradient(param, value, full=True)
+
+    def set_local_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        self._fragments.set_gradient(param, value, full=False)
+
+    def update_fp32_grad_for_param_vectorized(self, update_func: Callable, param_list: Iterable[Any]) -> None:
+        for param in param_list:
+            if (gradient := self.get_fp32_grad_for_param(param)) is not None:
+                self.set_fp32_grad_for_param(update_func(gradient, param), param)
+
+    def get_fp32_grad_partitions(self) -> dict[int, dict[int, torch.Tensor | None]]:
+        groups = enumerate(self.fp16_groups)
+        return {index: dict(enumerate(map(self.get_local_fp32_grad_for_param, params))) for index, params in groups}
+
+    def get_full_hp_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
+        return self._fragments.full_state(param, optim_state_key)
+
+    def get_local_fp32_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
+        return self._fragments.local_state(param, optim_state_key)
+
+    def set_full_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
+        self._fragments.set_state(param, value, optim_state_key, full=True)
+
+    def set_local_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
+        self._fragments.set_state(param, value, optim_state_key, full=False)
+
+    def get_hp_param_device(self, param: Any, optim_state_key: str | None = None) -> torch.device | None:
+        return self._switcher.state.memory.device if param.requires_grad else None
+
+    # Stock features that rest on state in fixed positions
+
+    def state_dict(self) -> NoReturn:
+        raise UnsupportedError("this optimizer's state has no fixed positions; use engine.save_checkpoint")
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("this optimizer's state has no fixed positions; use engine.load_checkpoint")
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "deepspeed_ext does not support offload_states: use offload_optimizer, or on_freeze='offload'"
+        )
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Nothing can have been offloaded."""

@@ -1,0 +1,103 @@
+"""Small helpers around real engines."""
+
+import contextlib
+import copy
+import warnings
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+import deepspeed_ext as dsx
+
+_engines = []
+
+BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2, "hysteresis": 1}}
+OFFLOAD_OPTIMIZER = {"offload_optimizer": {"device": "cpu", "pin_memory": True}}
+OFFLOAD_PARAM = {"offload_param": {"device": "cpu", "pin_memory": True}}
+
+
+def device():
+    return torch.device(get_accelerator().current_device_name())
+
+
+def make_config(block=(), zero=(), **top):
+    """A ZeRO-3 config in which a tiny model is really sharded. With ``block=None`` it is a stock one."""
+    stage3 = {
+        "stage": 3,
+        "reduce_bucket_size": 150,
+        "stage3_prefetch_bucket_size": 100,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 200,
+        **dict(zero),
+    }
+    if block is not None:
+        stage3["deepspeed_ext"] = dict(block)
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+    return copy.deepcopy({**config, "zero_optimization": stage3, **top})
+
+
+def adamw(params, cls=torch.optim.AdamW):
+    # At the default eps, rounding in near-zero gradients grows until it hides real faults.
+    return cls(params, lr=1e-2, eps=1e-3, weight_decay=0.1)
+
+
+def initialize(model, config, optimizer=adamw, **arguments):
+    """``deepspeed.initialize``; the engine is destroyed when the test ends."""
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, **arguments)
+    _engines.append(engine)
+    return engine
+
+
+def destroy_engines():
+    while _engines:
+        _engines.pop().destroy()
+
+
+def train_step(engine, seed=0):
+    for micro in range(engine.gradient_accumulation_steps()):
+        engine.backward(engine(engine.module.batch(seed, micro, dist.get_rank())))
+        engine.step()
+
+
+def gather_shards(param, shard):
+    """The whole tensor from every rank's shard. Unlike ``GatheredParameters`` it leaves the engine alone."""
+    shards = [torch.empty_like(shard, device=device()) for _ in range(dist.get_world_size())]
+    dist.all_gather(shards, shard.to(device()))
+    return torch.cat(shards)[: param.ds_numel].view(param.ds_shape)
+
+
+def weights(module):
+    return {name: gather_shards(param, param.ds_tensor) for name, param in module.named_parameters()}
+
+
+def trainable_names(target):
+    return [tensor.name for tensor in dsx.summary(target).trainable]
+
+
+def assert_same_bits(actual, expected, what=""):
+    assert actual.dtype == expected.dtype, what
+    assert torch.equal(actual.reshape(-1).view(torch.uint8), expected.reshape(-1).view(torch.uint8)), what
+
+
+@contextlib.contextmanager
+def raises_everywhere(kind, match):
+    """The block raises this error, with the very same message, on every rank."""
+    with pytest.raises(kind, match=match) as caught:
+        yield
+    messages = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, (caught.type, str(caught.value)))
+    assert len(set(messages)) == 1, messages
+
+
+@contextlib.contextmanager
+def our_warnings():
+    """Yields a list that holds the messages of the package's warnings once the block has ended."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(warning.message) for warning in caught if warning.category is dsx.DeepSpeedExtWarning]

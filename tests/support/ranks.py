@@ -1,0 +1,119 @@
+"""A group of processes that stays up from test to test. A failure or a hang ends it, and the next test gets another."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+
+# Room for the first test on a machine to compile DeepSpeed's ops.
+TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", "400"))
+
+_context = multiprocessing.get_context("forkserver")
+# Importing DeepSpeed may initialize CUDA, which does not survive a fork.
+_context.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.support.preload"])
+
+
+def available_ranks():
+    return torch.cuda.device_count() if torch.cuda.is_available() else sys.maxsize
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Pool:
+    def __init__(self, size):
+        self.alive = True
+        self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        self._pipes, self._processes = [], []
+        port = free_port()
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, size, port, theirs, self._log.name), daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def run(self, function, arguments):
+        for pipe in self._pipes:
+            pipe.send((function, arguments))
+        results, deadline = {}, time.monotonic() + TIME_LIMIT
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, timeout=max(deadline - time.monotonic(), 0))
+            if not ready:
+                for process in self._processes:
+                    os.kill(process.pid, signal.SIGUSR1)
+                    time.sleep(0.2)
+                self._fail(f"no result within {TIME_LIMIT} s; the ranks' stacks are in the output")
+            for pipe in ready:
+                try:
+                    passed, results[pipe] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    self._fail(f"rank {self._pipes.index(pipe)} died")
+                if not passed:
+                    self._fail(f"on rank {self._pipes.index(pipe)}:\n{results[pipe]}")
+        print(self._log.read(), end="")
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        self.alive = False
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._log.close()
+
+    def _fail(self, message):
+        print(self._log.read(), end="")
+        self.close()
+        pytest.fail(message, pytrace=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def _serve(rank, size, port, pipe, log):
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+
+    from tests.support.engines import destroy_engines
+
+    torch.set_num_threads(1)
+    get_accelerator().set_device(rank)
+    deepspeed.init_distributed(verbose=False)
+    # DeepSpeed refuses fp16 on most CPUs, where it is merely slow.
+    get_accelerator().is_fp16_supported = lambda: True
+    while True:
+        try:
+            function, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            reply = (True, function(**arguments))
+            destroy_engines()
+        except BaseException:
+            reply = (False, traceback.format_exc())
+        sys.stdout.flush()
+        pipe.send(reply)

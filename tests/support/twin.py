@@ -1,0 +1,173 @@
+"""A real engine and the unsharded reference, driven through one loop and compared after every step."""
+
+import contextlib
+from itertools import chain
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
+from torch.testing import assert_close
+
+import deepspeed_ext as dsx
+from tests.support.engines import adamw, assert_same_bits, device, initialize, make_config, weights
+from tests.support.models import Net, build
+from tests.support.reference import Reference, as_rows, pick
+
+TIGHT = {"atol": 5e-6, "rtol": 1e-5}
+# A 16-bit gradient depends on the order of its sums, so it is held to this share of the largest entry. The reference
+# then steps with the engine's gradient, which keeps the comparison of masters and moments tight.
+GRADIENT_ERROR = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
+
+
+def by_dimension(name, param):
+    return 0 if len(dsx.full_shape(param)) > 1 else 1
+
+
+class Twin:
+    def __init__(
+        self,
+        first,
+        make=Net,
+        optimizer=adamw,
+        reference_optimizer=None,
+        block=(),
+        zero=(),
+        zero_init=False,
+        scheduler=None,
+        **top,
+    ):
+        """Starts as Trainer would: by flags, with only the trainable parameters in a decay and a no-decay group."""
+        config = make_config(block, zero, **top)
+        self.dtype = torch.bfloat16 if "bf16" in top else torch.float16 if "fp16" in top else torch.float32
+        self.on_freeze = dict(block).get("on_freeze", "drop")
+        with deepspeed.zero.Init(config_dict_or_path=config) if zero_init else contextlib.nullcontext():
+            self.model = build(make)
+        plain = build(make).to(device(), self.dtype)
+        if any("[" in pattern for pattern in first):
+            dsx.set_trainable(self.model, first)
+        else:
+            _flip(self.model, pick(plain, first))
+        groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        for name, param in self.model.named_parameters():
+            if param.requires_grad:
+                groups[by_dimension(name, param)]["params"].append(param)
+        inner = optimizer(groups)
+        self.engine = initialize(self.model, config, inner, lr_scheduler=scheduler and scheduler(inner))
+        assert isinstance(self.engine.optimizer, dsx.DynamicStage3Optimizer)
+        self.params = dict(self.model.named_parameters())
+
+        self._weights = weights(self.model)
+        for name, param in plain.named_parameters():
+            param.data = self._weights[name].clone()
+        empty = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        self.reference = Reference(
+            plain,
+            (reference_optimizer or optimizer)(empty),
+            lambda name: by_dimension(name, self.params[name]),
+            config["gradient_clipping"],
+        )
+        self.reference.select(first)
+        self.scheduler = scheduler and scheduler(self.reference.optimizer)
+        self.steps = 0
+
+    def select(self, patterns, on_freeze=None):
+        change = dsx.set_trainable(self.engine, patterns, on_freeze)
+        self.reference.select(patterns, on_freeze or self.on_freeze)
+        self.check(moved=False)
+        return change
+
+    def flip(self, patterns):
+        """Only set the flags, as code that knows nothing of the package does."""
+        _flip(self.model, pick(self.reference.model, patterns))
+        self.reference.select(patterns, self.on_freeze)
+
+    def reset(self, patterns):
+        dsx.reset_optimizer_state(self.engine, patterns)
+        self.reference.reset(patterns)
+        self.check(moved=False)
+
+    def edit(self, name, change):
+        with deepspeed.zero.GatheredParameters(self.params[name], modifier_rank=0):
+            change(self.params[name].data)
+        self.reference.edit(name, change)
+        self._weights = weights(self.model)
+
+    def batch(self, micro=0, rank=None):
+        return self.model.batch(self.steps, micro, dist.get_rank() if rank is None else rank)
+
+    def train(self, steps=1):
+        for _ in range(steps):
+            micros = range(self.engine.gradient_accumulation_steps())
+            for micro in micros:
+                self.engine.backward(self.engine(self.batch(micro)))
+                if micro != micros[-1]:
+                    self.engine.step()
+            self.finish(self.expected_gradients(micros))
+
+    def expected_gradients(self, micros=(0,)):
+        ranks = range(dist.get_world_size())
+        return self.reference.gradients([self.reference.model(self.batch(m, r)) for m in micros for r in ranks])
+
+    def finish(self, expected):
+        """Compare the gradients after a window's last backward, step both sides, and compare again."""
+        for name in sorted({name for name, _ in self.reference.active}):
+            actual = safe_get_full_grad(self.params[name])
+            if actual is None:  # frozen by flag inside the window
+                assert not self.params[name].requires_grad
+                continue
+            actual = actual / self.engine.optimizer.loss_scale
+            if self.dtype == torch.float32:
+                _close(actual, expected[name], f"gradient of {name}")
+            else:
+                limit = GRADIENT_ERROR[self.dtype] * max(float(value.abs().max()) for value in expected.values())
+                assert_close(actual, expected[name], atol=limit, rtol=0)
+                expected[name] = actual
+        self.engine.step()
+        assert self.engine.was_step_applied()
+        _close(self.engine.get_global_grad_norm().float(), self.reference.step(expected), "gradient norm")
+        if self.scheduler:
+            self.scheduler.step()
+        self.steps += 1
+        self.check()
+
+    def overflow(self):
+        """A step that must be skipped, because the loss is infinite on the last rank alone."""
+        skipped = self.engine.skipped_steps
+        for micro in range(self.engine.gradient_accumulation_steps()):
+            factor = float("inf") if micro == 0 and dist.get_rank() == dist.get_world_size() - 1 else 1.0
+            self.engine.backward(self.engine(self.batch(micro)) * factor)
+            self.engine.step()
+        assert self.engine.skipped_steps == skipped + 1
+        self.check(moved=False)
+
+    def check(self, moved=True):
+        before, self._weights = self._weights, weights(self.model)
+        for name, now in self._weights.items():
+            trains = [(name, row) in self.reference.active for row in range(len(as_rows(now)))]
+            still = [row for row, flag in enumerate(trains) if not (flag and moved)]
+            assert_same_bits(as_rows(now)[still], as_rows(before[name])[still], f"{name} moved")
+            if not any(trains) or not self.params[name].requires_grad:
+                if self.dtype == torch.float32:
+                    _close(now, self.reference.params[name].data, name)
+                continue
+            master = safe_get_full_fp32_param(self.params[name])
+            _close(master, self.reference.full(name), f"master of {name}")
+            assert_same_bits(now, master.to(self.dtype), f"{name} is not its rounded master")
+            if self.dtype != torch.float32:
+                self.reference.params[name].data.copy_(now)  # masters that agree may still round apart
+            for key in sorted(_MOMENTS.intersection(chain(*self.reference.optimizer.state.values()))):
+                _close(safe_get_full_optimizer_state(self.params[name], key), self.reference.full(name, key), key)
+
+
+_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer"}
+
+
+def _close(actual, expected, what):
+    assert_close(actual, expected, **TIGHT, msg=lambda message: f"{what}: {message}")
+
+
+def _flip(model, units):
+    names = {name for name, _ in units}
+    for name, param in model.named_parameters():
+        param.requires_grad_(name in names)

@@ -1,0 +1,125 @@
+"""The same maths as PyTorch through a series of switches, of whole tensors and of rows, in every supported mode."""
+
+from functools import partial
+
+import pytest
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.utils import set_z3_leaf_modules
+
+from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, adamw
+from tests.support.models import Experts, Net, TwoLayers
+from tests.support.twin import Twin
+
+TENSORS = [
+    ["layers.1.linear.weight"],  # leaves the no-decay group empty at the start
+    ["layers.1", "layers.2"],
+    ["layers.2.linear", "embed", "gain"],
+    ["head.bias"],
+    ["*"],
+    ["layers.0", "layers.1.norm.bias"],
+    ["layers.1", "gain"],
+]
+ROWS = [
+    ["embed.weight[10:]"],
+    ["embed.weight[5:8,11]", "head.bias[-1]"],
+    ["embed.weight[::2]", "layers.1.linear[2:5]", "layers.2"],
+    ["embed", "layers.1.linear[0]", "layers.2", "!layers.2.linear[3]"],
+    ["embed.weight[6]"],
+    ["*", "!embed.weight[:6]"],
+]
+
+
+def leaf_net():
+    model = Net(experts=True)
+    set_z3_leaf_modules(model, [Experts])
+    return model
+
+
+def sgd(groups):
+    return torch.optim.SGD(groups, lr=0.05, momentum=0.9, weight_decay=0.1)
+
+
+def cosine(optimizer):
+    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=20)
+
+
+CPU_ADAM = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw}
+WINDOW = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.3}
+EVERY_SIZE = {
+    "fp32": {},
+    "bf16": {**BF16, "block": {"on_freeze": "keep"}},
+    "fp16": {**FP16, **WINDOW},
+    "accumulation and clipping": {**WINDOW, "block": {"on_freeze": "offload"}},
+    "leaf module": {"make": leaf_net, **WINDOW},
+    "optimizer offload": {**CPU_ADAM, **WINDOW, "zero": OFFLOAD_OPTIMIZER},
+}
+ONE_SIZE = {
+    "scheduler": {"scheduler": cosine},
+    "tied": {"make": partial(Net, tied=True), **WINDOW},
+    "zero.Init": {"zero_init": True, **BF16},
+    "persistent": {"zero": {"stage3_param_persistence_threshold": 50}},
+    "all persistent, zero.Init": {"zero_init": True, "zero": {"stage3_param_persistence_threshold": 1000}, **BF16},
+    "leaves by granularity": {"zero": {"stage3_module_granularity_threshold": 25}},
+    "reentrant checkpointing": {"make": partial(Net, reentrant=True)},
+    "checkpointing": {"make": partial(Net, reentrant=False)},
+    "SGD": {"optimizer": sgd, "block": {"on_freeze": "keep"}},
+    "FusedAdam": {"optimizer": partial(adamw, cls=FusedAdam), "reference_optimizer": adamw},
+    "fused AdamW": {"optimizer": partial(adamw, cls=partial(torch.optim.AdamW, fused=True))},
+    "NAdam": {"optimizer": partial(adamw, cls=torch.optim.NAdam), "block": {"on_freeze": "offload"}},
+    "Adagrad": {"optimizer": partial(adamw, cls=torch.optim.Adagrad)},
+    "parameter offload": {"zero": OFFLOAD_PARAM, **BF16},
+    "both offloads": {**CPU_ADAM, **FP16, "zero": OFFLOAD_OPTIMIZER | OFFLOAD_PARAM, "block": {"on_freeze": "offload"}},
+    "AdamW on the host": {"zero": OFFLOAD_OPTIMIZER, "zero_force_ds_cpu_optimizer": False, **BF16},
+    "all-reduce": {"zero": {"reduce_scatter": False}, **WINDOW},
+    "no contiguous gradients": {"zero": {"contiguous_gradients": False, "overlap_comm": False}},
+    "small sub-groups": {"zero": {"sub_group_size": 20}},
+    "fp32 accumulation": {**BF16, **WINDOW, "data_types": {"grad_accum_dtype": "fp32"}},
+    "timers": {"wall_clock_breakdown": True},
+}
+
+
+def run(sets, **options):
+    twin = Twin(sets[0], **options)
+    for index, patterns in enumerate(sets):
+        if index:
+            twin.select(patterns + ["moe.experts.1", "moe.fused[1:]"] * (index % 2 and twin.model.moe is not None))
+        # Three steps on some sets, so that the prefetch trace is complete when the next switch comes.
+        twin.train(3 if index % 2 else 1)
+        if index == 2:
+            twin.overflow()
+            twin.train()
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("sets", [TENSORS, ROWS], ids=["tensors", "rows"])
+@pytest.mark.parametrize("mode", EVERY_SIZE)
+def test_main_modes(mode, sets):
+    run(sets, **EVERY_SIZE[mode])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ONE_SIZE)
+def test_other_modes(mode):
+    run(TENSORS[:5] + ROWS[:5], **ONE_SIZE[mode])
+
+
+# DeepSpeed keeps hpZ's groups for the life of the process.
+@pytest.mark.ranks(4, fresh=True)
+def test_hpz():
+    run(TENSORS[:3] + ROWS[:3], zero={"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 10})
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_two_layers_take_turns_in_fp16():
+    twin = Twin(
+        ["first"],
+        make=TwoLayers,
+        zero={"overlap_comm": True},
+        activation_checkpointing={"partition_activations": True, "contiguous_memory_optimization": True},
+        **FP16,
+    )
+    for layer in ["first", "second"] * 3:
+        twin.flip([layer])
+        twin.engine.optimizer.refresh_trainable()
+        twin.train(2)
