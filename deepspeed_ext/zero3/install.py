@@ -32,6 +32,8 @@ def install() -> None:
     _wrap(runtime_config, "get_zero_config", _get_zero_config)
     _wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
     _wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
+    _wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+    _wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
 
 
 def block_of(engine: Any) -> ExtConfig | None:
@@ -87,7 +89,7 @@ def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parame
 
         with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", _optimizer_class(block)):
             zero = type(engine)._configure_zero_optimizer(engine, optimizer)
-        zero._start(startup)
+        zero._start(engine, startup)
         return zero
 
     if hasattr(client, "param_groups"):
@@ -99,6 +101,18 @@ def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parame
         _rebound(engine, "_configure_zero_optimizer", configure_zero),
     ):
         stock(engine, client, model_parameters)
+
+
+def _save_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(engine.optimizer, DynamicStage3Optimizer):
+        return engine.optimizer._checkpointer.save(*args, **kwargs)
+    return stock(engine, *args, **kwargs)
+
+
+def _load_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(engine.optimizer, DynamicStage3Optimizer):
+        return engine.optimizer._checkpointer.load(*args, **kwargs)
+    return stock(engine, *args, **kwargs)
 
 
 def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:

@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER, DeepSpeedZeroOpt
 from ..config import OnFreeze
 from ..errors import UnsupportedError
 from . import stock
+from .checkpointing import Checkpointer
 from .fragments import Fragments
 from .marks import clear_requests
 from .plan import Change, GroupOf
@@ -54,7 +55,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     def create_reduce_and_remove_grad_hooks(self) -> None:
         """``GradientHooks`` follows the trainable set."""
 
-    def _start(self, startup: Startup) -> None:
+    def _start(self, engine: Any, startup: Startup) -> None:
         self._switcher = Switcher(self, startup.config, startup.planner, startup.marks)
         self._fragments = Fragments(self, self._switcher)
         # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises.
@@ -63,6 +64,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         if startup.config.selection_keys:
             startup.marks.write(startup.plan.target)
         self._switcher.apply(startup.plan)
+        self._checkpointer = Checkpointer(engine, self, self._switcher)
 
     def destroy(self) -> None:
         self._forward_hook.remove()
