@@ -63,15 +63,23 @@ def train_step(engine, seed=0):
         engine.step()
 
 
-def gather_shards(param, shard):
-    """The whole tensor from every rank's shard. Unlike ``GatheredParameters`` it leaves the engine alone."""
-    shards = [torch.empty_like(shard, device=device()) for _ in range(dist.get_world_size())]
-    dist.all_gather(shards, shard.to(device()))
-    return torch.cat(shards)[: param.ds_numel].view(param.ds_shape)
+def gather_shards(shards):
+    """Whole tensors from (parameter, shard) pairs, in one collective. Unlike ``GatheredParameters`` it only reads."""
+    if not shards:
+        return []
+    local = torch.cat([shard.to(device(), torch.float32) for _, shard in shards])
+    parts = [torch.empty_like(local) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, local)
+    columns = torch.stack(parts).split([shard.numel() for _, shard in shards], dim=1)
+    return [
+        column.flatten()[: param.ds_numel].view(param.ds_shape).to(shard.dtype, copy=True)
+        for (param, shard), column in zip(shards, columns, strict=True)
+    ]
 
 
 def weights(module):
-    return {name: gather_shards(param, param.ds_tensor) for name, param in module.named_parameters()}
+    params = dict(module.named_parameters())
+    return dict(zip(params, gather_shards([(param, param.ds_tensor) for param in params.values()]), strict=True))
 
 
 def trainable_names(target):

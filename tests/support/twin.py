@@ -1,16 +1,17 @@
 """A real engine and the unsharded reference, driven through one loop and compared after every step."""
 
 import contextlib
+from functools import partial
 from itertools import chain
 
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
+from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_grad, safe_get_local_optimizer_state
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.support.engines import adamw, assert_same_bits, device, initialize, make_config, weights
+from tests.support.engines import adamw, assert_same_bits, device, gather_shards, initialize, make_config, weights
 from tests.support.models import Net, build
 from tests.support.reference import Reference, as_rows, pick
 
@@ -111,11 +112,7 @@ class Twin:
 
     def finish(self, expected):
         """Compare the gradients after a window's last backward, step both sides, and compare again."""
-        for name in sorted({name for name, _ in self.reference.active}):
-            actual = safe_get_full_grad(self.params[name])
-            if actual is None:  # frozen by flag inside the window
-                assert not self.params[name].requires_grad
-                continue
+        for name, actual in self._read(safe_get_local_grad).items():
             actual = actual / self.engine.optimizer.loss_scale
             if self.dtype == torch.float32:
                 _close(actual, expected[name], f"gradient of {name}")
@@ -143,21 +140,26 @@ class Twin:
 
     def check(self, moved=True):
         before, self._weights = self._weights, weights(self.model)
+        masters = self._read(safe_get_local_fp32_param)
         for name, now in self._weights.items():
-            trains = [(name, row) in self.reference.active for row in range(len(as_rows(now)))]
-            still = [row for row, flag in enumerate(trains) if not (flag and moved)]
+            rows = range(len(as_rows(now)))
+            still = [row for row in rows if not moved or (name, row) not in self.reference.active]
             assert_same_bits(as_rows(now)[still], as_rows(before[name])[still], f"{name} moved")
-            if not any(trains) or not self.params[name].requires_grad:
-                if self.dtype == torch.float32:
-                    _close(now, self.reference.params[name].data, name)
-                continue
-            master = safe_get_full_fp32_param(self.params[name])
-            _close(master, self.reference.full(name), f"master of {name}")
-            assert_same_bits(now, master.to(self.dtype), f"{name} is not its rounded master")
-            if self.dtype != torch.float32:
-                self.reference.params[name].data.copy_(now)  # masters that agree may still round apart
-            for key in sorted(_MOMENTS.intersection(chain(*self.reference.optimizer.state.values()))):
-                _close(safe_get_full_optimizer_state(self.params[name], key), self.reference.full(name, key), key)
+            if name in masters:
+                _close(masters[name], self.reference.full(name), f"master of {name}")
+                assert_same_bits(now, masters[name].to(now.dtype), f"{name} is not its rounded master")
+                if self.dtype != torch.float32:
+                    self.reference.params[name].data.copy_(now)  # masters that agree may still round apart
+            _close(now, self.reference.params[name].data, name)
+        for key in sorted(_MOMENTS.intersection(chain(*self.reference.optimizer.state.values()))):
+            for name, moment in self._read(partial(safe_get_local_optimizer_state, optim_state_key=key)).items():
+                _close(moment, self.reference.full(name, key), f"{key} of {name}")
+
+    def _read(self, getter):
+        """Whole tensors for what trains. The getters give nothing for what was frozen by flag inside a window."""
+        names = sorted({name for name, _ in self.reference.active if self.params[name].requires_grad})
+        shards = [(self.params[name], getter(self.params[name])) for name in names]
+        return dict(zip(names, gather_shards(shards), strict=True))
 
 
 _MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer"}
