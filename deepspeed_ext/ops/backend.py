@@ -1,7 +1,83 @@
-"""Which implementation serves a device."""
+"""Which implementation serves a device type: decided once in a process, at first use."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+from deepspeed_ext.errors import ConfigError, warn
+from deepspeed_ext.ops import cache, selfcheck, toolchain
 
-def prepare(device: torch.device | str) -> None:
-    """Get the back end for ``device`` ready. The plain-torch kernels need nothing."""
+MODE_VARIABLE = "DEEPSPEED_EXT_KERNELS"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The compiled library in use, or None for the plain-torch kernels, and why."""
+
+    library: Path | None
+    reason: str
+
+    @property
+    def compiled(self) -> bool:
+        return self.library is not None
+
+
+_backends: dict[str, Backend] = {}
+_deciding = threading.Lock()
+
+
+def prepare(device: torch.device | str) -> Backend:
+    """Build, load and check the kernels for ``device`` now and not at their first call.
+
+    If that fails, warn once and settle for the plain-torch kernels. Not collective: ranks may settle differently,
+    as the results are the same.
+    """
+    device = torch.device(device)
+    if device.type not in _backends:
+        with _deciding:
+            if device.type not in _backends:
+                _decide(device)
+    return _backends[device.type]
+
+
+def _decide(device: torch.device) -> None:
+    if reason := _reason_not_to_compile(device):
+        _backends[device.type] = Backend(None, reason)
+        return
+    backend = _backends[device.type] = _load(device)
+    if not backend.compiled:
+        warn(
+            f"Using the slower plain-torch kernels on {device.type}: {backend.reason}\n"
+            f"`deepspeed-ext build` compiles them again; {MODE_VARIABLE}=reference silences this warning."
+        )
+
+
+def _reason_not_to_compile(device: torch.device) -> str | None:
+    mode = os.environ.get(MODE_VARIABLE) or "auto"
+    if mode not in ("auto", "reference"):
+        raise ConfigError(f"{MODE_VARIABLE} must be 'auto' or 'reference', not {mode!r}.")
+    if mode == "reference":
+        return f"{MODE_VARIABLE}=reference"
+    if device.type not in toolchain.DEVICE_TYPES:
+        return f"there are no compiled kernels for {device.type}"
+    if device.type == "cuda" and torch.version.hip:
+        return "there are no compiled kernels for ROCm"
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "torch sees no CUDA device"
+    return None
+
+
+def _load(device: torch.device) -> Backend:
+    try:
+        library = cache.find(device.type) or cache.build(device.type)
+        torch.ops.load_library(str(library))
+        difference = selfcheck.first_difference(device)
+    # OSError: the cache or the loader. RuntimeError: a launch, say on a GPU that the library has no code for.
+    except (toolchain.BuildError, OSError, RuntimeError) as error:
+        return Backend(None, f"{error}: {error.__cause__}" if error.__cause__ else str(error))
+    if difference:
+        return Backend(None, f"the compiled {difference} gives WRONG RESULTS on this machine; please report this")
+    return Backend(library, "loaded, and equal to the reference in the self-check")

@@ -1,12 +1,15 @@
 """The kernels as the rest of the package calls them: check the operands, then pick an implementation.
 
 Tensors are contiguous, one-dimensional and on one device, and may be views at any offset. Autograd does not record
-these calls. A table of at most one run is served by slices, so training whole tensors needs no compiler.
+these calls, but sees that a tensor was written. A table of at most one run is served by slices, so training whole
+tensors needs no compiler.
 """
 
 import torch
+from torch.autograd.graph import increment_version
 
-from deepspeed_ext.ops import reference
+from deepspeed_ext.ops import library, reference
+from deepspeed_ext.ops.backend import prepare
 from deepspeed_ext.ops.errors import OperandError, RunTableError
 from deepspeed_ext.ops.table import RunTable
 
@@ -21,8 +24,11 @@ def mask(buffer: torch.Tensor, table: RunTable) -> None:
             buffer[: table.end - table.numel].zero_()
         if table.end < buffer.numel():
             buffer[table.end :].zero_()
+    elif _is_compiled(buffer):
+        library.mask(buffer, _totals_in_use(table, buffer))
+        increment_version(buffer)
     else:
-        _run("mask", buffer, table)
+        reference.mask(buffer, table.totals(_HOST))
 
 
 def gather(buffer: torch.Tensor, table: RunTable, packed: torch.Tensor) -> None:
@@ -31,8 +37,11 @@ def gather(buffer: torch.Tensor, table: RunTable, packed: torch.Tensor) -> None:
     packed = _checked_packed(packed, table, buffer)
     if len(table) <= 1:
         packed.copy_(_only_run(buffer, table))
+    elif packed.dtype in library.COMPILED_DTYPES and _is_compiled(buffer):
+        library.gather(buffer, _totals_in_use(table, buffer), packed)
+        increment_version(packed)
     else:
-        _run("gather", buffer, table, packed)
+        reference.gather(buffer, table.totals(_HOST), packed)
 
 
 def scatter(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor) -> None:
@@ -41,12 +50,23 @@ def scatter(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor) -> None
     packed = _checked_packed(packed, table, buffer)
     if len(table) <= 1:
         _only_run(buffer, table).copy_(packed)
+    elif packed.dtype in library.COMPILED_DTYPES and _is_compiled(buffer):
+        library.scatter(packed, _totals_in_use(table, buffer), buffer)
+        increment_version(buffer)
     else:
-        _run("scatter", packed, table, buffer)
+        reference.scatter(packed, table.totals(_HOST), buffer)
 
 
-def _run(name: str, first: torch.Tensor, table: RunTable, *rest: torch.Tensor) -> None:
-    getattr(reference, name)(first, table.totals(_HOST), *rest)
+def _is_compiled(buffer: torch.Tensor) -> bool:
+    return buffer.dtype in library.COMPILED_DTYPES and prepare(buffer.device).compiled
+
+
+def _totals_in_use(table: RunTable, buffer: torch.Tensor) -> torch.Tensor:
+    totals = table.totals(buffer.device)
+    if buffer.is_cuda:
+        # The table may be dropped while a kernel on another stream than its own is still queued.
+        totals.record_stream(torch.cuda.current_stream(buffer.device))
+    return totals
 
 
 def _only_run(buffer: torch.Tensor, table: RunTable) -> torch.Tensor:
@@ -65,6 +85,9 @@ def _checked_packed(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor)
         raise RunTableError(f"The runs hold {table.numel} elements, but the packed tensor {packed.numel()}.")
     if packed.device != buffer.device:
         raise OperandError(f"The buffer is on {buffer.device}, but the packed tensor on {packed.device}.")
+    # With one run, copy_ has the same check.
+    if len(table) > 1 and -packed.nbytes < packed.data_ptr() - buffer.data_ptr() < buffer.nbytes and not buffer.is_meta:
+        raise OperandError("The packed tensor overlaps the buffer.")
     return _checked_flat(packed, "packed tensor")
 
 

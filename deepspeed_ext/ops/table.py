@@ -19,6 +19,7 @@ import torch
 from deepspeed_ext.ops.errors import RunTableError
 
 _INT64_MAX = 2**63 - 1
+_NO_RUNS = np.empty((0, 2), dtype=np.int64)
 
 
 class RunTable:
@@ -31,11 +32,12 @@ class RunTable:
 
     def __init__(self, runs: npt.ArrayLike) -> None:
         array = _as_pairs(runs)
-        # A whole tensor is one run, and a switch makes a table for each: spare those the array passes.
+        # A switch makes a table of one run or none for each whole tensor: spare those the passes over arrays.
         offset, length = array.tolist()[0] if len(array) == 1 else (0, 0)
-        if offset >= 0 and 0 < length <= _INT64_MAX - offset:
+        if len(array) <= 1 and offset >= 0 and 0 <= length <= _INT64_MAX - offset:
+            array = array if length else _NO_RUNS
             self._numel: int = length
-            self._end: int = offset + length
+            self._end: int = offset + length if length else 0
         else:
             array = _normalize(array)
             self._numel = int(array[:, 1].sum())
@@ -88,7 +90,7 @@ def _as_pairs(runs: npt.ArrayLike) -> npt.NDArray[np.int64]:
     except (TypeError, ValueError) as error:
         raise RunTableError(f"Runs must be (offset, length) pairs in host memory: {error}") from error
     if array.shape in ((0,), (0, 2)):
-        return np.empty((0, 2), dtype=np.int64)
+        return _NO_RUNS
     if array.shape[1:] != (2,) or array.dtype.kind not in "iu":
         raise RunTableError(f"Runs must be integers of shape (n, 2), not {array.dtype} of shape {array.shape}.")
     return array.astype(np.int64)

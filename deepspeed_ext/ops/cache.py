@@ -1,0 +1,63 @@
+"""Where compiled libraries are kept, and how processes share the work of building one.
+
+Note [Concurrent builds]
+A library is built in a directory of its own and renamed into place, so a file that exists is complete, and
+compilers that outlive a killed build can harm nothing. The lock only keeps ranks from repeating the work. The
+operating system holds it, so it is released when its owner dies.
+"""
+
+import os
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from deepspeed_ext.ops import toolchain
+
+_PREBUILT = Path(__file__).parent
+
+
+def directory() -> Path:
+    """The cache, under the root that torch's and DeepSpeed's own extensions use."""
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or (
+        Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "torch_extensions"
+    )
+    # A home directory is often shared by containers with different C libraries.
+    return Path(root).absolute() / "deepspeed_ext" / ("".join(platform.libc_ver()) or platform.system())
+
+
+def find(device_type: str) -> Path | None:
+    """A library of the current sources: the cached one, else the one built at installation."""
+    candidates = [_cached(device_type), _PREBUILT / f"{toolchain.library_stem(device_type)}.abi3.so"]
+    return next((path for path in candidates if os.path.isfile(path)), None)
+
+
+def build(device_type: str, *, force: bool = False) -> Path:
+    """Compile into the cache, unless another process got there first. Raises ``BuildError`` or ``OSError``."""
+    library = _cached(device_type)
+    library.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f"{library.stem}.build-"
+    with FileLock(library.with_suffix(".lock"), timeout=toolchain.BUILD_TIMEOUT_SECONDS):
+        if force or not library.exists():
+            for abandoned in library.parent.glob(f"{prefix}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent, ignore_cleanup_errors=True) as scratch:
+                built = toolchain.compile_library(device_type, Path(scratch), _architectures(device_type))
+                with built.open("rb") as file:
+                    os.fsync(file.fileno())
+                built.replace(library)
+    return library
+
+
+def _cached(device_type: str) -> Path:
+    return directory() / f"{'-'.join([toolchain.library_stem(device_type), *_architectures(device_type)])}.so"
+
+
+def _architectures(device_type: str) -> list[str]:
+    if device_type != "cuda":
+        return []
+    visible = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return toolchain.cuda_architectures([torch.cuda.get_device_capability(index) for index in visible])

@@ -1,0 +1,26 @@
+"""The ``torch.ops.deepspeed_ext`` operators.
+
+The reference serves every device until a compiled library registers its own kernels for one. ``totals`` is
+``RunTable.totals(device)``.
+"""
+
+import torch
+
+from deepspeed_ext.ops import reference
+
+COMPILED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_SCHEMAS = {
+    "mask": "(Tensor(a!) buffer, Tensor totals) -> ()",
+    "gather": "(Tensor buffer, Tensor totals, Tensor(a!) packed) -> ()",
+    "scatter": "(Tensor packed, Tensor totals, Tensor(a!) buffer) -> ()",
+}
+
+for _name, _schema in _SCHEMAS.items():
+    torch.library.define(f"deepspeed_ext::{_name}", _schema)
+    torch.library.impl(f"deepspeed_ext::{_name}", "default", getattr(reference, _name))
+    torch.library.register_fake(f"deepspeed_ext::{_name}", lambda *tensors: None)
+
+mask = torch.ops.deepspeed_ext.mask.default
+gather = torch.ops.deepspeed_ext.gather.default
+scatter = torch.ops.deepspeed_ext.scatter.default
