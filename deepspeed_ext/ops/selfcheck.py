@@ -22,7 +22,8 @@ def first_difference(device: torch.device) -> str | None:
     for index, special in enumerate(_SPECIAL):
         values[index::101] = special
 
-    for buffer_dtype in library.COMPILED_DTYPES:
+    dtypes = library.COMPILED_DTYPES
+    for buffer_dtype in dtypes:
         expected = values.to(buffer_dtype, copy=True)
         actual = expected.to(device, copy=True)
         reference.mask(expected[1:], host_totals)
@@ -30,7 +31,7 @@ def first_difference(device: torch.device) -> str | None:
         if not same_bits(actual.cpu(), expected):
             return f"mask of {buffer_dtype}"
 
-    for name, from_dtype, to_dtype in itertools.product(("gather", "scatter"), *[library.COMPILED_DTYPES] * 2):
+    for name, from_dtype, to_dtype in itertools.product(("gather", "scatter"), dtypes, dtypes):
         from_size, to_size = (_SIZE, table.numel) if name == "gather" else (table.numel, _SIZE)
         source = values[:from_size].to(from_dtype)
         expected = torch.full((to_size + 2,), 7.0, dtype=to_dtype, device=_HOST)
