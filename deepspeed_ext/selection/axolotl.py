@@ -56,12 +56,17 @@ def read_yaml(path: Path) -> object:
         if len(content) > MAX_FILE_BYTES:
             raise SelectionError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, too large for a list of patterns")
         # Given bytes, the parser honours a byte order mark. The base loader keeps `1.10` a string and ignores tags.
-        document = yaml.load(content, yaml.BaseLoader)
+        loader = yaml.BaseLoader(content)
+        root = loader.get_single_node()
+        pairs = root.value if isinstance(root, yaml.MappingNode) else []
+        values = [loader.construct_document(value) for key, value in pairs if key.value == KEY]
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SelectionError(f"cannot read {KEY} from {path}: {error}") from None
-    if not isinstance(document, dict) or not document.get(KEY):
+    if len(values) > 1:
+        raise SelectionError(f"{path} has the key '{KEY}' twice; join the two lists")
+    if not values or not values[0] or isinstance(values[0], dict):
         raise SelectionError(f"{path} has no list under a top-level key '{KEY}'")
-    return document[KEY]
+    return values[0]
 
 
 def _parse(pattern: str) -> tuple[re.Pattern[str], int | slice | None]:

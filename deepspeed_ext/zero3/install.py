@@ -15,7 +15,7 @@ from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig, parse_block
-from ..errors import ConfigError, name_some
+from ..errors import ConfigError, DeepSpeedExtError, name_some
 from . import support
 from .marks import restricted_names
 from .optimizer import DynamicStage3Optimizer
@@ -32,6 +32,7 @@ def install() -> None:
     _wrap(runtime_config, "get_zero_config", _get_zero_config)
     _wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
     _wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
+    _wrap(DeepSpeedEngine, "step", _step)
     _wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
     _wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
 
@@ -59,16 +60,30 @@ def _do_sanity_check(stock: Callable, engine: Any) -> None:
 
 
 def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parameters: list[Any]) -> None:
-    block = block_of(engine)
-    if block is None:
-        if restricted := restricted_names(engine.module):
-            raise ConfigError(
-                f"only some rows of {name_some(restricted)} were selected, and stock DeepSpeed would train them all; "
-                f"add {BLOCK_PATH} to the config, {{}} will do"
-            )
-        stock(engine, client, model_parameters)
-        return
+    try:
+        if block := block_of(engine):
+            _configure_dynamic_optimizer(stock, engine, block, client, model_parameters)
+        else:
+            _refuse_marked_model(engine.module)
+            stock(engine, client, model_parameters)
+    except DeepSpeedExtError:
+        # The half-built engine has hooked the model, which could then never run again.
+        engine.module_forward_pre_hook.remove()
+        engine.module_forward_post_hook.remove()
+        raise
 
+
+def _refuse_marked_model(model: torch.nn.Module) -> None:
+    if restricted := restricted_names(model):
+        raise ConfigError(
+            f"only some rows of {name_some(restricted)} were selected, and stock DeepSpeed would train them all; "
+            f"add {BLOCK_PATH} to the config, {{}} will do"
+        )
+
+
+def _configure_dynamic_optimizer(
+    stock: Callable, engine: Any, block: ExtConfig, client: Any, model_parameters: list[Any]
+) -> None:
     # The engine deletes empty groups from the optimizer, however that was made. Schedulers and joiners need them.
     groups: list[dict[str, Any]] = []
 
@@ -101,6 +116,16 @@ def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parame
         _rebound(engine, "_configure_zero_optimizer", configure_zero),
     ):
         stock(engine, client, model_parameters)
+
+
+def _step(stock: Callable, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return stock(engine, *args, **kwargs)
+    except DeepSpeedExtError:
+        # A refused step can be tried again.
+        engine._stop_timers(engine.engine_timers.step_timers)
+        engine._running_engine_step = False
+        raise
 
 
 def _save_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) -> Any:

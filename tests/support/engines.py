@@ -88,7 +88,8 @@ def trainable_names(target):
 
 def assert_same_bits(actual, expected, what=""):
     assert actual.dtype == expected.dtype, what
-    assert torch.equal(actual.reshape(-1).view(torch.uint8), expected.reshape(-1).view(torch.uint8)), what
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(actual.element_size(), torch.uint8)
+    assert torch.equal(actual.view(bits), expected.view(bits)), what
 
 
 @contextlib.contextmanager

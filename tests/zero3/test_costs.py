@@ -1,0 +1,126 @@
+"""What a switch must not do, and what it must not leave behind. Times are in benchmarks/."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+import deepspeed_ext as dsx
+from benchmarks.memory import live_tensor_bytes
+from tests.support.engines import BF16, initialize, make_config, train_step
+from tests.support.models import build, own_batch
+from tests.zero3.test_parity import leaf_net
+
+
+@contextlib.contextmanager
+def traffic():
+    """Yields the elements in each collective of the block, as torch's profiler sees them."""
+    sizes = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        yield sizes
+    for event in profile.events():
+        if event.name.startswith(("gloo:", "nccl:")):
+            sizes.append(sum(torch.Size(shape).numel() for shape in event.input_shapes))
+
+
+def hook_count(model):
+    on_params = sum(len(param._post_accumulate_grad_hooks or ()) for param in model.parameters())
+    return on_params + sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in model.modules())
+
+
+@pytest.mark.ranks(2)
+def test_a_switch_sends_three_integers_and_collects_no_garbage():
+    engine = initialize(build(), make_config({"trainable": ["layers.0"]}, **BF16))
+    train_step(engine)
+    shards = [param.ds_tensor.data_ptr() for param in engine.parameters()]
+    with (
+        mock.patch.object(gc, "collect", wraps=gc.collect) as collect,
+        mock.patch.object(get_accelerator(), "empty_cache") as empty_cache,
+        traffic() as sizes,
+    ):
+        dsx.set_trainable(engine, ["layers.0.norm", "layers.2", "embed.weight[3:5]"])
+    assert sizes == [3]
+    assert not collect.called and not empty_cache.called
+    train_step(engine)
+    assert shards == [param.ds_tensor.data_ptr() for param in engine.parameters()]
+
+
+@pytest.mark.ranks(2)
+def test_a_no_grad_forward_adds_no_collective():
+    counts = []
+    for block in ({}, None):
+        engine = initialize(build(), make_config(block))
+        with torch.no_grad(), traffic() as sizes:
+            engine(own_batch(engine.module))
+        counts.append(sizes)
+    assert counts[0] == counts[1] != []
+
+
+@pytest.mark.ranks(2)
+def test_only_a_real_change_invalidates_the_prefetch_trace():
+    engine = initialize(build(), make_config({"trainable": ["layers.0"]}))
+    coordinator = engine.optimizer._get_param_coordinator()
+    for _ in range(2):
+        train_step(engine)
+    assert not engine.optimizer.refresh_trainable()
+    assert not dsx.set_trainable(engine, ["layers.0"])
+    assert coordinator.is_complete_trace()
+    # A shorter backward, which stock would never notice; and a second switch while the trace is already invalid.
+    for patterns in (["layers.2"], ["head"]):
+        dsx.set_trainable(engine, patterns)
+        assert coordinator.is_invalid_trace()
+    for _ in range(2):
+        train_step(engine)
+    assert coordinator.is_complete_trace()
+
+
+@pytest.mark.ranks(2)
+def test_500_switches_leave_nothing_behind():
+    sets = [
+        ["layers.0", "layers.1", "embed.weight[:9]"],
+        ["layers.1", "layers.2", "embed.weight[4:]", "moe.experts.1"],
+        ["layers.2", "head", "moe"],
+        ["head.weight", "layers.0.norm"],
+    ]
+    engine = initialize(build(leaf_net), make_config({"trainable": sets[0]}, **BF16))
+    seen = []
+    for switch in range(1, 502):
+        dsx.set_trainable(engine, sets[switch % len(sets)])
+        if switch % 25 < 2:
+            train_step(engine)
+        if switch in (1, 501):
+            seen.append((live_tensor_bytes(), hook_count(engine.module), dsx.summary(engine).state_bytes))
+    assert seen[0] == seen[1]
+
+
+class Wide(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.Linear(128, 128) for _ in range(4)))
+
+    def batch(self, *_):
+        return torch.ones(2, 128, dtype=self[0].weight.dtype, device=self[0].weight.device)
+
+    def forward(self, inputs):
+        return super().forward(inputs).sum()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("precision", "extra_copies"), [({}, 1), (BF16, 0)], ids=["fp32", "bf16"])
+def test_state_after_a_switch_is_no_larger_than_stock_from_the_start(precision, extra_copies):
+    def bytes_of(block):
+        before, model = live_tensor_bytes(), build(Wide)
+        model.requires_grad_(block is not None)[2].requires_grad_(True)
+        engine = initialize(model, make_config(block, **precision))
+        train_step(engine)
+        if block is not None:
+            dsx.set_trainable(engine, ["2"])
+        train_step(engine)
+        return live_tensor_bytes() - before - sum(param.ds_tensor.nbytes for param in model.parameters())
+
+    one_copy = 4 * 128 * 129 // dist.get_world_size()
+    assert 3 * one_copy < bytes_of({}) <= 1.03 * bytes_of(None) + extra_copies * one_copy
