@@ -4,6 +4,9 @@ Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` 
 public API; every other module is internal.
 """
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from .errors import (
     CheckpointError,
     ConfigError,
@@ -15,7 +18,7 @@ from .errors import (
     UnsupportedError,
 )
 from .selection import full_shape
-from .zero3.api import reset_optimizer_state, set_trainable
+from .zero3.api import reset_optimizer_state, set_schedule, set_trainable
 from .zero3.install import install as _install
 from .zero3.optimizer import DynamicStage3Optimizer
 from .zero3.plan import Change
@@ -35,8 +38,16 @@ __all__ = [
     "UnsupportedError",
     "full_shape",
     "reset_optimizer_state",
+    "set_schedule",
     "set_trainable",
     "summary",
 ]
 
 _install()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    # On first use, because only `hf` needs transformers.
+    if name in ("checkpoint", "hf"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

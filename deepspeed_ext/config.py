@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from .errors import ConfigError, SelectionError
+from .schedules import ScheduleConfig, ScheduleSource
+from .schedules.config import BAdamConfig, LisaConfig, Stage
 from .selection.patterns import pattern_list
 
 BLOCK_KEY = "deepspeed_ext"
@@ -32,7 +34,9 @@ class ExtConfig(BaseModel):
     optimizer_class: str = "deepspeed_ext.DynamicStage3Optimizer"
     trainable: Any = None
     unfrozen_parameters: Any = None
+    schedule: ScheduleConfig | None = None
     on_freeze: OnFreeze = "drop"
+    drop_rounding: Literal["nearest", "stochastic"] = "nearest"
     auto_refresh: bool = True
     checkpoint: CheckpointConfig = CheckpointConfig()
 
@@ -54,7 +58,7 @@ class ExtConfig(BaseModel):
 
     @property
     def selection_keys(self) -> list[str]:
-        return [key for key in ("trainable", "unfrozen_parameters") if getattr(self, key) is not None]
+        return [key for key in ("trainable", "unfrozen_parameters", "schedule") if getattr(self, key) is not None]
 
 
 def parse_block(block: object) -> ExtConfig:
@@ -67,6 +71,10 @@ def parse_block(block: object) -> ExtConfig:
         raise ConfigError("; ".join(_explain(dict(problem)) for problem in error.errors())) from None
 
 
+def parse_schedule(schedule: Any) -> ScheduleSource | None:
+    return schedule if callable(schedule) else parse_block({"schedule": schedule}).schedule
+
+
 def check_on_freeze(value: OnFreeze) -> OnFreeze:
     if value not in get_args(OnFreeze):
         raise ConfigError(f"on_freeze is 'drop', 'keep' or 'offload', not {value!r}")
@@ -74,9 +82,14 @@ def check_on_freeze(value: OnFreeze) -> OnFreeze:
 
 
 def _explain(problem: dict[str, Any]) -> str:
-    path = ".".join([BLOCK_PATH, *map(str, problem["loc"])])
+    location = problem["loc"]
+    if location[:1] == ("schedule",):
+        location = location[:1] + location[2:]  # pydantic puts the schedule's type in between
+    path = ".".join([BLOCK_PATH, *map(str, location)])
     if problem["type"] == "extra_forbidden":
-        keys = [*ExtConfig.model_fields, *CheckpointConfig.model_fields]
+        keys = {
+            key for model in (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, Stage) for key in model.model_fields
+        }
         near = [key for key in difflib.get_close_matches(str(problem["loc"][-1]), keys) if key != problem["loc"][-1]]
         return f"{path} is not a known key" + (f" (did you mean {near[0]!r}?)" if near else "")
     if problem["type"] == "value_error":

@@ -20,10 +20,10 @@ class Advisor:
         self._untrained: set[str] = set()  # joined since the last step
         self._given: set[str] = set()
 
-    def after_switch(self, plan: Plan, catalog: Catalog) -> None:
+    def after_switch(self, plan: Plan, catalog: Catalog, rounded_away: list[str], scheduled: bool) -> None:
         dropped = {name: rows for name, rows in plan.leaving.items() if name not in self._untrained}
         wanted_back = [name for _, rows in self._drops for name in intersect(plan.joining, rows)]
-        if dropped and plan.on_freeze == "drop":
+        if dropped and plan.on_freeze == "drop" and not scheduled:  # a schedule may well draw a block again soon
             self._drops.append((self._steps, dropped))
         self._untrained = {*plan.joining, *plan.resuming, *(self._untrained & plan.target.keys())}
         if wanted_back and self._first("wanted back"):
@@ -31,6 +31,12 @@ class Advisor:
                 f"{name_some(dict.fromkeys(wanted_back))} became trainable again within {_FEW_STEPS} steps of being "
                 "frozen, and their optimizer state was dropped in between. If parts of the model take turns, as in a "
                 "GAN, set on_freeze to 'keep' or 'offload'"
+            )
+        if rounded_away and self._first("rounding"):
+            warn(
+                f"{name_some(dict.fromkeys(rounded_away), limit=3)} were frozen after too few steps, at too low a "
+                "learning rate, for their 16-bit weights to hold the update: dropping the masters probably rounds much "
+                "of it away. Set drop_rounding to 'stochastic', or on_freeze to 'keep' or 'offload'"
             )
         base = [name for name in plan.joining if catalog.tensors[name].peft_base]
         if base and self._first("PEFT base"):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ..config import OnFreeze, check_on_freeze
+from ..config import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
+from ..schedules import bind
 from ..selection import Catalog, Selection, resolve
-from .marks import Marks, Request, leave_request
+from .marks import Marks, Request, find_request, leave_request
 from .plan import Change, GroupOf, Plan
-from .switcher import Choice, Switcher
+from .switcher import Choice, Switcher, schedule_in_the_way
 from .target import find_target
 
 
@@ -32,13 +35,33 @@ def set_trainable(
         return switcher.select(lambda: _choose(module, switcher, selection), on_freeze, group_of)
     if on_freeze is not None:
         check_on_freeze(on_freeze)
+    if (request := find_request(module)) and request.schedule is not None:
+        raise schedule_in_the_way()
     catalog = Catalog.of(module)
     selected = resolve(selection, catalog)
     marks = Marks(module, catalog, dict(module.named_parameters()))
     before = marks.read(check_sizes=False)
     marks.write(selected)
-    leave_request(module, Request(group_of))
+    leave_request(module, Request(selected=True, group_of=group_of))
     return Plan.between(before, selected).change(catalog)
+
+
+def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Selection] | None) -> Change:
+    """Let a schedule decide what trains from now on, and return what changed.
+
+    ``schedule`` is what the config's key of that name takes, or a pure function from the count of optimizer steps to a
+    selection. ``None`` ends the schedule and leaves its present selection trainable. Before ``deepspeed.initialize``
+    the schedule is only checked, and waits for the engine; afterwards, call it on every rank, between optimizer steps.
+    """
+    module, switcher = find_target(target)
+    if switcher is not None:
+        return switcher.set_schedule(lambda: parse_schedule(schedule))
+    source = parse_schedule(schedule)
+    if source is not None:
+        catalog = Catalog.of(module)
+        bind(source, module, catalog, Marks(module, catalog, dict(module.named_parameters())).read()).at(0)
+    leave_request(module, replace(find_request(module) or Request(), schedule=source))
+    return Change()
 
 
 def reset_optimizer_state(target: Any, selection: Selection) -> None:

@@ -50,6 +50,11 @@ def agree(
     raise _common_error(gather_objects(group, report)) from cause
 
 
+def digest(value: object) -> str:
+    """Stands in a fact for something too long to show."""
+    return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=7).hexdigest()
+
+
 def gather_objects(group: dist.ProcessGroup | None, value: T) -> list[T]:
     if _alone(group):
         return [value]
@@ -65,10 +70,9 @@ def _alone(group: dist.ProcessGroup | None) -> bool:
 def _all_well(group: dist.ProcessGroup | None, report: _Report) -> bool:
     if _alone(group):
         return report.error is None
-    text = repr((report.operation, sorted(report.facts.items())))
-    digest = int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "little")
+    number = int(digest((report.operation, sorted(report.facts.items()))), 16)
     # The maximum of a number and of its negative give its range in one reduction. NCCL needs a device tensor.
-    votes = torch.tensor([digest, -digest, report.error is not None], device=get_accelerator().current_device_name())
+    votes = torch.tensor([number, -number, report.error is not None], device=get_accelerator().current_device_name())
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
     highest, lowest, failed = votes.tolist()
     return highest == -lowest and not failed

@@ -96,9 +96,14 @@ class _Leaf:
         self.params: list[nn.Parameter] = []
         self.pending = False
         self._hooks = hooks
+        # Functions, which a deep copy of the module shares and does not follow into the optimizer.
         self._handles = [
-            module.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True),
-            module.register_forward_hook(self._after_forward),
+            module.register_forward_pre_hook(
+                lambda called, *inputs: self._before_forward(*inputs) if called is module else None,
+                prepend=True,
+                with_kwargs=True,
+            ),
+            module.register_forward_hook(lambda called, _, out: self._after_forward(out) if called is module else None),
         ]
 
     def mark_pending(self, _: object) -> None:
@@ -108,7 +113,7 @@ class _Leaf:
         for handle in self._handles:
             handle.remove()
 
-    def _before_forward(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def _before_forward(self, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not torch.is_grad_enabled() or not any(param.requires_grad for param in self.params):
             return None
         # Otherwise a rank that used no trainable expert would leave the module out of its backward, and hang the rest.
@@ -117,7 +122,7 @@ class _Leaf:
             node.register_prehook(partial(self._hooks.on_leaf_input, self))
         return args, kwargs
 
-    def _after_forward(self, _: nn.Module, _args: Any, output: Any) -> None:
+    def _after_forward(self, output: Any) -> None:
         for node in _nodes(output):
             node.register_prehook(self.mark_pending)
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import pkgutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +14,11 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig, parse_block
 from ..errors import ConfigError, DeepSpeedExtError, name_some
-from . import support
-from .marks import restricted_names
+from . import peers, support
+from .marks import find_request, restricted_names
 from .optimizer import DynamicStage3Optimizer
+from .patching import rebound, wrap
 from .startup import plan_startup
-
-_WRAPPED = "_deepspeed_ext_wrapped"
 
 
 class ExtendedZeroConfig(DeepSpeedZeroConfig):
@@ -29,12 +26,14 @@ class ExtendedZeroConfig(DeepSpeedZeroConfig):
 
 
 def install() -> None:
-    _wrap(runtime_config, "get_zero_config", _get_zero_config)
-    _wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
-    _wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
-    _wrap(DeepSpeedEngine, "step", _step)
-    _wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
-    _wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
+    wrap(runtime_config, "get_zero_config", _get_zero_config)
+    wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
+    wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
+    wrap(DeepSpeedEngine, "step", _step)
+    wrap(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+    wrap(DeepSpeedEngine, "load_checkpoint", _load_checkpoint)
+    wrap(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", _consolidated_state_dict)
+    peers.install()
 
 
 def block_of(engine: Any) -> ExtConfig | None:
@@ -74,10 +73,14 @@ def _configure_optimizer(stock: Callable, engine: Any, client: Any, model_parame
 
 
 def _refuse_marked_model(model: torch.nn.Module) -> None:
+    if (request := find_request(model)) and request.schedule is not None:
+        raise ConfigError(
+            f"the model has a schedule, which stock DeepSpeed would ignore; add {BLOCK_PATH} to the config"
+        )
     if restricted := restricted_names(model):
         raise ConfigError(
             f"only some rows of {name_some(restricted)} were selected, and stock DeepSpeed would train them all; "
-            f"add {BLOCK_PATH} to the config, {{}} will do"
+            f"add {BLOCK_PATH} to the config"
         )
 
 
@@ -102,7 +105,7 @@ def _configure_dynamic_optimizer(
         # Imported lazily by the engine; it must not find our class under the name of its base.
         import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
 
-        with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", _optimizer_class(block)):
+        with rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", _optimizer_class(block)):
             zero = type(engine)._configure_zero_optimizer(engine, optimizer)
         zero._start(engine, startup)
         return zero
@@ -112,8 +115,8 @@ def _configure_dynamic_optimizer(
     elif client is not None:
         client = remembering(client)
     with (
-        _rebound(engine, "_configure_basic_optimizer", remembering(engine._configure_basic_optimizer)),
-        _rebound(engine, "_configure_zero_optimizer", configure_zero),
+        rebound(engine, "_configure_basic_optimizer", remembering(engine._configure_basic_optimizer)),
+        rebound(engine, "_configure_zero_optimizer", configure_zero),
     ):
         stock(engine, client, model_parameters)
 
@@ -140,6 +143,24 @@ def _load_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) ->
     return stock(engine, *args, **kwargs)
 
 
+def _consolidated_state_dict(stock: Callable, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
+    """Trainer saves PEFT models through it. Stock goes by the flags, and would leave out what trained earlier."""
+    if not isinstance(engine.optimizer, DynamicStage3Optimizer):
+        return stock(engine, exclude_frozen_parameters)
+    switcher = engine.optimizer._switcher
+    switcher.take_in()
+    kept = switcher.reached | switcher.planner.catalog.adapters() if exclude_frozen_parameters else ()
+    params = switcher.planner.params
+    hidden = [params[name] for name in kept if not params[name].requires_grad and params[name].is_floating_point()]
+    for param in hidden:
+        param.requires_grad_(True)
+    try:
+        return stock(engine, exclude_frozen_parameters)
+    finally:
+        for param in hidden:
+            param.requires_grad_(False)
+
+
 def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:
     try:
         cls = pkgutil.resolve_name(block.optimizer_class)
@@ -150,29 +171,3 @@ def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:
             f"{BLOCK_PATH}.optimizer_class: {block.optimizer_class!r} is not a subclass of DynamicStage3Optimizer"
         )
     return cls
-
-
-def _wrap(owner: Any, name: str, replacement: Callable) -> None:
-    """Replace a function by one that gets the original as its first argument."""
-    stock = getattr(owner, name)
-    if getattr(stock, _WRAPPED, False):
-        return
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(stock, *args, **kwargs)
-
-    setattr(wrapper, _WRAPPED, True)
-    setattr(owner, name, wrapper)
-
-
-@contextmanager
-def _rebound(owner: Any, name: str, value: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

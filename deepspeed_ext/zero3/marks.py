@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..errors import SelectionError
+from ..schedules import ScheduleSource
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
 from .plan import GroupOf
 
 _ROWS = "_deepspeed_ext_rows"
+_CREATED = "_deepspeed_ext_created"
 _REQUEST = "_deepspeed_ext_request"
 
 
 @dataclass(frozen=True)
 class Request:
-    """``set_trainable`` was called before ``initialize``."""
+    """``set_trainable`` or ``set_schedule`` was called before ``initialize``."""
 
+    selected: bool = False
     group_of: GroupOf | None = None
+    schedule: ScheduleSource | None = None
 
 
 class Marks:
@@ -35,6 +39,11 @@ class Marks:
         for name, restriction in _restrictions(model).items():
             if name in by_name:
                 self._restrictions[by_name[name].name] = restriction
+
+    @property
+    def restrictions(self) -> RowsByName:
+        """The rows that a thaw by flag would bring back, for each tensor that is not to train whole."""
+        return {name: rows for name, (rows, _) in self._restrictions.items()}
 
     def read(self, check_sizes: bool = True) -> RowsByName:
         """What the flags ask for."""
@@ -81,9 +90,23 @@ def restricted_names(model: nn.Module) -> list[str]:
     return [name for name in _restrictions(model) if model.get_parameter(name).requires_grad]
 
 
+def mark_created(model: nn.Module, names: Iterable[str]) -> None:
+    """Note that these tensors are not the base model's, so that no checkpoint leaves them out."""
+    for name in names:
+        path, _, key = name.rpartition(".")
+        vars(model.get_submodule(path)).setdefault(_CREATED, set()).add(key)
+
+
+def created_names(model: nn.Module, catalog: Catalog) -> set[str]:
+    modules = model.named_modules()
+    marked = {f"{path}.{key}" if path else key for path, module in modules for key in vars(module).get(_CREATED, ())}
+    return {name for name, tensor in catalog.tensors.items() if not marked.isdisjoint(tensor.names)}
+
+
 def leave_request(model: nn.Module, request: Request) -> None:
     clear_requests(model)
-    vars(model)[_REQUEST] = request
+    if request != Request():
+        vars(model)[_REQUEST] = request
 
 
 def find_request(model: nn.Module) -> Request | None:

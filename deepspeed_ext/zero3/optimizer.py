@@ -56,19 +56,22 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         """``GradientHooks`` follows the trainable set."""
 
     def _start(self, engine: Any, startup: Startup) -> None:
-        self._switcher = Switcher(self, startup.config, startup.planner, startup.marks)
+        self._switcher = Switcher(engine, self, startup)
         self._fragments = Fragments(self, self._switcher)
-        # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises.
-        self._forward_hook = self.module.register_forward_pre_hook(self._before_forward, prepend=True)
+        # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises. A function and no
+        # bound method, which a deep copy of the model would follow into the optimizer.
+        self._forward_hook = self.module.register_forward_pre_hook(
+            lambda module, _: self._before_forward(module), prepend=True
+        )
         clear_requests(self.module)
-        if startup.config.selection_keys:
-            startup.marks.write(startup.plan.target)
-        self._switcher.apply(startup.plan)
+        self._switcher.start(startup.plan)
         self._checkpointer = Checkpointer(engine, self, self._switcher)
 
     def destroy(self) -> None:
-        self._forward_hook.remove()
-        self._switcher.state.clear()
+        # An engine may be destroyed again long after another has taken over the model.
+        if self._forward_hook.id in self.module._forward_pre_hooks:
+            self._forward_hook.remove()
+            self._switcher.stop()
         super().destroy()
 
     def _unpin_offload_buffers(self) -> None:
@@ -77,10 +80,15 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     # Forward and backward
 
     @torch.compiler.disable
-    def _before_forward(self, _module: torch.nn.Module, _args: Any) -> None:
+    def _before_forward(self, module: torch.nn.Module) -> None:
         recomputing = torch._C._current_graph_task_id() != -1
-        if torch.is_grad_enabled() and not recomputing:
+        if module is self.module and not recomputing:
             self._switcher.before_forward()
+
+    def backward_prologue(self) -> None:
+        # A checkpointed layer must be recomputed with the flags of its forward.
+        self._switcher.restore_scheduled_flags()
+        super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
         if param.grad is not None:

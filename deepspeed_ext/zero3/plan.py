@@ -12,7 +12,7 @@ from torch import nn
 from ..config import OnFreeze
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, RowsByName, full_shape, intersect, subtract
-from .consensus import Facts
+from .consensus import Facts, digest
 from .support import is_elementwise
 
 GroupOf = Callable[[str, nn.Parameter], int | None]
@@ -66,9 +66,9 @@ class Plan:
 
 def row_facts(catalog: Catalog, selected: RowsByName, fate: str) -> Facts:
     labels = catalog.labels(selected)
-    # A shortened label does not tell all rows, so it gets a digest. That of integers is the same in every process.
+    # A shortened label does not tell all rows.
     return {
-        f"{label}#{hash(rows.edges) & 0xFFFFFFFFFFFF:x}" if label.endswith("...]") else label: fate
+        f"{label}#{digest(rows.edges)}" if label.endswith("...]") else label: fate
         for label, rows in zip(labels, selected.values(), strict=True)
     }
 
@@ -92,6 +92,17 @@ class Planner:
                         "parameter of the model; build the optimizer after the last change to the model's modules"
                     )
                 self.groups[names[param]] = index
+
+    def reread(self) -> dict[str, str]:
+        """Follow changes to the model. Returns the present name of each parameter that stays, by its old name."""
+        self.catalog, before, self.params = Catalog.of(self.model), self.params, dict(self.model.named_parameters())
+        names = {param: name for name, param in self.params.items()}
+        renamed = {name: names[param] for name, param in before.items() if param in names}
+        # A replacement takes over the group of the parameter whose name it has.
+        self.groups = {name: group for name, group in self.groups.items() if name in self.params} | {
+            renamed[name]: group for name, group in self.groups.items() if name in renamed
+        }
+        return renamed
 
     def plan(
         self,

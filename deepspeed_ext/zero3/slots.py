@@ -75,4 +75,6 @@ class GradientSlots:
             for buffer in self.buffers.values()
             for part in buffer.split(chunk)
         ]
+        if not norms:  # everything that trained has been removed from the model
+            return torch.zeros((), dtype=get_norm_dtype())
         return torch.stack(norms).square().sum()

@@ -10,9 +10,10 @@ import torch
 from ..config import BLOCK_PATH, ExtConfig
 from ..errors import ConfigError, name_some, warn
 from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
-from .consensus import agree
-from .marks import Marks, find_request
+from .consensus import Facts, agree
+from .marks import Marks, Request, find_request
 from .plan import Plan, Planner
+from .scheduling import Scheduler
 from .support import check_optimizer
 
 
@@ -21,35 +22,36 @@ class Startup:
     config: ExtConfig
     planner: Planner
     marks: Marks
+    scheduler: Scheduler | None
     plan: Plan
 
 
 def plan_startup(engine: Any, optimizer: torch.optim.Optimizer, config: ExtConfig) -> Startup:
-    request = find_request(engine.module)
+    request = find_request(engine.module) or Request()
+    source = config.schedule or request.schedule
 
     def prepare() -> Startup:
         check_optimizer(optimizer)
-        if request and config.selection_keys:
+        if request != Request() and config.selection_keys:
             raise ConfigError(
-                f"set_trainable was called before initialize, and {BLOCK_PATH}.{config.selection_keys[0]} also says "
-                "what trains; keep one"
+                f"{'set_trainable' if request.selected else 'set_schedule'} was called before initialize, and "
+                f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
             )
         planner = Planner(engine.module, optimizer)
         marks = Marks(engine.module, planner.catalog, planner.params)
-        target = configured_selection(config, planner.catalog)
-        plan = planner.plan(
-            marks.read() if target is None else target, {}, {}, config.on_freeze, request.group_of if request else None
-        )
-        return Startup(config, planner, marks, plan)
+        scheduler = None if source is None else Scheduler(source, marks.read(), planner)
+        target = scheduler.at(0).selected if scheduler else configured_selection(config, planner.catalog)
+        plan = planner.plan(marks.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
+        return Startup(config, planner, marks, scheduler, plan)
 
-    startup = agree(
-        engine.seq_data_parallel_group,
-        "initialize",
-        prepare,
-        lambda s: {**s.plan.facts(s.planner.catalog), "on_freeze": config.on_freeze},
-    )
+    def facts(startup: Startup) -> Facts:
+        settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh"})
+        schedule = startup.scheduler.facts() if startup.scheduler else {}
+        return {**startup.plan.facts(startup.planner.catalog), **schedule, "the settings": settings}
+
+    startup = agree(engine.seq_data_parallel_group, "initialize", prepare, facts)
     unlisted = [name for name in startup.plan.target if name not in startup.planner.groups]
-    if unlisted and not request and not config.selection_keys:
+    if unlisted and request == Request() and not config.selection_keys:
         warn(
             f"{name_some(unlisted)} require a gradient but were not given to the optimizer. Unlike in stock DeepSpeed "
             "they will train; to freeze them, set requires_grad to False"

@@ -1,20 +1,27 @@
-"""Everything that depends on the trainable set, and the one method that changes it."""
+"""Everything that depends on the trainable set, and the methods that change it."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ..selection import Rows, RowsByName
+from ..selection import Rows, RowsByName, subtract
 from . import stock
+from .cohort import lay_out
 from .hooks import GradientHooks
 from .memory import StateMemory
 from .plan import Plan, Planner
+from .rounding import round_into_weights
 from .shard import Shard
 from .slots import GradientSlots
 from .store import CohortStore
 from .support import is_elementwise
 from .update import Updater
+
+# The size of a pretrained transformer's weights, to an order of magnitude.
+_TYPICAL_WEIGHT = 0.1
 
 
 class TrainableState:
@@ -34,9 +41,14 @@ class TrainableState:
     def by_shard(self, selected: RowsByName) -> dict[Shard, Rows]:
         return {self.shards[name]: rows for name, rows in selected.items()}
 
-    def apply(self, plan: Plan, keep_gradients: bool = False) -> None:
-        """Free the leavers, then allocate the joiners. With ``keep_gradients`` there must be no joiner."""
+    def apply(self, plan: Plan, keep_gradients: bool = False, rounding_step: int | None = None) -> None:
+        """Free the leavers, then allocate the joiners.
+
+        With ``keep_gradients`` there must be no joiner. With ``rounding_step``, dropped masters round stochastically.
+        """
         stock.quiesce(self._zero)
+        if rounding_step is not None and plan.on_freeze == "drop":
+            self._round_stochastically(plan.leaving, rounding_step)
         if not keep_gradients:
             self.slots.clear()
         self.updater.scratch = None
@@ -61,6 +73,37 @@ class TrainableState:
         # The reduce and all-gather streams do not wait for the one that filled the new buffers.
         get_accelerator().synchronize()
 
+    def likely_rounded_away(self, leaving: RowsByName) -> list[str]:
+        """The leavers that have moved too little for rounding to the nearest weight to keep most of it."""
+        names = []
+        for cohort in self.store.active:
+            group = self._zero.param_groups[cohort.group]
+            # Adam moves a weight by at most about the learning rate in a step.
+            distance = cohort.steps * max(float(group.get(key) or 0) for key in ("lr", "initial_lr"))
+            for shard in filter(self._loses_bits, cohort.pieces):
+                if shard.name in leaving and 0 < distance < _TYPICAL_WEIGHT * torch.finfo(shard.weights.dtype).eps:
+                    names.append(shard.name)
+        return names
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Free all state of tensors that have left the model, and every slot and hook. Call ``activate`` next."""
+        gone = {name: self.shards[name].info.all_rows for name in names}
+        stock.quiesce(self._zero)
+        self.slots.clear()
+        self.hooks.watch(())
+        self.updater.scratch = None
+        self.store.leave(self.by_shard(gone), "drop")
+        self.active = subtract(self.active, gone)
+
+    def rebind(self, planner: Planner, renamed: Mapping[str, str]) -> None:
+        staying = {renamed[name]: shard for name, shard in self.shards.items() if name in renamed}
+        self.shards = {}
+        for name, info in planner.catalog.tensors.items():
+            shard = staying.get(name)
+            self.shards[name] = shard if shard and shard.info.shape == info.shape else Shard(info, planner.params[name])
+            self.shards[name].info = info
+        self.active = planner.catalog.ordered({renamed[name]: rows for name, rows in self.active.items()})
+
     def reset(self, selected: RowsByName) -> None:
         get_accelerator().synchronize()
         self.store.reset(self.by_shard(selected))
@@ -75,3 +118,18 @@ class TrainableState:
         self.store.clear()
         self.updater.scratch = None
         self.activate({})
+
+    def _loses_bits(self, shard: Shard) -> bool:
+        return shard.weights.dtype.itemsize < self.store.master_dtype.itemsize
+
+    def _round_stochastically(self, leaving: RowsByName, step: int) -> None:
+        self.store.follow_edits()
+        rows = {shard: picked for shard, picked in self.by_shard(leaving).items() if self._loses_bits(shard)}
+        for cohort in self.store.active:
+            parts, _ = lay_out({shard: own & rows[shard] for shard, own in cohort.rows.items() if shard in rows})
+            for part in parts.values():
+                round_into_weights(cohort, part, step)
+        get_accelerator().synchronize()
+        for shard in rows:
+            shard.mark_seen()
+            shard.forget_copies()

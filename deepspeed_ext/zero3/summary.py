@@ -50,6 +50,9 @@ class Summary:
     """Masters and moments of what is frozen under ``on_freeze="keep"``."""
     parked_bytes: int = 0
     """The same in host memory, under ``on_freeze="offload"``."""
+    switches: int = 0
+    switch_seconds: float = 0.0
+    """The time that all switches since ``initialize`` took to apply, on this rank."""
 
     @property
     def trainable_elements(self) -> int:
@@ -114,6 +117,8 @@ def summary(target: Any) -> Summary:
         moment_bytes=moments[Status.ACTIVE],
         kept_bytes=masters[Status.KEPT] + moments[Status.KEPT],
         parked_bytes=masters[Status.PARKED] + moments[Status.PARKED],
+        switches=switcher.switches,
+        switch_seconds=switcher.switch_seconds,
     )
 
 
