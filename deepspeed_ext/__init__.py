@@ -23,6 +23,7 @@ from .zero3.install import install as _install
 from .zero3.optimizer import DynamicStage3Optimizer
 from .zero3.plan import Change
 from .zero3.summary import Summary, summary
+from .zero3.whole import full_state_dict, load_full_state_dict, num_parameters
 
 __all__ = [
     "Change",
@@ -37,6 +38,9 @@ __all__ = [
     "SwitchError",
     "UnsupportedError",
     "full_shape",
+    "full_state_dict",
+    "load_full_state_dict",
+    "num_parameters",
     "reset_optimizer_state",
     "set_schedule",
     "set_trainable",

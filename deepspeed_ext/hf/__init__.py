@@ -1,0 +1,7 @@
+"""Load, resize and save a sharded transformers model as if it were whole. Only this package imports transformers."""
+
+from .load import from_pretrained
+from .resize import resize_token_embeddings
+from .save import save_pretrained
+
+__all__ = ["from_pretrained", "resize_token_embeddings", "save_pretrained"]

@@ -1,0 +1,206 @@
+"""``from_pretrained`` for ZeRO-3.
+
+Note [Plain load]
+    Every rank runs transformers' ordinary loader, so keys, conversions, ties, buffers and reports are those of a plain
+    load. It does not communicate, so a failure cannot leave a rank waiting. To bound memory, a rank keeps only its own
+    part of each tensor as it arrives, and the model gets a stand-in. The ranks then agree, and shard the model.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from transformers import PreTrainedModel
+from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+
+from ..errors import ConfigError, UnsupportedError, warn
+from ..zero3.consensus import Facts, digest
+from ..zero3.marks import mark_created
+from ..zero3.sharded import agree_natively, cut, gather_parts
+from ..zero3.stand_in import StandIn
+from ..zero3.zero_init import Init, enclosing_init, named_for_fp32, shard_model
+from .plain import without_zero3
+
+_OTHER_PLACEMENTS = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")
+_SAMPLES = 16
+
+
+def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_args: Any, **kwargs: Any) -> Any:
+    """``model_class.from_pretrained(name, ...)`` with the weights, ties, reports and errors of a plain load, sharded.
+
+    It shards inside ``deepspeed.zero.Init``, or while transformers has a ZeRO-3 config, as after ``TrainingArguments``
+    or ``HfDeepSpeedConfig``. Then call it on every rank. The model gets the dtype of the DeepSpeed config, and what
+    the checkpoint lacks gets rank 0's initial values. Otherwise it is a plain load.
+    """
+    wants_report = kwargs.pop("output_loading_info", False)
+
+    def load(**overrides: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+        model, report = model_class.from_pretrained(name, *model_args, output_loading_info=True, **kwargs | overrides)
+        mark_created(model, [key for key, param in model.named_parameters() if not _was_loaded(param)])
+        return model, report
+
+    init = enclosing_init()
+    if init is None and is_deepspeed_zero3_enabled():
+        init = deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
+    if init is None:
+        model, report = load()
+    else:
+        with without_zero3():
+            parts = _Parts(init)
+
+            def prepare() -> tuple[PreTrainedModel, dict[str, Any]]:
+                _check_arguments(kwargs, init.dtype)
+                return parts.load(lambda: load(dtype=init.dtype))
+
+            model, report = agree_natively(init.ds_process_group, "from_pretrained", prepare, lambda _: parts.facts)
+            shard_model(model, init, parts.whole_of)
+    return (model, report) if wants_report else model
+
+
+def _was_loaded(param: torch.Tensor) -> bool:
+    return getattr(param, "_is_hf_initialized", False)
+
+
+def _check_arguments(kwargs: dict[str, Any], dtype: torch.dtype) -> None:
+    for key in _OTHER_PLACEMENTS:
+        if kwargs.get(key) is not None:
+            raise ConfigError(f"ZeRO-3 places the model, so from_pretrained cannot also take {key}")
+    asked = kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto"
+    if asked not in ("auto", dtype, str(dtype).removeprefix("torch.")):
+        warn(f"from_pretrained was given dtype={asked}, and loads in {dtype}, the dtype of the DeepSpeed config")
+
+
+class _NeedsValues(Exception):
+    pass
+
+
+class _Parts:
+    """This rank's parts of the loaded tensors. See Note [Plain load]."""
+
+    def __init__(self, init: Init) -> None:
+        self._init = init
+        self._streaming = True
+        self.facts: Facts = {}
+        self._forget()
+
+    def load(
+        self, load: Callable[[], tuple[PreTrainedModel, dict[str, Any]]]
+    ) -> tuple[PreTrainedModel, dict[str, Any]]:
+        with self._watching():
+            try:
+                model, report = load()
+            except Exception:
+                if self._streaming:
+                    raise
+            if not self._streaming:  # also if the model's code caught the error
+                warn("this model computes with its weights while it loads, so each rank holds them whole on the host")
+                self._forget()
+                model, report = load()
+        if getattr(model, "hf_quantizer", None) is not None:
+            raise UnsupportedError("a quantized model cannot be sharded while it loads; use its own from_pretrained")
+        self._settle(model)
+        return model, report
+
+    def whole_of(self, param: nn.Parameter) -> torch.Tensor:
+        """Call it on every rank, once for each parameter."""
+        if param not in self._shapes:
+            return param.data
+        return gather_parts(param.data, self._shapes.pop(param), self._init.ds_process_group)
+
+    def _forget(self) -> None:
+        self._models: dict[PreTrainedModel, None] = {}
+        self._tie_owners: set[nn.Module] | None = None
+        self._whole: set[nn.Parameter] = set()
+        self._samples: dict[torch.Tensor, str] = {}
+        self._shapes: dict[nn.Parameter, torch.Size] = {}
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(register_module_module_registration_hook(self._on_module))
+            stack.enter_context(register_module_parameter_registration_hook(self._on_parameter))
+            # Or transformers' threads would read all tensors ahead.
+            stack.enter_context(_environment("HF_DEACTIVATE_ASYNC_LOAD", "1"))
+            yield
+
+    def _on_module(self, parent: nn.Module, _name: str, _child: nn.Module) -> None:
+        if isinstance(parent, PreTrainedModel) and parent not in self._models:
+            self._models[parent] = None
+            if named := named_for_fp32(self._init):  # so that these are not rounded on the way in
+                parent._keep_in_fp32_modules_strict = [*(parent._keep_in_fp32_modules_strict or ()), *named]
+
+    def _on_parameter(self, owner: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
+        if not self._streaming or not _was_loaded(param) or isinstance(param, StandIn) or param in self._whole:
+            return None
+        # Vectors are small, and tying compares the tensors that it is about to tie.
+        if param.dim() < 2 or type(param) is not nn.Parameter or owner in self._owners_of_ties():
+            self._whole.add(param)
+            return None
+        group = self._init.ds_process_group
+        part = cut(param, dist.get_rank(group), dist.get_world_size(group))
+        self._samples[part] = _sample(param)
+        stand_in = nn.Parameter(StandIn(part, self._refuse_values, shape=param.shape), param.requires_grad)
+        stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
+        return stand_in
+
+    def _owners_of_ties(self) -> set[nn.Module]:
+        if self._tie_owners is None:
+            self._tie_owners = {
+                model.get_submodule(key.rpartition(".")[0])
+                for model in self._models
+                for pair in getattr(model, "all_tied_weights_keys", {}).items()
+                for key in pair
+            }
+        return self._tie_owners
+
+    def _refuse_values(self) -> NoReturn:
+        self._streaming = False
+        raise _NeedsValues
+
+    def _settle(self, model: nn.Module) -> None:
+        """Replace each stand-in by an ordinary parameter that holds the part, and note what the ranks must share."""
+        facts = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
+        settled: dict[nn.Parameter, nn.Parameter] = {}
+        for name, param in model.named_parameters():
+            facts[name] = f"{list(param.shape)} {param.dtype}"
+            if isinstance(param, StandIn):
+                # The parts come from each rank's own files, and one node's could be out of date.
+                facts[name] += f" with values #{self._samples[param.source]}"
+                settled[param] = nn.Parameter(param.source, param.requires_grad)
+                settled[param]._is_hf_initialized = True
+                self._shapes[settled[param]] = param.shape
+        for owner in model.modules():
+            for key, held in list(owner._parameters.items()):
+                if held in settled:
+                    setattr(owner, key, settled[held])
+        self.facts = facts
+        self._samples.clear()
+
+
+def _sample(tensor: torch.Tensor) -> str:
+    flat = tensor.detach().reshape(-1)
+    return digest(flat[:: max(flat.numel() // _SAMPLES, 1) | 1].tolist())
+
+
+@contextmanager
+def _environment(key: str, value: str) -> Iterator[None]:
+    before = os.environ.get(key)
+    os.environ[key] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[key]
+        else:
+            os.environ[key] = before

@@ -1,0 +1,131 @@
+"""``resize_token_embeddings`` for ZeRO-3.
+
+Note [Resizing a replica]
+    A model's own method knows which tensors, buffers and config entries follow the vocabulary, and how new rows start.
+    So it runs twice on a replica: on the meta device, to learn which parameters change, and then with those gathered.
+    The model itself only takes over the differences, in place, and is untouched if either run fails.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ..errors import ConfigError, UnsupportedError
+from ..selection import full_shape
+from ..zero3.consensus import Facts
+from ..zero3.resize import check_resize, resize
+from ..zero3.sharded import ShardedModule, gather
+from .plain import is_peft_model, replica, transformers_model, without_zero3
+
+
+def resize_token_embeddings(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+) -> nn.Module:
+    """``model.resize_token_embeddings(...)`` for a sharded model, before or after ``deepspeed.initialize``.
+
+    ``model`` is a transformers or PEFT model, or its engine. Call it on every rank, between optimizer steps. New rows
+    get rank 0's values. Parameters change in place: ties and flags stay, old rows keep their optimizer state, and new
+    rows train, with fresh state, if their whole tensor did. If it raises, nothing has changed.
+
+    Returns the input embeddings.
+    """
+    sharded = ShardedModule(model)
+    sharded.take_in()
+    base: Any = None
+
+    def run(values: Mapping[nn.Parameter, torch.Tensor]) -> Any:
+        twin = replica(base, lambda param: values[param] if param in values else _on_meta(param))
+        _keep_ties(twin, base)
+        if not values:
+            _skip_statistics(twin)
+        with without_zero3():
+            twin.resize_token_embeddings(_count(new_num_tokens), _count(pad_to_multiple_of), mean_resizing)
+        return twin
+
+    def plan() -> dict[nn.Parameter, torch.Size]:
+        nonlocal base
+        base = transformers_model(sharded.module)
+        base = base.get_base_model() if is_peft_model(base) else base
+        _check_embeddings(base)
+        shapes = {param: tensor.shape for param, tensor in _resized(base, run({})).items()}
+        check_resize(sharded, shapes)
+        return shapes
+
+    def facts(shapes: Mapping[nn.Parameter, torch.Size]) -> Facts:
+        changes = {name: f"resize to {list(shapes[p])}" for name, p in base.named_parameters() if p in shapes}
+        return changes | {"mean_resizing": str(bool(mean_resizing))}
+
+    values = {param: gather(param) for param in sharded.agree("resize_token_embeddings", plan, facts)}
+    # On every rank, so that their random generators stay as alike as they were.
+    twin = sharded.agree("resize_token_embeddings", lambda: run(values))
+    values.clear()
+    resize(sharded, _resized(base, twin))
+    for path, module in base.named_modules():
+        other = twin.get_submodule(path)
+        _copy_sizes(other, module)
+        for key, buffer in module.named_buffers(recurse=False):
+            if (new := other.get_buffer(key)).shape != buffer.shape:
+                module._buffers[key] = sharded.first_ranks(new).to(buffer)
+    return base.get_input_embeddings()
+
+
+def _count(value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ConfigError(f"new_num_tokens and pad_to_multiple_of are positive integers or None, and not {value!r}")
+    return int(value)
+
+
+def _check_embeddings(model: Any) -> None:
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if hasattr(type(layer), "adapter_layer_names"):
+            raise UnsupportedError(
+                "PEFT has wrapped the embeddings or the head, and its own tensors would keep their size; resize before "
+                "adding the adapter"
+            )
+
+
+def _on_meta(param: nn.Parameter) -> torch.Tensor:
+    return param.new_empty(full_shape(param), device="meta")
+
+
+def _keep_ties(twin: Any, model: Any) -> None:
+    """The resize ends by tying what the config says is tied, which would discard a checkpoint's own head."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    find = model.get_parameter_or_buffer
+    held = {target: source for target, source in ties.items() if find(target) is find(source)}
+    twin.get_expanded_tied_weights_keys = lambda *_, **__: dict(held)
+
+
+def _skip_statistics(twin: nn.Module) -> None:
+    """Meta tensors have no mean, and some models use it whatever ``mean_resizing`` says."""
+    for module in twin.modules():
+        for step in ("embeddings_weights", "lm_head_weights", "lm_head_bias"):
+            vars(module)[f"_init_added_{step}_with_mean"] = lambda *_, **__: None
+
+
+def _resized(model: nn.Module, twin: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
+    """The parameters whose shape differs in the twin, each with the twin's tensor."""
+    found: dict[nn.Parameter, torch.Tensor] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        new = twin.get_parameter(name).detach()
+        if found.setdefault(param, new).shape != new.shape:
+            raise UnsupportedError(f"{name} is tied to a parameter that the model would resize differently")
+    return {param: new.to(param.dtype) for param, new in found.items() if new.shape != full_shape(param)}
+
+
+def _copy_sizes(source: object, target: object) -> None:
+    """Take over ``num_embeddings``, ``padding_idx``, ``vocab_size`` and the like, in modules and their configs."""
+    own = vars(target)
+    for key, value in vars(source).items():
+        if isinstance(value, PreTrainedConfig) and key in own:
+            _copy_sizes(value, own[key])
+        elif (type(value) is int or (value is None and type(own.get(key)) is int)) and own.get(key) != value:
+            setattr(target, key, value)

@@ -1,0 +1,166 @@
+"""``save_pretrained`` for ZeRO-3. Rank 0 writes, and fetches each tensor when its file is next."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from ..checkpoint.shards import SAFETENSORS, Item, output_folder, parse_size, write_json, write_shards
+from ..errors import CheckpointError, ConfigError, UnsupportedError
+from ..zero3.sharded import ShardedModule
+from ..zero3.stand_in import StandIn
+from ..zero3.whole import Fetch, with_whole_parameters
+from .plain import is_peft_model, replica, transformers_model, without_zero3
+
+Tensors = dict[str, torch.Tensor]
+
+_PEFT_OPTIONS = ("selected_adapters", "save_embedding_layers", "safe_serialization")
+
+
+def save_pretrained(
+    model: Any,
+    directory: str | os.PathLike,
+    max_shard_size: int | str = "5GB",
+    save_original_format: bool = True,
+    **peft_options: Any,
+) -> None:
+    """Write what ``model.save_pretrained(directory)`` would write for the whole model; of a PEFT model, the adapters.
+
+    ``model`` is a transformers or PEFT model, or its engine. Call it on every rank; the files are complete when it
+    returns. Rank 0 writes, and holds one file's tensors at a time. ``peft_options`` are PEFT's ``selected_adapters``,
+    ``save_embedding_layers`` and ``safe_serialization``.
+    """
+    sharded = ShardedModule(model)
+
+    def prepare() -> tuple[Any, Path, int]:
+        found, path = transformers_model(sharded.module), Path(directory)
+        allowed = _PEFT_OPTIONS if is_peft_model(found) else ()
+        if unknown := [key for key in peft_options if key not in allowed]:
+            raise ConfigError(f"save_pretrained takes no {unknown[0]!r} for a {type(found).__name__}")
+        if sharded.is_sharded and dist.get_world_size(sharded.group) != dist.get_world_size():
+            raise UnsupportedError("save_pretrained needs a model that is sharded over all ranks")
+        if path.is_file():
+            raise CheckpointError(f"{path} is a file, and save_pretrained needs a directory")
+        return found, path, parse_size(max_shard_size)
+
+    found, path, size = sharded.agree("save_pretrained", prepare)
+
+    def write(fetch: Fetch) -> None:
+        def hollow(whole: set[torch.Tensor]) -> Any:
+            return replica(
+                found, lambda param: fetch(param) if param in whole else StandIn(param, partial(fetch, param))
+            )
+
+        with without_zero3(), torch.no_grad():
+            if getattr(found, "peft_config", None):
+                hollow(_adapter_parameters(hollow(set()), peft_options)).save_pretrained(str(path), **peft_options)
+            else:
+                _write_model(hollow(set()), path, size, save_original_format)
+
+    if sharded.is_sharded:
+        with_whole_parameters(sharded, "save_pretrained", write)
+    elif is_peft_model(found):  # unlike transformers, PEFT would write on every rank
+        found.save_pretrained(
+            str(path), is_main_process=not dist.is_initialized() or not dist.get_rank(), **peft_options
+        )
+    else:
+        found.save_pretrained(path, max_shard_size=size, save_original_format=save_original_format)
+
+
+def _adapter_parameters(model: Any, options: dict[str, Any]) -> set[torch.Tensor]:
+    """The parameters behind the tensors that PEFT is going to save."""
+    from peft import get_peft_model_state_dict
+
+    embeddings = options.get("save_embedding_layers", "auto")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the save itself gives them again
+        states = [
+            get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=embeddings)
+            for adapter in model.peft_config
+        ]
+    return {value.source for state in states for value in state.values() if isinstance(value, StandIn)}
+
+
+def _write_model(model: Any, path: Path, max_shard_size: int, original_format: bool) -> None:
+    ignored = model._keys_to_ignore_on_save or ()
+    state = {name: value for name, value in model.state_dict().items() if name not in ignored}
+    state = {name: state[name] for name in _without_ties(model, state)}
+    convert = partial(revert_weight_conversion, model) if original_format else dict
+    with output_folder(path, adapters=False) as folder:
+        model.save_pretrained(folder, state_dict={})  # the configs, and the code of a custom model
+        write_shards(_items(state, convert), folder / SAFETENSORS, max_shard_size)
+        if (index := folder / f"{SAFETENSORS}.index.json").exists():
+            document = json.loads(index.read_text(encoding="utf-8"))
+            document["metadata"]["total_parameters"] = model.num_parameters()
+            write_json(index, document)
+
+
+def _without_ties(model: nn.Module, state: Tensors) -> list[str]:
+    # transformers finds ties by their memory, so each parameter is shown as one element of its own.
+    tokens: dict[torch.Tensor, torch.Tensor] = defaultdict(lambda: torch.empty(1))
+    shown = {name: tokens[value.source] if isinstance(value, StandIn) else value for name, value in state.items()}
+    return list(remove_tied_weights_from_state_dict(shown, model))  # type: ignore[arg-type]
+
+
+def _items(state: Tensors, convert: Callable[[Tensors], Tensors]) -> Iterator[Item]:
+    """The tensors as the files hold them, which may be fused, split or renamed."""
+    hollow = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in state.items()}
+    for names, outputs in _independent_groups(hollow, convert, convert(hollow), depth=1):
+        group = _Group({name: state[name] for name in names}, convert)
+        for name, output in outputs.items():
+            yield Item([name], output.nbytes, partial(group.take, name))
+
+
+def _independent_groups(
+    inputs: Tensors, convert: Callable[[Tensors], Tensors], outputs: Tensors, depth: int
+) -> Iterator[tuple[list[str], Tensors]]:
+    """Split meta tensors by submodule for as long as converting the parts gives what converting them together does."""
+    if len(inputs) > 1:
+        parts: dict[tuple[str, ...], Tensors] = defaultdict(dict)
+        for name, value in inputs.items():
+            parts[tuple(name.split(".")[:depth])][name] = value
+        converted = [outputs] if len(parts) == 1 else _convert_apart(list(parts.values()), convert, outputs)
+        if converted:
+            for part, own in zip(parts.values(), converted, strict=True):
+                yield from _independent_groups(part, convert, own, depth + 1)
+            return
+    yield list(inputs), outputs
+
+
+def _convert_apart(parts: list[Tensors], convert: Callable[[Tensors], Tensors], together: Tensors) -> list[Tensors]:
+    try:
+        converted = [convert(part) for part in parts]
+    except Exception:  # a conversion has missed one of its inputs; it worked with all of them
+        return []
+    shapes = sorted((name, tuple(value.shape)) for part in converted for name, value in part.items())
+    return converted if shapes == sorted((name, tuple(value.shape)) for name, value in together.items()) else []
+
+
+class _Group:
+    """Tensors that are converted together, when the first result is needed."""
+
+    def __init__(self, inputs: Tensors, convert: Callable[[Tensors], Tensors]) -> None:
+        self._inputs = inputs
+        self._convert = convert
+        self._outputs: Tensors = {}
+
+    def take(self, name: str) -> torch.Tensor:
+        if not self._outputs:
+            whole = {key: v.read() if isinstance(v, StandIn) else v.cpu() for key, v in self._inputs.items()}
+            self._outputs = self._convert(whole)
+        output = self._outputs.pop(name)
+        # A view, such as one expert of many, would keep all of its base in memory.
+        is_view = output.untyped_storage().nbytes() > output.nbytes
+        return output.clone(memory_format=torch.contiguous_format) if is_view else output.contiguous()

@@ -1,0 +1,150 @@
+"""Changing the shape of parameters in place, so that their ties, flags, hooks and param groups hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.utils import is_zero_param
+from torch import nn
+
+from ..errors import SwitchError, UnsupportedError
+from ..selection import Catalog, Rows, RowsByName, full_shape
+from .marks import Marks, mark_created
+from .reshard import LiftedState
+from .sharded import ShardedModule, gather
+from .support import is_elementwise
+from .switcher import Switcher
+from .zero_init import outside_init
+
+Shapes = Mapping[nn.Parameter, torch.Size]
+
+
+def check_resize(sharded: ShardedModule, shapes: Shapes) -> None:
+    """Raise unless ``resize`` can give the parameters these shapes. It does not communicate."""
+    if not shapes:
+        return
+    sharded.check_writable("resize a parameter")
+    if sharded.has_stock_optimizer:
+        raise UnsupportedError(
+            "stock DeepSpeed's optimizer cannot follow a resize; resize before deepspeed.initialize, or add the "
+            "zero_optimization.deepspeed_ext block to the config"
+        )
+    switcher = sharded.switcher
+    if switcher is None:
+        return
+    store, names = switcher.state.store, _names(switcher.planner.model, shapes)
+    for param, name in names.items():
+        if any(store.pieces_of(switcher.state.shards[name])):
+            if shapes[param][1:] != full_shape(param)[1:]:
+                raise _state_in_the_way(name, "its rows would change their size")
+            if not is_elementwise(store.optimizer):
+                raise _state_in_the_way(name, f"{type(store.optimizer).__name__} keeps no state for single rows")
+    if not _active_after(switcher, {name: shapes[param] for param, name in names.items()}):
+        raise SwitchError("the resize would remove every trainable row; select something else to train first")
+
+
+def resize(sharded: ShardedModule, resized: Mapping[nn.Parameter, torch.Tensor]) -> None:
+    """Give each parameter the shape of its tensor. Call it on every rank, once ``check_resize`` has passed on all.
+
+    What lies inside the old shape keeps its values and optimizer state; the rest comes from the first rank's tensor.
+    """
+    if not resized:
+        return
+    switcher = sharded.switcher
+    model = switcher.planner.model if switcher else sharded.module
+    names = _names(model, resized)
+    restrictions = _marks(model).restrictions
+    sharded.release()
+    if switcher:
+        active = _active_after(switcher, {name: resized[param].shape for param, name in names.items()})
+        lifted = [LiftedState(switcher.state, name, resized[param].shape) for param, name in names.items()]
+        switcher.state.remove(names.values())
+    with outside_init():
+        for param in names:
+            whole, old = sharded.first_ranks(resized[param]), gather(param)
+            common = tuple(slice(min(sizes)) for sizes in zip(old.shape, whole.shape, strict=True))
+            whole[common] = old[common].to(whole.device)
+            del old
+            _replace_values(param, whole)
+    mark_created(model, names.values())
+    _restrict(model, {name: restrictions[name] for name in names.values() if name in restrictions})
+    if switcher:
+        switcher.rebind()
+        switcher.reached.update(names.values())
+        for state in lifted:
+            state.put_back()
+        _activate(switcher, active, names.values())
+    get_accelerator().synchronize()
+
+
+def _names(model: nn.Module, params: Mapping[nn.Parameter, object]) -> dict[nn.Parameter, str]:
+    return {param: name for name, param in model.named_parameters() if param in params}
+
+
+def _marks(model: nn.Module) -> Marks:
+    return Marks(model, Catalog.of(model), dict(model.named_parameters()))
+
+
+def _state_in_the_way(name: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} cannot keep its optimizer state through a resize, because {reason}; freeze it with "
+        "on_freeze='drop' first"
+    )
+
+
+def _active_after(switcher: Switcher, shapes: Mapping[str, torch.Size]) -> RowsByName:
+    """A tensor that trains whole stays so. Of any other, the same rows train, as far as they remain."""
+    active = dict(switcher.state.active)
+    for name in shapes.keys() & active.keys():
+        every = Rows.span(0, shapes[name][0])
+        active[name] = (
+            every if active[name] == switcher.planner.catalog.tensors[name].all_rows else active[name] & every
+        )
+    return {name: rows for name, rows in active.items() if rows}
+
+
+def _replace_values(param: Any, whole: torch.Tensor) -> None:
+    param.grad = None
+    device = param.device
+    # Only a change of dtype makes autograd forget the old shape, which it keeps for as long as any old loss lives.
+    param.data = param.new_empty(0, dtype=torch.float32 if param.dtype == torch.float64 else torch.float64)
+    if not is_zero_param(param):
+        param.data = whole.to(device)
+        return
+    param.data = whole
+    param.ds_shape, param.ds_numel = whole.shape, whole.numel()
+    param.ds_tensor = param.ds_secondary_tensor = None
+    param.ds_status = ZeroParamStatus.AVAILABLE
+    param.partition()
+
+
+def _restrict(model: nn.Module, restrictions: RowsByName) -> None:
+    """Restrict resized tensors to what remains of the same rows. With none left, a tensor is frozen."""
+    for name, rows in restrictions.items():
+        param = model.get_parameter(name)
+        trains, left = param.requires_grad, rows & Rows.span(0, full_shape(param)[0])
+        _marks(model).write({name: left} if left else {}, only={name})
+        param.requires_grad_(trains and bool(left))
+
+
+def _activate(switcher: Switcher, active: RowsByName, resized: Iterable[str]) -> None:
+    state = switcher.state
+    fresh = {}
+    for name in filter(active.__contains__, resized):
+        rows = active[name]
+        for _, piece in state.store.pieces_of(state.shards[name]):
+            rows -= piece.rows
+        if rows:
+            fresh[name] = rows
+    state.store.join(state.by_shard(fresh), switcher.planner.groups)
+    # A freeze by flag may be waiting for the next forward, and a hook needs the flag.
+    waiting = [state.shards[name].param for name in active if not state.shards[name].param.requires_grad]
+    for param in waiting:
+        param.requires_grad_(True)
+    state.activate(active)
+    for param in waiting:
+        param.requires_grad_(False)
