@@ -1,0 +1,103 @@
+"""Checking a whole checkpoint, and summing it up."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import CheckpointError
+from .dtypes import dtype_name
+from .reader import Reader
+from .schema import MASTER, WEIGHT, array_key, moment_field
+
+
+def stored_bytes(reader: Reader) -> int:
+    """The bytes of all arrays, as far as their indexes can be read."""
+    total = 0
+    for rank in range(reader.manifest.world_size):
+        with _noting({}):
+            files = reader.index(rank).files.values()
+            total += sum(file.size - file.header_size for file in files)
+    return total
+
+
+def find_damage(reader: Reader) -> list[str]:
+    """Read every byte. Returns a message for each damaged file, and for anything that a load would miss."""
+    problems: dict[str, None] = {}
+    manifest = reader.manifest
+    for rank in range(manifest.world_size):
+        with _noting(problems):
+            by_file: dict[str, dict[int, tuple[str, int]]] = defaultdict(dict)
+            for key, entry in reader.index(rank).arrays.items():
+                by_file[entry.file].setdefault(entry.offset, (key, entry.count))  # two keys may share their bytes
+            for arrays in by_file.values():
+                with _noting(problems):
+                    for key, count in arrays.values():
+                        for _ in reader.blocks(rank, key, 0, count):
+                            pass
+    if problems:
+        return list(problems)
+
+    with _noting(problems):
+        for parameter in manifest.parameters:
+            for part in parameter.parts:
+                reader.check_present(WEIGHT, parameter, part.rows)
+        for number, cohort in enumerate(manifest.cohorts):
+            for name, rows in cohort.rows.items():
+                parameter = reader.parameters[name]
+                for stretch in reader.stretches(parameter, rows, 0, parameter.numel):
+                    for field in (MASTER, *map(moment_field, reader.cohort_state(stretch.rank, number).moments)):
+                        reader.entry(stretch.rank, array_key(field, name, rows), stretch.total)
+        for rank in range(manifest.world_size):
+            for name in ("module", "engine", "client"):
+                reader.value(rank, name)
+    return list(problems)
+
+
+def summarize(reader: Reader) -> dict[str, Any]:
+    """Plain data, from the manifest and from the sizes of the files that are present."""
+    manifest, parameters = reader.manifest, reader.parameters
+    sizes = [path.lstat() for path in (reader.path / manifest.data).glob("*/*")]
+    return {
+        "path": str(reader.path),
+        "format_version": manifest.version,
+        "world_size": manifest.world_size,
+        **manifest.counters.model_dump(include={"global_steps", "global_samples", "skipped_steps"}),
+        "optimizer": manifest.optimizer,
+        "bytes": sum(status.st_size for status in sizes),
+        "shared_bytes": sum(status.st_size for status in sizes if status.st_nlink > 1),
+        "elements": sum(parameter.numel for parameter in manifest.parameters),
+        "trainable_elements": sum(len(rows) * parameters[name].row_size for name, rows in manifest.trainable.items()),
+        "omitted_elements": sum(parameter.numel for parameter in manifest.parameters if parameter.omitted),
+        "parameters": [
+            {
+                "names": parameter.names,
+                "shape": parameter.shape,
+                "dtype": dtype_name(parameter.dtype),
+                "omitted": parameter.omitted,
+                "base": parameter.base,
+            }
+            for parameter in manifest.parameters
+        ],
+        "state": [
+            {
+                "name": name,
+                "rows": None if rows == parameters[name].all_rows else str(rows),
+                "status": cohort.status,
+                "group": cohort.group,
+                "steps": cohort.steps,
+            }
+            for cohort in manifest.cohorts
+            for name, rows in cohort.rows.items()
+        ],
+    }
+
+
+@contextmanager
+def _noting(problems: dict[str, None]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        problems[str(error)] = None

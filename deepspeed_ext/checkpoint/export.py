@@ -1,0 +1,108 @@
+"""A checkpoint as a folder for ``from_pretrained``."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..errors import CheckpointError, name_some
+from .dtypes import dtype_name
+from .hugging_face import exported_name, with_dtype
+from .reader import Advance
+from .schema import HuggingFace, Parameter
+from .shards import SAFETENSORS, Item, output_folder, write_json, write_shards
+from .weights import Weights, output_dtype
+
+
+def items_of(weights: Weights, parameters: Iterable[Parameter], dtype: torch.dtype | None) -> list[Item]:
+    """These parameters and all buffers, under the names that they had in the model."""
+    items = [
+        Item(p.names, p.numel * output_dtype(p.dtype, dtype).itemsize, partial(weights.tensor, p, dtype))
+        for p in parameters
+    ]
+    return items + [Item([name], buffer.nbytes, buffer.clone) for name, buffer in weights.buffers(dtype).items()]
+
+
+class Export:
+    """Making one checks that it can be done. A PEFT model's adapters are written beside the model, as PEFT does."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype | None) -> None:
+        manifest = weights.reader.manifest
+        self._weights = weights
+        self._model = model = manifest.hugging_face
+        self._files: dict[str | None, list[Item]] = defaultdict(list)  # by adapter
+        _check_adapters(model)
+        for item in items_of(weights, manifest.parameters, dtype):
+            self._add(item)
+        sizes: Counter[torch.dtype] = Counter()
+        for parameter in manifest.parameters:
+            sizes[output_dtype(parameter.dtype, dtype)] += parameter.numel * parameter.dtype.is_floating_point
+        self._dtype = dtype_name(max(sizes, key=sizes.__getitem__))
+
+        omitted = [parameter.name for parameter in manifest.parameters if parameter.omitted]
+        if omitted and weights.base is None:
+            if any(exported_name(parameter.name, model)[0] is None for parameter in weights.available()):
+                raise CheckpointError(
+                    f"{weights.reader.path} leaves out {name_some(omitted)}; give the base model's folder with --base"
+                )
+            del self._files[None]  # only adapters differ from the base, and their configs say where that is
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes * len(item.names) for items in self._files.values() for item in items)
+
+    def write(self, output: Path, max_shard_size: int, advance: Advance = lambda _: None) -> None:
+        base, model = self._weights.base, self._model
+        if base is not None and output.resolve() == (base.path.parent if base.path.is_file() else base.path).resolve():
+            raise CheckpointError(f"exporting to {output} would overwrite the base model; choose another folder")
+        if None not in self._files and (output / "config.json").exists():
+            raise CheckpointError(
+                f"{output} holds a model, which from_pretrained would take for the adapter's base; choose another "
+                "folder, or export the whole model with --base"
+            )
+
+        def reporting(item: Item) -> torch.Tensor:
+            tensor = item.read()
+            advance(item.nbytes)
+            return tensor
+
+        with output_folder(output) as folder:
+            for adapter, listed in self._files.items():
+                items = [item._replace(read=partial(reporting, item)) for item in listed]
+                if adapter is None:
+                    write_shards(items, folder / SAFETENSORS, max_shard_size)
+                elif model is not None:
+                    # from_pretrained loads the adapter at the top; PEFT cannot read one in shards.
+                    place = folder if adapter == next(iter(model.adapters)) else folder / adapter
+                    place.mkdir(exist_ok=True)
+                    write_shards(items, place / "adapter_model.safetensors", math.inf)
+                    write_json(place / "adapter_config.json", {**model.adapters[adapter], "inference_mode": True})
+            if model is not None and None in self._files:
+                write_json(folder / "config.json", {**with_dtype(model.config, self._dtype), "dtype": self._dtype})
+                if model.generation_config is not None:
+                    write_json(folder / "generation_config.json", model.generation_config)
+
+    def _add(self, item: Item) -> None:
+        by_adapter: dict[str | None, list[str]] = defaultdict(list)
+        for name in item.names:
+            adapter, exported = exported_name(name, self._model)
+            by_adapter[adapter].append(exported)
+        tied = self._model.tied if self._model else []
+        for adapter, names in by_adapter.items():
+            # A tie that from_pretrained does not know of needs the tensor under each name.
+            needed = [name for name in dict.fromkeys(names) if name not in tied]
+            self._files[adapter].append(item._replace(names=needed or names[:1]))
+
+
+def _check_adapters(model: HuggingFace | None) -> None:
+    for name, config in model.adapters.items() if model else ():
+        if config.get("peft_type") != "LORA" or config.get("trainable_token_indices"):
+            raise CheckpointError(
+                f"export writes LoRA adapters without trainable tokens, and {name!r} is not one. Build the PEFT model, "
+                "call deepspeed_ext.checkpoint.load_state_dict_from_zero_checkpoint on it, and then save_pretrained"
+            )

@@ -1,0 +1,82 @@
+"""What a checkpoint remembers of a transformers or PEFT model. Neither library is imported."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .schema import HuggingFace
+
+# Path components that torch.compile, checkpoint wrappers and PEFT put into the name of a base weight.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_PEFT_WRAPPERS = ("base_layer", "original_module")
+
+
+def describe(model: nn.Module) -> HuggingFace | None:
+    """None for a model that ``from_pretrained`` could not build."""
+    root: Any = getattr(model, "_orig_mod", model)
+    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
+    inner = root.get_base_model() if hasattr(type(root), "get_base_model") else root
+    if not hasattr(type(inner), "save_pretrained") or not hasattr(getattr(inner, "config", None), "to_json_string"):
+        return None
+    path = next(name for name, module in root.named_modules() if module is inner)
+    generation = getattr(inner, "generation_config", None)
+    configs = dict(getattr(root, "peft_config", None) or {})
+    active = getattr(root, "active_adapters", []) if configs else []
+    active = active() if callable(active) else active
+    return HuggingFace(
+        config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
+        generation_config=None if generation is None else json.loads(generation.to_json_string()),
+        tied=sorted(getattr(inner, "all_tied_weights_keys", None) or ()),
+        prefix=f"{path}." if path else "",
+        adapters={
+            name: json.loads(json.dumps(configs[name].to_dict(), default=_plain))
+            for name in sorted(configs, key=lambda name: name not in active)
+        },
+    )
+
+
+def adapter_names(model: nn.Module) -> set[str]:
+    """The parameters that PEFT added, whether or not they train. No base model has them."""
+    roots = {
+        f"{path}.{child}" if path else child
+        for path, module in model.named_modules()
+        for child in vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
+    }
+    names = (name for name, _ in model.named_parameters())
+    return {name for name in names if "prompt_encoder" in name.split(".") or not roots.isdisjoint(_ancestors(name))}
+
+
+def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str]:
+    """The adapter that a tensor belongs to, or None, and its name in that adapter's or in the model's file."""
+    parts = [part for part in name.split(".") if part not in _WRAPPERS]
+    if model is None or not model.adapters:
+        return None, ".".join(parts)
+    parts = ".".join(parts).removeprefix(model.prefix).split(".")
+    for index, (holder, adapter) in enumerate(itertools.pairwise(parts)):
+        if adapter in model.adapters and (holder.startswith("lora_") or holder == "modules_to_save"):
+            kept = parts[: index + (holder != "modules_to_save")] + parts[index + 2 :]
+            return adapter, ".".join(["base_model", "model", *kept])
+    return None, ".".join(part for part in parts if part not in _PEFT_WRAPPERS)
+
+
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The config of a composite model names the dtype of each part as well."""
+    return {
+        key: with_dtype(value, dtype) if isinstance(value, dict) else dtype if key == "dtype" and value else value
+        for key, value in config.items()
+    }
+
+
+def _ancestors(name: str) -> Iterable[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def _plain(value: object) -> object:
+    return sorted(value) if isinstance(value, set) else str(value)

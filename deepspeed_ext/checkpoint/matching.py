@@ -1,0 +1,88 @@
+"""Pairing a checkpoint's tensors with a model's, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import CheckpointError, name_some
+from ..selection import Catalog
+from .reader import Source
+from .schema import Parameter
+
+
+@dataclass
+class Match:
+    names: dict[str, str] = field(default_factory=dict)
+    """The model's name for each of the checkpoint's parameters that it has."""
+    missing: list[str] = field(default_factory=list)
+    """In the model alone."""
+    unexpected: list[str] = field(default_factory=list)
+    """In the checkpoint alone."""
+
+    def describe(self) -> str:
+        sides = (("the checkpoint", self.missing), ("the model", self.unexpected))
+        return "; ".join(f"{side} lacks {name_some(names)}" for side, names in sides if names)
+
+
+def misfit(source: Source, problem: str) -> CheckpointError:
+    return CheckpointError(f"{source.path} does not fit this model: {problem}")
+
+
+def wrong_base(source: Source, parameters: list[Parameter]) -> CheckpointError:
+    dtypes = ", ".join(sorted({str(parameter.dtype) for parameter in parameters}))
+    return CheckpointError(
+        f"{source.path} was trained from another base model: it leaves out "
+        f"{name_some(parameter.name for parameter in parameters)}, and the weights at hand are not the ones that it "
+        f"left out. Load the base model that the run started from, in {dtypes} or wider"
+    )
+
+
+def other_state(model: nn.Module) -> dict[str, Any]:
+    """What the state dict holds besides parameters: persistent buffers and extra state."""
+    params = {id(param) for param in model.parameters()}
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    entries = model.state_dict(keep_vars=True).items()
+    return {name: value for name, value in entries if id(value) not in params and name not in names}
+
+
+def match_parameters(source: Source, catalog: Catalog) -> Match:
+    """Raises for what no caller can accept: other shapes, other ties, or nothing in common."""
+    saved = {name: parameter for parameter in source.manifest.parameters for name in parameter.names}
+    match, reshaped = Match(), []
+    for tensor in catalog.tensors.values():
+        found = {saved[name].name: saved[name] for name in tensor.names if name in saved}
+        if not found:
+            match.missing.append(tensor.name)
+            continue
+        if len(found) > 1:
+            raise misfit(source, f"{name_some(found)} are tied in the model and not in the checkpoint")
+        (parameter,) = found.values()
+        if parameter.name in match.names:
+            raise misfit(source, f"{name_some(parameter.names)} are tied in the checkpoint and not in the model")
+        if tuple(parameter.shape) != tensor.shape:
+            reshaped.append(_shapes(tensor.name, parameter.shape, tensor.shape))
+        match.names[parameter.name] = tensor.name
+    match.unexpected = [name for name in source.parameters if name not in match.names]
+    if reshaped or not match.names:
+        raise misfit(source, name_some(reshaped, limit=4) or match.describe())
+    return match
+
+
+def match_other_state(source: Source, saved: Mapping[str, Any], own: Mapping[str, Any], match: Match) -> None:
+    """Add to ``match`` the buffers and extra state that one side lacks."""
+    match.missing += [name for name in own if name not in saved]
+    match.unexpected += [str(name) for name in saved if name not in own]
+    for name, value in own.items():
+        if name in saved and torch.is_tensor(value) and not name.endswith("_extra_state"):
+            shape = getattr(saved[name], "shape", None)
+            if shape != value.shape:
+                raise misfit(source, _shapes(name, shape or (), value.shape))
+
+
+def _shapes(name: str, saved: Iterable[int], own: Iterable[int]) -> str:
+    return f"{name} has the shape {list(saved)} in the checkpoint and {list(own)} in the model"

@@ -1,0 +1,300 @@
+"""The manifest and the rank index, as docs/checkpoint-format.md specifies them.
+
+Every later release must read what this one writes. So a field is never removed or given another meaning, a new field
+has a default, and ``VERSION`` rises when an older reader would go wrong by ignoring it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import xxhash
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
+
+from ..errors import CheckpointError
+from ..selection import NO_ROWS, Rows
+from .dtypes import dtype_name, parse_dtype
+
+FORMAT = "deepspeed-ext-checkpoint"
+VERSION = 1
+BLOCK_SIZE = 1 << 20
+MAX_JSON_SIZE = 128 << 20
+
+WEIGHT, MASTER = "weight", "master"
+
+_MAX_COUNT = 1 << 48  # far above any real tensor, and far enough below 2**63 for sums of offsets
+_UNSEALED = "0" * 32
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def moment_field(key: str) -> str:
+    return f"state.{key}"
+
+
+def array_key(field: str, name: str, rows: Rows) -> str:
+    """The arrays of one field have no row in common, so the first row tells them apart."""
+    return f"{field}/{rows.edges[0]}/{name}"
+
+
+def _parse_rows(value: object) -> Rows:
+    if isinstance(value, Rows):
+        return value
+    if (
+        not isinstance(value, list)
+        or not value
+        or len(value) % 2
+        or any(type(edge) is not int for edge in value)
+        or any(low >= high for low, high in itertools.pairwise([-1, *value, _MAX_COUNT]))
+    ):
+        raise ValueError("rows are the ascending starts and stops of at least one interval")
+    return Rows(tuple(value))
+
+
+Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
+SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
+# These become paths, so they may not be able to name anything else.
+DataName = Annotated[str, Field(pattern=r"^data-[0-9a-f]{16}$")]
+FileName = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{32}\.safetensors$")]
+AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
+
+
+class Part(BaseModel):
+    """Rows whose weights are one array. Frozen rows are apart from the others, so that they need no rewriting."""
+
+    rows: SomeRows
+    dtype: DType
+
+
+class Parameter(BaseModel):
+    names: list[str] = Field(min_length=1)
+    shape: list[Count]
+    dtype: DType
+    parts: list[Part] = []
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
+    """Set if the weights are omitted."""
+    base: bool = False
+    reached: bool = False
+    requires_grad: bool = False
+    restriction: SomeRows | None = None
+    group: Count | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def all_rows(self) -> Rows:
+        return Rows.span(0, self.shape[0] if self.shape else 1)
+
+    @property
+    def omitted(self) -> bool:
+        return self.fingerprint is not None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Parameter:
+        if math.prod(max(size, 1) for size in self.shape) >= _MAX_COUNT:
+            raise ValueError(f"{self.name} has an impossible shape")
+        if _disjoint_union(self.name, (part.rows for part in self.parts)) != (
+            NO_ROWS if self.omitted else self.all_rows
+        ):
+            raise ValueError(f"the parts of {self.name} do not make up the tensor")
+        if self.restriction is not None and self.restriction - self.all_rows:
+            raise ValueError(f"the restriction of {self.name} is outside the tensor")
+        return self
+
+
+class Cohort(BaseModel):
+    status: Literal["active", "kept", "parked"]
+    group: Count
+    steps: Count
+    dtype: DType
+    """Of the master."""
+    rows: dict[str, SomeRows] = Field(min_length=1)
+
+
+class Counters(BaseModel):
+    global_steps: Count
+    global_samples: Count
+    skipped_steps: Count
+    micro_steps: Count
+    gradient_accumulation_steps: Count
+
+
+class HuggingFace(BaseModel):
+    """What ``export`` needs to write a folder for ``from_pretrained``."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any] | None = None
+    tied: list[str] = []
+    """Names that ``from_pretrained`` ties by itself."""
+    prefix: str = ""
+    """What PEFT put before the names."""
+    adapters: dict[AdapterName, dict[str, Any]] = {}
+    """PEFT configs, the active one first."""
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    checksum: Checksum = _UNSEALED
+    data: DataName
+    world_size: int = Field(ge=1)
+    block_size: int = Field(default=BLOCK_SIZE, ge=8, le=1 << 26, multiple_of=8)
+    indexes: list[Checksum]
+    counters: Counters
+    optimizer: str | None
+    parameters: list[Parameter]
+    trainable: dict[str, SomeRows] = Field(min_length=1)
+    configured: dict[str, SomeRows] | None = None
+    cohorts: list[Cohort]
+    hugging_face: HuggingFace | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Manifest:
+        names = [name for parameter in self.parameters for name in parameter.names]
+        if len(set(names)) != len(names):
+            raise ValueError("a name belongs to two parameters")
+        if len(self.indexes) != self.world_size:
+            raise ValueError("there is not one index for each rank")
+        stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
+        members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
+        for cohort in self.cohorts:
+            for name in cohort.rows:
+                members.setdefault(name, []).append(cohort)
+        for name, cohorts in members.items():
+            if name not in stored or _disjoint_union(name, (c.rows[name] for c in cohorts)) - stored[name].all_rows:
+                raise ValueError(f"{name} has optimizer state for rows without weights")
+            active = _disjoint_union(name, (c.rows[name] for c in cohorts if c.status == "active"))
+            if active != self.trainable.get(name, NO_ROWS):
+                raise ValueError(f"the active cohorts of {name} are not its trainable rows")
+        return self
+
+
+class File(BaseModel):
+    size: Count
+    header_size: int = Field(ge=8, le=MAX_JSON_SIZE)
+    header_checksum: Checksum
+
+
+class Entry(BaseModel):
+    """Where this rank's stretch of an array lies."""
+
+    file: FileName
+    offset: Count
+    dtype: DType
+    count: Count
+    checksums: list[Checksum]
+
+
+class CohortState(BaseModel):
+    moments: dict[str, DType]
+    other: Any
+    """The rest of the optimizer's state, as an encoded value."""
+
+
+class Index(BaseModel):
+    files: dict[FileName, File]
+    arrays: dict[str, Entry]
+    cohorts: list[CohortState | None]
+    """In the manifest's order; None where the rank has no element."""
+    values: dict[str, Any]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Index:
+        for key, entry in self.arrays.items():
+            file = self.files.get(entry.file)
+            if file is None or entry.offset + entry.count * entry.dtype.itemsize > file.size:
+                raise ValueError(f"{key} is outside its file")
+        return self
+
+
+def to_json(document: BaseModel) -> bytes:
+    text = json.dumps(document.model_dump(), separators=(",", ":")).encode()
+    if len(text) > MAX_JSON_SIZE:
+        raise CheckpointError(
+            f"the checkpoint's {type(document).__name__.lower()} would take {len(text):,} bytes, and the limit is "
+            f"{MAX_JSON_SIZE:,}. If client_state holds long lists, make them tensors"
+        )
+    return text
+
+
+def seal(manifest: Manifest) -> bytes:
+    """The text of a manifest. Its checksum is that of the same text with zeros in the checksum's place."""
+    text = to_json(manifest.model_copy(update={"checksum": _UNSEALED}))
+    return text.replace(_UNSEALED.encode(), checksum(text).encode(), 1)
+
+
+def parse_manifest(text: bytes, path: Path) -> Manifest:
+    with decoding(path):
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it is not the manifest of a deepspeed_ext checkpoint")
+        # Before anything else, since a newer format may have changed the rest.
+        version = document.get("version")
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format version")
+        if version > VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, and this release reads up to {VERSION}; upgrade deepspeed-ext"
+            )
+        stated = str(document.get("checksum"))
+        if checksum(text.replace(stated.encode(), _UNSEALED.encode(), 1)) != stated:
+            raise ValueError("its checksum does not match")
+        return Manifest.model_validate(document)
+
+
+def parse_index(text: bytes, path: Path, manifest: Manifest, rank: int) -> Index:
+    with decoding(path):
+        if checksum(text) != manifest.indexes[rank]:
+            raise ValueError("its checksum does not match")
+        index = Index.model_validate(json.loads(text))
+        if len(index.cohorts) != len(manifest.cohorts):
+            raise ValueError("it has other cohorts than the manifest")
+        for key, entry in index.arrays.items():
+            if len(entry.checksums) != -(-entry.count * entry.dtype.itemsize // manifest.block_size):
+                raise ValueError(f"{key} does not have one checksum for each block")
+        return index
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {problem}")
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Blame the file for whatever its content makes go wrong."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".lstrip(": ")) from None
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
+        raise damaged(path, str(error)) from None
+
+
+def _disjoint_union(name: str, sets: Iterable[Rows]) -> Rows:
+    listed = list(sets)
+    union = Rows.of(interval for rows in listed for interval in rows.intervals())
+    if len(union) != sum(map(len, listed)):
+        raise ValueError(f"some rows of {name} are listed twice")
+    return union

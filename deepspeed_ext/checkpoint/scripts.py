@@ -1,0 +1,129 @@
+"""The ``zero_to_fp32.py`` and ``zero_to_torch.py`` of a save directory: stock's arguments, and stock's output.
+
+They replace stock's copies, so a tag that stock wrote is handed on to stock's converter.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from deepspeed.utils import zero_to_fp32 as stock
+
+from ..errors import DeepSpeedExtError, name_some, warn
+from . import files
+from .directory import StrPath, check_tag, latest_tag, read_manifest
+from .dtypes import FLOAT_NAMES, requested_dtype
+from .export import items_of
+from .reader import Reader
+from .shards import PICKLE, SAFETENSORS, Item, output_folder, parse_size, write_shards
+from .weights import Weights
+
+# Scripts in old checkpoints import these names, so they must stay.
+_SCRIPT = '''#!/usr/bin/env python
+"""Convert this checkpoint to ordinary weights; see --help. It needs the package deepspeed-ext."""
+
+from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
+from deepspeed_ext.checkpoint.scripts import (
+    convert_zero_checkpoint_to_fp32_state_dict,
+    convert_zero_checkpoint_to_state_dict,
+    get_fp32_state_dict_from_zero_checkpoint,
+    main,
+)
+
+if __name__ == "__main__":
+    raise SystemExit(main(asks_dtype={asks_dtype}))
+'''
+
+
+def install_scripts(directory: Path) -> None:
+    for name, asks_dtype in (("zero_to_fp32.py", False), ("zero_to_torch.py", True)):
+        path, text = directory / name, _SCRIPT.format(asks_dtype=asks_dtype).encode()
+        with files.io_errors("write", path):
+            if not path.is_file() or path.read_bytes() != text:
+                files.replace(path, text, mode=0o777)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: StrPath, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, torch.Tensor]:
+    """``lazy_mode`` is accepted, and the tensors are read at once all the same."""
+    if _is_stock(checkpoint_dir, tag):
+        return stock.get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode)
+    state: dict[str, torch.Tensor] = {}
+    for item in _items(checkpoint_dir, tag, torch.float32, exclude_frozen_parameters):
+        state.update(dict.fromkeys(item.names, item.read()))
+    return state
+
+
+def convert_zero_checkpoint_to_state_dict(
+    checkpoint_dir: StrPath,
+    output_dir: StrPath,
+    dtype: torch.dtype | str = torch.float32,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    if _is_stock(checkpoint_dir, tag):
+        stock.convert_zero_checkpoint_to_state_dict(
+            checkpoint_dir, output_dir, dtype, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
+        )
+        return
+    limit = math.inf if max_shard_size is None else parse_size(max_shard_size)
+    items = _items(checkpoint_dir, tag, requested_dtype(dtype), exclude_frozen_parameters)
+    with output_folder(Path(output_dir), adapters=False) as folder:
+        write_shards(items, folder / (SAFETENSORS if safe_serialization else PICKLE), limit)
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: StrPath,
+    output_dir: StrPath,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    convert_zero_checkpoint_to_state_dict(
+        checkpoint_dir, output_dir, torch.float32, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
+    )
+
+
+def main(asks_dtype: bool, argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Convert a checkpoint to an ordinary PyTorch state dict.")
+    parser.add_argument("checkpoint_dir", help="the folder that save_checkpoint was given")
+    parser.add_argument("output_dir", help="the folder for the weights")
+    if asks_dtype:
+        parser.add_argument("--dtype", choices=sorted(FLOAT_NAMES), required=True)
+    parser.add_argument("--max_shard_size", default="5GB", help="the most that one file holds (default: 5GB)")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors and not pickles")
+    parser.add_argument("-t", "--tag", help="which checkpoint (default: the latest)")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true", help="leave out the base model's weights")
+    parser.add_argument("-d", "--debug", action="store_true", help="show a traceback with an error")
+    arguments = vars(parser.parse_args(argv))
+    debug = arguments.pop("debug")
+    try:
+        convert_zero_checkpoint_to_state_dict(**arguments)
+    except DeepSpeedExtError as error:
+        if debug:
+            raise
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _is_stock(directory: StrPath, tag: str | None) -> bool:
+    found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
+    return found is not None and read_manifest(Path(directory) / found) is None
+
+
+def _items(directory: StrPath, tag: str | None, dtype: torch.dtype | None, exclude_base: bool) -> list[Item]:
+    weights = Weights(Reader.open(directory, tag))
+    omitted = [parameter.name for parameter in weights.reader.manifest.parameters if parameter.omitted]
+    if omitted and not exclude_base:
+        warn(f"the output lacks {name_some(omitted)}, which the save excluded; deepspeed-ext export --base adds them")
+    return items_of(weights, [p for p in weights.available() if not (exclude_base and p.base)], dtype)

@@ -1,0 +1,99 @@
+"""Writing a state dict in Hugging Face's sharded layout, with one shard in memory at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from ..errors import CheckpointError
+from . import files
+
+SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+
+_MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_ADAPTER_FILE = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
+
+
+class Item(NamedTuple):
+    """A tensor that is read when its shard is written."""
+
+    names: list[str]
+    nbytes: int
+    read: Callable[[], torch.Tensor]
+
+
+def parse_size(size: int | str) -> int:
+    found = _SIZE.fullmatch(str(size).strip().upper())
+    if found is None or not float(found[1]):
+        raise CheckpointError(f"a shard size is a number of bytes, or like 500MB or 5GB, and not {size!r}")
+    number, unit, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(unit or " "))
+
+
+def write_shards(items: Iterable[Item], path: Path, max_size: float) -> None:
+    """``path`` is the file's name if one shard is enough; its suffix picks the format."""
+    if path.suffix == ".safetensors":  # which has no way to give a tensor two names
+        items = [item._replace(names=[name]) for item in items for name in item.names]
+    shards: list[list[Item]] = [[]]
+    size = 0
+    for item in items:
+        if shards[-1] and size + item.nbytes > max_size:
+            shards.append([])
+            size = 0
+        shards[-1].append(item)
+        size += item.nbytes
+    if len(shards) == 1:
+        _write_shard(shards[0], path)
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        file = path.with_stem(f"{path.stem}-{number:05d}-of-{len(shards):05d}")
+        _write_shard(shard, file)
+        weight_map.update((name, file.name) for item in shard for name in item.names)
+    total = sum(item.nbytes for shard in shards for item in shard)
+    write_json(path.with_name(f"{path.name}.index.json"), {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
+    """A scratch folder whose files replace the model in ``path``, and its adapter too, once all are written."""
+    with files.io_errors("write", path):
+        path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path) as scratch:
+            yield Path(scratch)
+            # from_pretrained would prefer an old model.safetensors to a new index.
+            for old in list(path.iterdir()):
+                if _MODEL_FILE.fullmatch(old.name) or (adapters and _ADAPTER_FILE.fullmatch(old.name)):
+                    old.unlink()
+            for new in [file for file in Path(scratch).rglob("*") if file.is_file()]:
+                target = path / new.relative_to(scratch)
+                target.parent.mkdir(exist_ok=True)
+                os.replace(new, target)
+
+
+def _write_shard(shard: list[Item], path: Path) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    for item in shard:
+        tensors.update(dict.fromkeys(item.names, item.read()))
+    try:
+        if path.suffix == ".safetensors":
+            save_file(tensors, path, metadata={"format": "pt"})
+        else:
+            torch.save(tensors, path)
+    except (SafetensorError, RuntimeError) as error:  # how the two report a full disk
+        raise CheckpointError(f"cannot write {path}: {error}") from error

@@ -1,0 +1,78 @@
+"""A checkpoint as an ordinary state dict."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ..errors import CheckpointError
+from ..selection import Catalog
+from .base_model import BaseWeights
+from .directory import StrPath
+from .dtypes import requested_dtype
+from .fingerprint import is_omitted_weight
+from .matching import match_other_state, match_parameters, misfit, other_state, wrong_base
+from .reader import Reader
+from .weights import Weights
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def read_state_dict(
+    directory: StrPath, tag: str | None = None, dtype: torch.dtype | str | None = None, *, base: StrPath | None = None
+) -> dict[str, torch.Tensor]:
+    """The whole weights and buffers of a checkpoint, on the host. Tied names share one tensor.
+
+    ``directory`` is what ``save_checkpoint`` was given, and ``tag`` defaults to the latest. Floating-point tensors
+    come in ``dtype``, from the fp32 masters where they exist, or by default in the dtype that they had in the model.
+    Weights that the save excluded are absent, unless ``base`` names the base model's safetensors file or folder.
+
+    Raises ``CheckpointError`` for a damaged checkpoint, a wrong base, or a value that overflows ``dtype``.
+    """
+    resolved = requested_dtype(dtype)
+    weights = Weights(Reader.open(directory, tag), None if base is None else BaseWeights(base))
+    state: dict[str, torch.Tensor] = {}
+    for parameter in weights.available():
+        state.update(dict.fromkeys(parameter.names, weights.tensor(parameter, resolved)))
+    return state | weights.buffers(resolved)
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: Model, checkpoint_dir: StrPath, tag: str | None = None, *, strict: bool = True
+) -> Model:
+    """Load a checkpoint's weights and buffers into a model that is not sharded, and return the model.
+
+    The model keeps its devices and dtypes; fp32 parameters get the masters where they exist. Weights that the save
+    excluded must be in the model already, and are checked. Unless ``strict`` is false, so are the names.
+
+    If it raises ``CheckpointError``, the model is as it was.
+    """
+    params = dict(model.named_parameters())
+    if any(hasattr(param, "ds_id") or param.is_meta for param in params.values()):
+        raise CheckpointError(
+            "this model is partitioned or on the meta device, so its parameters hold no data to overwrite. Use "
+            "engine.load_checkpoint(..., load_module_only=True), or read_state_dict"
+        )
+    reader = Reader.open(checkpoint_dir, tag)
+    match = match_parameters(reader, Catalog.of(model))
+    saved, own = reader.value(0, "module"), other_state(model)
+    match_other_state(reader, saved, own, match)
+    if strict and (match.missing or match.unexpected):
+        raise misfit(reader, match.describe())
+
+    found = {name: params[own_name] for name, own_name in match.names.items()}
+    omitted = [parameter for parameter in reader.manifest.parameters if parameter.omitted]
+    if wrong := [p for p in omitted if p.name not in found or not is_omitted_weight(p, found[p.name])]:
+        raise wrong_base(reader, wrong)
+    weights = Weights(reader)
+    stored = [(p, found[p.name]) for p in weights.available() if p.name in found]
+    # Read twice, so that damage shows before the first write and yet only one tensor is in memory.
+    for parameter, param in stored:
+        weights.tensor(parameter, param.dtype)
+    with torch.no_grad():
+        for parameter, param in stored:
+            param.copy_(weights.tensor(parameter, param.dtype))
+    model.load_state_dict({name: value for name, value in saved.items() if name in own}, strict=False)
+    return model

@@ -1,0 +1,88 @@
+"""Whole tensors, put together from the ranks' stretches one at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+
+from ..errors import CheckpointError
+from ..selection import Rows
+from .base_model import BaseWeights
+from .dtypes import convert
+from .matching import wrong_base
+from .reader import Reader
+from .schema import MASTER, WEIGHT, Parameter
+
+
+class Weights:
+    def __init__(self, reader: Reader, base: BaseWeights | None = None) -> None:
+        self.reader = reader
+        self.base = base
+        self._mastered: dict[str, list[Rows]] = defaultdict(list)
+        for cohort in reader.manifest.cohorts:
+            for name, rows in cohort.rows.items():
+                self._mastered[name].append(rows)
+
+    def available(self) -> list[Parameter]:
+        return [p for p in self.reader.manifest.parameters if self.base is not None or not p.omitted]
+
+    def buffers(self, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
+        """Rank 0's."""
+        return {
+            name: convert(value, output_dtype(value.dtype, dtype), name)
+            for name, value in self.reader.value(0, "module").items()
+            if torch.is_tensor(value)
+        }
+
+    def tensor(self, parameter: Parameter, dtype: torch.dtype | None) -> torch.Tensor:
+        """In ``dtype``, or else the model's, and from the masters where they exist."""
+        dtype = output_dtype(parameter.dtype, dtype)
+        if parameter.omitted:
+            return convert(self._from_base(parameter), dtype, parameter.name)
+        for part in parameter.parts:
+            self.reader.check_present(WEIGHT, parameter, part.rows)
+        mastered = self._mastered[parameter.name]
+        # Masters are compared with the weights below, which takes the weights in the model's dtype.
+        whole = torch.empty(parameter.numel, dtype=parameter.dtype if mastered else dtype, device="cpu")
+        for part in parameter.parts:
+            for where, chunk in self._chunks(WEIGHT, parameter, part.rows):
+                whole[where] = convert(chunk, whole.dtype, parameter.name)
+        if whole.dtype == dtype:
+            return whole.view(parameter.shape)
+        result = convert(whole, dtype, parameter.name)
+        for rows in mastered:
+            for where, master in self._chunks(MASTER, parameter, rows):
+                # A weight that is not its rounded master was edited later, as can happen while its state is kept.
+                weights = whole[where]
+                newest = torch.where(master.to(whole.dtype) == weights, master, weights)
+                result[where] = convert(newest, dtype, parameter.name)
+        return result.view(parameter.shape)
+
+    def _chunks(
+        self, field: str, parameter: Parameter, rows: Rows
+    ) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
+        """An array in chunks, each with its flat positions in the tensor."""
+        size = parameter.row_size
+        starts, stops = torch.tensor(rows.edges, device="cpu").view(-1, 2).T * size
+        ends = (stops - starts).cumsum(0)
+        for offset, chunk in self.reader.read(field, parameter, rows, 0, parameter.numel):
+            if len(ends) == 1:
+                first = rows.edges[0] * size + offset
+                yield slice(first, first + len(chunk)), chunk
+            else:
+                packed = torch.arange(offset, offset + len(chunk), device="cpu")
+                yield packed + (stops - ends)[torch.bucketize(packed, ends, right=True)], chunk
+
+    def _from_base(self, parameter: Parameter) -> torch.Tensor:
+        if self.base is None:
+            raise CheckpointError(f"{self.reader.path} leaves out {parameter.name}, and no base model was given")
+        whole = self.base.find(parameter)
+        if whole is None:
+            raise wrong_base(self.reader, [parameter])
+        return whole
+
+
+def output_dtype(own: torch.dtype, requested: torch.dtype | None) -> torch.dtype:
+    return requested if requested is not None and own.is_floating_point else own
