@@ -1,18 +1,55 @@
-"""The engine's side of checkpoints."""
+"""The engine's side of checkpoints. The files are the business of ``deepspeed_ext.checkpoint``."""
 
-from typing import Any, NoReturn
+from __future__ import annotations
 
-from ...errors import UnsupportedError
+from collections.abc import Callable
+from typing import Any
+
+from ...checkpoint.directory import StrPath
+from ..stock import Stock
+from ..switcher import Switcher
+from .load import LoadOptions, load
+from .run import Run
+from .save import SaveOptions, save
 
 
 class Checkpointer:
-    """Stock's format matches state by position, which a changing trainable set would silently corrupt."""
+    """``engine.save_checkpoint`` and ``engine.load_checkpoint``, with stock's arguments and return values.
 
-    def __init__(self, engine: Any, zero: Any, switcher: Any) -> None:
-        pass
+    Call them on every rank. They raise the same error on every rank, or on none.
+    """
 
-    def save(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("save_checkpoint is not available with deepspeed_ext; use save_16bit_model")
+    def __init__(self, engine: Any, zero: Stock, switcher: Switcher) -> None:
+        """The frozen weights as they are now count as the base model."""
+        self._run = Run(engine, zero, switcher)
 
-    def load(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("load_checkpoint is not available with deepspeed_ext")
+    def save(
+        self,
+        save_dir: StrPath,
+        tag: object = None,
+        client_state: dict[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        tag = f"global_step{self._run.engine.global_steps}" if tag is None else tag
+        save(self._run, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
+        return True
+
+    def load(
+        self,
+        load_dir: StrPath,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., object] | None = None,
+    ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+        options = LoadOptions(
+            strict=bool(load_module_strict),
+            optimizer=bool(load_optimizer_states) and not load_module_only,
+            scheduler=bool(load_lr_scheduler_states) and not load_module_only,
+            progress=not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        return load(self._run, load_dir, None if tag is None else str(tag), options)
