@@ -8,10 +8,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deepspeed_ext.cli import build, report
+from deepspeed_ext.cli import build, export, inspect, report, verify
 from deepspeed_ext.errors import DeepSpeedExtError
 
-_SUBCOMMANDS = (build, report)
+_SUBCOMMANDS = (inspect, verify, export, build, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

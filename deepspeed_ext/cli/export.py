@@ -1,0 +1,34 @@
+"""Write a checkpoint as a folder for from_pretrained.
+
+The weights come from the fp32 masters where they exist, and are streamed into sharded safetensors.
+"""
+
+import argparse
+from pathlib import Path
+
+from deepspeed_ext.checkpoint.base_model import BaseWeights
+from deepspeed_ext.checkpoint.dtypes import FLOAT_NAMES, requested_dtype
+from deepspeed_ext.checkpoint.export import Export
+from deepspeed_ext.checkpoint.progress import progress_bar
+from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.shards import parse_size
+from deepspeed_ext.checkpoint.weights import Weights
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", help="a save directory, or the folder of one tag")
+    parser.add_argument("output", type=Path, help="the folder to write; weights that are already there are replaced")
+    parser.add_argument("--tag", help="which checkpoint (default: the latest)")
+    parser.add_argument("--dtype", choices=FLOAT_NAMES, help="of the output (default: the model's)")
+    parser.add_argument("--base", help="the safetensors file or folder that has the weights which the save excluded")
+    parser.add_argument("--max-shard-size", default="5GB", help="of one file, and so of memory (default: 5GB)")
+
+
+def run(args: argparse.Namespace) -> int:
+    max_shard_size = parse_size(args.max_shard_size)
+    reader = Reader.open(args.directory, args.tag)
+    export = Export(Weights(reader, None if args.base is None else BaseWeights(args.base)), requested_dtype(args.dtype))
+    with progress_bar("exporting", export.nbytes) as advance:
+        export.write(args.output, max_shard_size, advance)
+    print(f"wrote {args.output}")
+    return 0

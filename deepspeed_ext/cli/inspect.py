@@ -1,0 +1,45 @@
+"""Show what a checkpoint holds.
+
+It reads the manifest alone, and so is quick at any size.
+"""
+
+import argparse
+import json
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from deepspeed_ext.checkpoint.audit import summarize
+from deepspeed_ext.checkpoint.reader import Reader
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directory", help="a save directory, or the folder of one tag")
+    parser.add_argument("--tag", help="which checkpoint (default: the latest)")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON, which lists every parameter")
+
+
+def run(args: argparse.Namespace) -> int:
+    summary = summarize(Reader.open(args.directory, args.tag))
+    if args.json:
+        print(json.dumps(summary))
+        return 0
+
+    facts = Table(Column(style="bold", no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
+    facts.add_row("checkpoint", summary["path"])
+    facts.add_row("format", f"{summary['format_version']}, written by {summary['world_size']} ranks")
+    facts.add_row("steps", f"{summary['global_steps']:,}, of which {summary['skipped_steps']:,} skipped")
+    facts.add_row("optimizer", summary["optimizer"])
+    facts.add_row("parameters", f"{summary['elements']:,} in {len(summary['parameters']):,} tensors")
+    facts.add_row("trainable", f"{summary['trainable_elements']:,}")
+    facts.add_row("left to the base", f"{summary['omitted_elements']:,}")
+    facts.add_row("size", f"{decimal(summary['bytes'])}, of which {decimal(summary['shared_bytes'])} shared by links")
+
+    numbers = (Column(title, justify="right") for title in ("group", "steps"))
+    state = Table(Column("optimizer state of", overflow="fold"), "status", *numbers, box=None)
+    for entry in summary["state"]:
+        state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
+    # Rows are written in square brackets.
+    Console(markup=False).print(facts, "", state)
+    return 0
