@@ -26,8 +26,8 @@ def describe(model: nn.Module) -> HuggingFace | None:
     path = next(name for name, module in root.named_modules() if module is inner)
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
-    active = getattr(root, "active_adapters", []) if configs else []
-    active = active() if callable(active) else active
+    layers: Iterable[Any] = (module for module in root.modules() if hasattr(type(module), "adapter_layer_names"))
+    active = next((layer.active_adapters for layer in layers), [])
     return HuggingFace(
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),

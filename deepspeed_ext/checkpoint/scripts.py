@@ -35,6 +35,13 @@ from deepspeed_ext.checkpoint.scripts import (
     main,
 )
 
+__all__ = [
+    "convert_zero_checkpoint_to_fp32_state_dict",
+    "convert_zero_checkpoint_to_state_dict",
+    "get_fp32_state_dict_from_zero_checkpoint",
+    "load_state_dict_from_zero_checkpoint",
+]
+
 if __name__ == "__main__":
     raise SystemExit(main(asks_dtype={asks_dtype}))
 '''

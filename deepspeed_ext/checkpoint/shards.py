@@ -92,7 +92,11 @@ def _write_shard(shard: list[Item], path: Path) -> None:
         tensors.update(dict.fromkeys(item.names, item.read()))
     try:
         if path.suffix == ".safetensors":
+            # The library makes a file that only its owner can read, whatever the umask says.
+            path.touch()
+            mode = path.stat().st_mode
             save_file(tensors, path, metadata={"format": "pt"})
+            path.chmod(mode)
         else:
             torch.save(tensors, path)
     except (SafetensorError, RuntimeError) as error:  # how the two report a full disk

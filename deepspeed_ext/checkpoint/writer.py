@@ -138,7 +138,8 @@ class History:
 
     def add(self, folder: Path, sound: Mapping[str, Stamp] | None = None) -> None:
         older = {path: stamps for path, stamps in self._folders.items() if path != folder}
-        self._folders = {folder: sound or {}, **dict(list(older.items())[: _REMEMBERED_CHECKPOINTS - 1])}
+        sound = self._folders.get(folder, {}) if sound is None else sound
+        self._folders = {folder: sound, **dict(list(older.items())[: _REMEMBERED_CHECKPOINTS - 1])}
 
     def sources(self, others: Iterable[Path]) -> dict[Path, Mapping[str, Stamp]]:
         """Where to look for a file, newest first."""

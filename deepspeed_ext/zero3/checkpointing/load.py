@@ -58,6 +58,7 @@ def load(
         "load_module_only": str(not options.progress),
         "checkpoint.check_base": str(run.switcher.config.checkpoint.check_base),
     }
+    run.switcher.take_in()
     # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
     found = run.from_first_rank(agree(run.group, _OPERATION, lambda: _locate(run, directory, tag), lambda _: facts))
     if found is None:
@@ -177,7 +178,7 @@ class _Load:
         then, now = self.manifest.configured, self.run.configured
         if then is not None:
             then = {self._match.names.get(name, name): rows for name, rows in then.items()}
-        if self._fit is not None and then != now:
+        if self._fit is not None and then != now and not self.run.switcher.scheduler:
             trainable = self.run.switcher.planner.catalog.describe(self.run.switcher.state.active)
             messages.append(
                 f"the config asks for another selection than it did when {self.source.path} was saved. The saved set "
@@ -332,7 +333,7 @@ class _Load:
             if saved.reached:
                 run.switcher.reached.add(shard.name)
             if not saved.base:
-                run.base.forget(shard.name)
+                run.base.forget(shard)
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
                 run.base.adopt([shard])
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from deepspeed.accelerator import get_accelerator
 
 from ...checkpoint import directory, hugging_face, schema
@@ -86,6 +87,14 @@ def _place(snapshot: _Snapshot, staging: Staging, indexes: list[str]) -> None:
     if staging.leads:
         install_scripts(staging.directory)
         staging.place(schema.seal(snapshot.manifest(staging.data, indexes)))
+
+
+def _describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
+    try:
+        return hugging_face.describe(model)
+    except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
+        warn(f"the model's config cannot be saved ({error!r}), so deepspeed-ext export will write the weights alone")
+        return None
 
 
 class _Snapshot:
@@ -171,7 +180,7 @@ class _Snapshot:
 
     def manifest(self, data: str, indexes: list[str]) -> schema.Manifest:
         run, switcher = self._run, self._run.switcher
-        restrictions = {name: rows for name, (rows, _) in switcher.marks._restrictions.items()}
+        restrictions = switcher.marks.restrictions
         parameters = [
             schema.Parameter(
                 names=list(shard.info.names),
@@ -211,7 +220,7 @@ class _Snapshot:
             trainable=switcher.state.active,
             configured=run.configured,
             cohorts=cohorts,
-            hugging_face=hugging_face.describe(run.engine.module),
+            hugging_face=_describe_for_export(run.engine.module),
         )
 
     def _omits(self, name: str) -> bool:
