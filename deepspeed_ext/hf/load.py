@@ -97,6 +97,7 @@ class _Parts:
     def load(
         self, load: Callable[[], tuple[PreTrainedModel, dict[str, Any]]]
     ) -> tuple[PreTrainedModel, dict[str, Any]]:
+        random_state = torch.get_rng_state()
         with self._watching():
             try:
                 model, report = load()
@@ -106,6 +107,7 @@ class _Parts:
             if not self._streaming:  # also if the model's code caught the error
                 warn("this model computes with its weights while it loads, so each rank holds them whole on the host")
                 self._forget()
+                torch.set_rng_state(random_state)
                 model, report = load()
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("a quantized model cannot be sharded while it loads; use its own from_pretrained")
@@ -129,7 +131,7 @@ class _Parts:
     def _watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(register_module_module_registration_hook(self._on_module))
-            stack.enter_context(register_module_parameter_registration_hook(self._on_parameter))
+            stack.enter_context(register_module_parameter_registration_hook(self._on_parameter))  # type: ignore[arg-type]
             # Or transformers' threads would read all tensors ahead.
             stack.enter_context(_environment("HF_DEACTIVATE_ASYNC_LOAD", "1"))
             yield
@@ -178,7 +180,7 @@ class _Parts:
                 # The parts come from each rank's own files, and one node's could be out of date.
                 facts[name] += f" with values #{self._samples[param.source]}"
                 settled[param] = nn.Parameter(param.source, param.requires_grad)
-                settled[param]._is_hf_initialized = True
+                settled[param]._is_hf_initialized = True  # type: ignore[attr-defined]
                 self._shapes[settled[param]] = param.shape
         for owner in model.modules():
             for key, held in list(owner._parameters.items()):

@@ -23,6 +23,8 @@ from ..zero3.resize import check_resize, resize
 from ..zero3.sharded import ShardedModule, gather
 from .plain import is_peft_model, replica, transformers_model, without_zero3
 
+_LAYER_SIZES = ("num_embeddings", "padding_idx", "in_features", "out_features")
+
 
 def resize_token_embeddings(
     model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
@@ -125,6 +127,9 @@ def _copy_sizes(source: object, target: object) -> None:
     """Take over ``num_embeddings``, ``padding_idx``, ``vocab_size`` and the like, in modules and their configs."""
     own = vars(target)
     for key, value in vars(source).items():
+        # The twin may have another layer in this place by now, whose other numbers, such as ZeRO's id, are its own.
+        if isinstance(source, nn.Embedding | nn.Linear) and key not in _LAYER_SIZES:
+            continue
         if isinstance(value, PreTrainedConfig) and key in own:
             _copy_sizes(value, own[key])
         elif (type(value) is int or (value is None and type(own.get(key)) is int)) and own.get(key) != value:

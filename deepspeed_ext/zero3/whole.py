@@ -78,7 +78,9 @@ def with_whole_parameters(
     """
     params = sharded.params
     layout = [(tuple(param.ds_shape), param.dtype) for param in params]
-    sharded.agree(operation, lambda: None, lambda _: {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)})
+    sharded.agree(
+        operation, lambda: None, lambda _: {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
+    )
     requests = _Requests(sharded, params)
     failure = None
     try:
