@@ -8,14 +8,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deepspeed_ext.cli import build, export, inspect, report, verify
+from deepspeed_ext.cli import build, export, inspect, plan, report, run, verify
 from deepspeed_ext.errors import DeepSpeedExtError
 
-_SUBCOMMANDS = (inspect, verify, export, build, report)
+_SUBCOMMANDS = (plan, run, inspect, verify, export, build, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Train parts of a model under DeepSpeed ZeRO-3.")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from the deepspeed launcher, for `run`
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _SUBCOMMANDS:
         name, description = module.__name__.rpartition(".")[2], module.__doc__ or ""

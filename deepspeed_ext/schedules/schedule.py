@@ -37,6 +37,14 @@ class Schedule(ABC):
     def parts(self) -> list[Phase]:
         """Everything that phases are made of, as far as it can be known ahead."""
 
+    def starts(self, steps: int) -> Iterable[int]:
+        """The steps below ``steps`` at which a phase may begin."""
+        return range(steps)
+
+    def typical_steps(self) -> int:
+        """The length of a run that shows how the schedule goes."""
+        return 1
+
     def reach(self) -> set[str]:
         """The tensors that may ever train."""
         return {name for part in self.parts() for name in part.selected}
@@ -83,6 +91,12 @@ class _Stages(Schedule):
     def parts(self) -> list[Phase]:
         return self._phases
 
+    def starts(self, steps: int) -> Iterable[int]:
+        return [start for start in self._starts if start < steps]
+
+    def typical_steps(self) -> int:
+        return self._starts[-1] + max(self._starts[-1] // len(self._starts), 1)
+
 
 class _Rotation(Schedule):
     """Some blocks for each interval, beside what always trains."""
@@ -115,6 +129,12 @@ class _Rotation(Schedule):
 
     def parts(self) -> list[Phase]:
         return [*self._blocks, Phase("always", self._always)] if self._always else self._blocks
+
+    def starts(self, steps: int) -> Iterable[int]:
+        return range(0, steps, self._every)
+
+    def typical_steps(self) -> int:
+        return self._every * len(self._blocks)
 
     def _uniforms(self, draw: int) -> list[float]:
         """One for each block. Of ``random``'s methods only this one is promised to stay the same in every Python."""

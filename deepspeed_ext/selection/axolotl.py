@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -12,7 +12,7 @@ import yaml
 from ..errors import SelectionError, name_some, warn
 from .catalog import Catalog
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows, shorten
-from .rows import NO_ROWS, Rows, RowsByName
+from .rows import RowsByName, unite
 
 KEY = "unfrozen_parameters"
 MAX_FILE_BYTES = 16 << 20
@@ -26,26 +26,34 @@ _MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
 def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
     """Select what axolotl would. A string is the path of a YAML file, or else a list of one."""
     whole: RowsByName = {}
-    ranges: RowsByName = defaultdict(Rows)
+    ranges: RowsByName = {}
     unmatched = []
+    for pattern, matched in axolotl_matches(source, catalog):
+        if not matched:
+            unmatched.append(shorten(pattern))
+        elif _parse(pattern)[1] is None:
+            whole |= matched
+        else:
+            ranges = unite(ranges, matched)
+    if not whole and not ranges:
+        raise SelectionError(f"{KEY} selects no parameter; its patterns are: {name_some(unmatched) or 'none'}")
+    if unmatched:
+        warn(f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: {name_some(unmatched)}")
+    return catalog.ordered(whole | ranges)  # a range restricts a tensor even if another pattern matches it whole
+
+
+def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:
+    """Each pattern, with what it matches by itself."""
     is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
     for pattern in pattern_list(read_yaml(Path(str(source)).expanduser()) if is_file else source):
         try:
             regex, rows = _parse(pattern)
-            found = {t.name: t for name, t in catalog.spellings() if t.can_train and regex.match(name)}
-            for name, tensor in found.items():
-                whole[name] = tensor.all_rows
-                if rows is not None:
-                    ranges[name] |= pick_rows(tensor, rows)
+            matched = {
+                t.name: pick_rows(t, rows) for name, t in catalog.spellings() if t.can_train and regex.match(name)
+            }
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {shorten(pattern)}: {error}") from None
-        if not found:
-            unmatched.append(shorten(pattern))
-    if not whole:
-        raise SelectionError(f"{KEY} selects no parameter; its patterns are: {name_some(unmatched) or 'none'}")
-    if unmatched:
-        warn(f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: {name_some(unmatched)}")
-    return catalog.ordered({name: ranges.get(name, NO_ROWS) or rows for name, rows in whole.items()})
+        yield pattern, matched
 
 
 def read_yaml(path: Path) -> object:

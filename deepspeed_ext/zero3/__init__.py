@@ -9,3 +9,24 @@ Note [Vocabulary]
             keeps Adam's bias correction right. Every rank has the same cohorts, though one may be empty on a rank.
     window  The time from this optimizer's first gradient to its ``step()``.
 """
+
+import logging
+import sys
+
+
+def _import_deepspeed() -> None:
+    """On a machine with no GPU its import logs a line to stdout, which would spoil the command line's JSON."""
+
+    def to_stderr(record: logging.LogRecord) -> bool:
+        print(f"[DeepSpeed] {record.getMessage()}", file=sys.stderr)
+        return False
+
+    logger = logging.getLogger("DeepSpeed")
+    logger.addFilter(to_stderr)
+    try:
+        import deepspeed  # noqa: F401
+    finally:
+        logger.removeFilter(to_stderr)
+
+
+_import_deepspeed()

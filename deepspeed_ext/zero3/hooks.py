@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from .inputs import with_gradient_input
-from .shard import Shard
+from .shard import Shard, set_flag
 from .stock import Stock, reduce_buckets
 
 
@@ -31,7 +31,7 @@ class GradientHooks:
         self._leaves: dict[nn.Module, _Leaf] = {}
 
     def watch(self, shards: Iterable[Shard]) -> None:
-        """Hook exactly these. Those that are new must require a gradient."""
+        """Hook exactly these."""
         wanted = dict.fromkeys(shards)
         for shard in self._handles.keys() - wanted.keys():
             self._handles.pop(shard).remove()
@@ -47,7 +47,11 @@ class GradientHooks:
             if shard not in self._handles:
                 shard.param.grad = None
                 hook = self._on_gradient if module is None else self._leaves[module].mark_pending
+                # Registering needs the flag, which is off while a freeze waits for the next forward.
+                flag = shard.param.requires_grad
+                set_flag(shard.param, True)
                 self._handles[shard] = shard.param.register_post_accumulate_grad_hook(hook)
+                set_flag(shard.param, flag)
         for module in [module for module, leaf in self._leaves.items() if not leaf.params]:
             self._leaves.pop(module).remove()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from . import peers, support
 from .marks import find_request, restricted_names
 from .optimizer import DynamicStage3Optimizer
 from .patching import rebound, wrap
+from .shard import set_flag
 from .startup import plan_startup
 
 
@@ -27,6 +29,7 @@ class ExtendedZeroConfig(DeepSpeedZeroConfig):
 
 def install() -> None:
     wrap(runtime_config, "get_zero_config", _get_zero_config)
+    wrap(runtime_config.DeepSpeedConfig, "print_user_config", _print_user_config)
     wrap(DeepSpeedEngine, "_do_sanity_check", _do_sanity_check)
     wrap(DeepSpeedEngine, "_configure_optimizer", _configure_optimizer)
     wrap(DeepSpeedEngine, "step", _step)
@@ -49,6 +52,16 @@ def _get_zero_config(stock: Callable, config: dict[str, Any]) -> Any:
         return stock(config)
     support.check_version()
     return ExtendedZeroConfig(**{**zero, BLOCK_KEY: parse_block(zero[BLOCK_KEY])})
+
+
+def _print_user_config(stock: Callable, config: Any) -> None:
+    """Rank 0 alone logs the config as JSON, and would die of a slice or a tensor in a selection."""
+    settings = config._param_dict
+    if hasattr(config.zero_config, BLOCK_KEY):
+        zero = settings["zero_optimization"]
+        settings = {**settings, "zero_optimization": {**zero, BLOCK_KEY: reprlib.repr(zero[BLOCK_KEY])}}
+    with rebound(config, "_param_dict", settings):
+        stock(config)
 
 
 def _do_sanity_check(stock: Callable, engine: Any) -> None:
@@ -153,12 +166,12 @@ def _consolidated_state_dict(stock: Callable, engine: Any, exclude_frozen_parame
     params = switcher.planner.params
     hidden = [params[name] for name in kept if not params[name].requires_grad and params[name].is_floating_point()]
     for param in hidden:
-        param.requires_grad_(True)
+        set_flag(param, True)
     try:
         return stock(engine, exclude_frozen_parameters)
     finally:
         for param in hidden:
-            param.requires_grad_(False)
+            set_flag(param, False)
 
 
 def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:

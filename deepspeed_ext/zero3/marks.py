@@ -15,6 +15,7 @@ from ..errors import SelectionError
 from ..schedules import ScheduleSource
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
 from .plan import GroupOf
+from .shard import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
 _CREATED = "_deepspeed_ext_created"
@@ -65,8 +66,7 @@ class Marks:
             if only is not None and name not in only:
                 continue
             rows = selected.get(name)
-            if param.requires_grad != (rows is not None):
-                param.requires_grad_(rows is not None)
+            set_flag(param, rows is not None)
             if name in self._restrictions:
                 self._lift(tensor)
             if rows is not None and rows != tensor.all_rows:

@@ -56,6 +56,14 @@ class Shard:
         self.param.ds_secondary_tensor = None
 
 
+@torch.inference_mode(False)
+def set_flag(param: torch.Tensor, requires_grad: bool) -> None:
+    if param.requires_grad != requires_grad:
+        if param.is_inference():  # ZeRO gathered or released it during an evaluation under inference_mode
+            param.data = param.data.clone()
+        param.requires_grad_(requires_grad)
+
+
 def pack(buffer: torch.Tensor, table: ops.RunTable, packed: torch.Tensor) -> None:
     """``ops.gather`` between any two devices. Only the runs cross, in the buffer's dtype."""
     if buffer.device == packed.device:

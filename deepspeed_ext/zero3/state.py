@@ -41,6 +41,7 @@ class TrainableState:
     def by_shard(self, selected: RowsByName) -> dict[Shard, Rows]:
         return {self.shards[name]: rows for name, rows in selected.items()}
 
+    @torch.inference_mode(False)
     def apply(self, plan: Plan, keep_gradients: bool = False, rounding_step: int | None = None) -> None:
         """Free the leavers, then allocate the joiners.
 
@@ -104,6 +105,7 @@ class TrainableState:
             self.shards[name].info = info
         self.active = planner.catalog.ordered({renamed[name]: rows for name, rows in self.active.items()})
 
+    @torch.inference_mode(False)
     def reset(self, selected: RowsByName) -> None:
         get_accelerator().synchronize()
         self.store.reset(self.by_shard(selected))

@@ -155,8 +155,7 @@ class Switcher:
         if not torch.is_grad_enabled():
             # ZeRO cannot run a model with parameters that it does not know, so only those cannot wait.
             if self.config.auto_refresh and self.structure.changed():
-                with torch.inference_mode(False):
-                    self.take_in()
+                self.take_in()
             return
         if self.scheduler:
             self._follow_schedule("a forward pass", self._engine.global_steps)
@@ -317,6 +316,7 @@ class Switcher:
 
     # Changes to the model
 
+    @torch.inference_mode(False)
     def _take_in(self, edits: Edits) -> None:
         self.state.remove(edits.removed)
         self.structure.take_in(edits)

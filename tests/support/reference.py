@@ -47,6 +47,14 @@ class Reference:
         for index, group in enumerate(self.optimizer.param_groups):
             group["params"] = [self.masters[unit] for unit in sorted(target) if self.group_of(unit[0]) == index]
 
+    def reread(self, device, dtype):
+        """Follow a change to the model's modules. State stays with its parameter, whatever that is now called."""
+        names = {param: name for name, param in self.model.to(device, dtype).named_parameters()}
+        renamed = {name: names[param] for name, param in self.params.items() if param in names}
+        self.masters = {(renamed[name], row): master for (name, row), master in self.masters.items() if name in renamed}
+        self.active = {(renamed[name], row) for name, row in self.active if name in renamed}
+        self.params = dict(self.model.named_parameters())
+
     def reset(self, patterns):
         for unit in pick(self.model, patterns) & self.masters.keys():
             self.optimizer.state.pop(self.masters[unit], None)

@@ -94,6 +94,12 @@ class Twin:
         self.reference.edit(name, change)
         self._weights = weights(self.model)
 
+    def resync(self):
+        """After a change that may move weights, or names: compare with the reference, and go on from there."""
+        self._weights = weights(self.model)
+        for name, weight in self._weights.items():
+            _close(weight, self.reference.params[name].data, name)
+
     def batch(self, micro=0, rank=None):
         return self.model.batch(self.steps, micro, dist.get_rank() if rank is None else rank)
 

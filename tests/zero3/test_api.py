@@ -82,8 +82,12 @@ def test_which_group_a_parameter_joins():
     assert groups_of(engine) == {"embed.weight": 2, f"{A}.weight": 0, f"{A}.bias": 1}
     dsx.set_trainable(engine, ["head", B, A], group_of=lambda name, param: 2 if "weight" in name else None)
     assert groups_of(engine) == {
-        **{f"{A}.weight": 0, f"{A}.bias": 1, f"{B}.weight": 2, f"{B}.bias": 1},
-        **{"head.weight": 2, "head.bias": 0},
+        f"{A}.weight": 0,
+        f"{A}.bias": 1,
+        f"{B}.weight": 2,
+        f"{B}.bias": 1,
+        "head.weight": 2,
+        "head.bias": 0,
     }
 
 
@@ -240,3 +244,18 @@ def test_summary():
     assert summary.state_bytes == 3 * summary.master_bytes + summary.gradient_bytes + summary.parked_bytes
     line = next(line for line in str(summary).splitlines() if "embed.weight" in line)
     assert line.split() == ["embed.weight", "[13,", "7]", "[11:13]", "14", "0", "1"]
+
+
+@pytest.mark.ranks(2)
+def test_switches_after_and_inside_inference_mode():
+    twin = Twin([A], **BF16)
+    twin.train()
+    with torch.inference_mode():
+        twin.engine(twin.batch())
+        twin.engine.empty_partition_cache()  # as on stock, what stays gathered would be unfit for training
+    twin.select([B])
+    twin.train()
+    with torch.inference_mode():
+        dsx.set_trainable(twin.engine, [A, f"{B}.weight"])
+    twin.reference.select([A, f"{B}.weight"])
+    twin.train()

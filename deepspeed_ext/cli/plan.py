@@ -1,0 +1,138 @@
+"""Show what a config will train, when, and with how much memory. No weights are loaded and no GPU is needed."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import hjson
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from deepspeed_ext.errors import ConfigError, DeepSpeedExtError, name_some
+from deepspeed_ext.selection import RowsByName, resolve
+from deepspeed_ext.selection.axolotl import axolotl_matches
+from deepspeed_ext.selection.patterns import pattern_list
+from deepspeed_ext.zero3.forecast import DTYPES, Forecast
+
+_BAR_WIDTH = 50
+_MAX_STEPS = 10_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on the Hugging Face hub, a model's folder, or its config.json")
+    parser.add_argument("--config", type=Path, required=True, help="the DeepSpeed JSON file")
+    parser.add_argument("--world-size", type=int, required=True, help="the number of ranks")
+    parser.add_argument("--steps", type=int, help="the length of the run (default: about one pass of the schedule)")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="what 'auto' will mean (default: bf16)")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.world_size < 1 or (args.steps is not None and not 1 <= args.steps <= _MAX_STEPS):
+        raise DeepSpeedExtError(f"--world-size is at least 1, and --steps between 1 and {_MAX_STEPS:,}")
+    config = _read_config(args.config)
+    try:
+        from deepspeed_ext.hf.meta import build_on_meta
+    except ImportError as error:
+        raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
+    forecast = Forecast(build_on_meta(args.model), config, args.world_size, args.dtype)
+    steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
+    plan = {
+        "model": args.model,
+        "world_size": args.world_size,
+        "dtype": forecast.dtype,
+        "steps": steps,
+        "total_elements": forecast.elements(forecast.everything),
+        "selections": [
+            {"name": name, "parameters": forecast.catalog.labels(selected), "elements": forecast.elements(selected)}
+            for name, selected in _selections(forecast)
+        ],
+        "timeline": [
+            {"start": span.start, "stop": span.stop, "label": phase.label, "blocks": list(phase.indices)}
+            | {"elements": forecast.elements(phase.selected)}
+            for span, phase in forecast.timeline(steps)
+        ],
+        "peak_bytes": asdict(forecast.peak(steps)),
+        "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
+    }
+    if args.json:
+        print(json.dumps(plan))
+    else:
+        _show(plan, [part.label for part in forecast.schedule.parts() if part.indices] if forecast.schedule else [])
+    return 0
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """With the parser that DeepSpeed uses, which allows comments and trailing commas."""
+
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if len(set(keys)) < len(keys):
+            raise ValueError(f"it has the key {max(keys, key=keys.count)!r} twice")
+        return dict(pairs)
+
+    try:
+        config = hjson.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=without_duplicates)
+    except (OSError, ValueError, IndexError, RecursionError) as error:
+        raise ConfigError(f"cannot read {path} as JSON in UTF-8: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return config
+
+
+def _selections(forecast: Forecast) -> Iterator[tuple[str, RowsByName]]:
+    block, catalog = forecast.block, forecast.catalog
+    if forecast.schedule:
+        yield from ((part.label, part.selected) for part in forecast.schedule.parts())
+    elif block.unfrozen_parameters is not None:
+        yield from axolotl_matches(block.unfrozen_parameters, catalog)
+    elif block.trainable is not None:
+        for pattern in pattern_list(block.trainable):
+            rows = block.trainable[pattern] if isinstance(block.trainable, dict) else None
+            yield pattern, resolve({pattern.strip().removeprefix("!"): rows}, catalog)
+    else:
+        yield "everything", forecast.everything
+
+
+def _show(plan: dict[str, Any], blocks: list[str]) -> None:
+    console = Console()
+    title = f"{plan['model']}: {plan['total_elements']:,} elements in {plan['dtype']} on {plan['world_size']} ranks"
+    selections = _table(title, "Pattern or block", "Elements", "Parameters")
+    for entry in plan["selections"]:
+        selections.add_row(Text(entry["name"]), f"{entry['elements']:,}", Text(name_some(entry["parameters"], limit=1)))
+    console.print(selections)
+
+    if blocks:
+        steps = plan["steps"]
+        width = min(_BAR_WIDTH, steps)
+        bars, totals = [["·"] * width for _ in blocks], [0] * len(blocks)
+        for entry in plan["timeline"]:
+            first, last = entry["start"] * width // steps, (entry["stop"] - 1) * width // steps
+            for index in entry["blocks"]:
+                bars[index][first : last + 1] = "█" * (last + 1 - first)
+                totals[index] += entry["stop"] - entry["start"]
+        timeline = _table("Timeline", "Block", "Steps", f"0 to {steps:,}")
+        for block, bar, total in zip(blocks, bars, totals, strict=True):
+            timeline.add_row(Text(block), f"{total:,}", "".join(bar))
+        console.print(timeline)
+
+    memory = _table("Peak bytes on a rank", "", "This config", "Full fine-tuning")
+    ours, full = plan["peak_bytes"], plan["full_fine_tuning_bytes"]
+    for kind in filter(ours.get, ours):
+        memory.add_row(kind, decimal(ours[kind]), decimal(full[kind]) if full[kind] else "")
+    memory.add_row("total", decimal(sum(ours.values())), decimal(sum(full.values())))
+    memory.caption = "Activations and communication buffers come on top."
+    console.print(memory)
+
+
+def _table(title: str, *columns: str) -> Table:
+    table = Table(*columns, title=Text(title), box=box.SIMPLE_HEAD, min_width=60)
+    table.columns[1].justify = "right"
+    table.columns[0].overflow = table.columns[2].overflow = "fold"
+    return table

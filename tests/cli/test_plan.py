@@ -1,0 +1,126 @@
+import json
+import subprocess
+
+import pytest
+import transformers
+from torch.optim import AdamW
+
+import deepspeed_ext as dsx
+from deepspeed_ext.cli import main
+from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
+from tests.support.transformers import FAMILIES, collate, samples
+
+STAGES = [{"step": 0, "trainable": ["lm_head[20:]"]}, {"step": 2, "trainable": ["model.embed_tokens[::3]", "*norm"]}]
+CONFIGS = {
+    "badam": make_config({"schedule": {"type": "badam", "every": 1}}, **BF16),
+    "lisa, keep": make_config({"schedule": {"type": "lisa", "every": 2, "layers": 1}, "on_freeze": "keep"}),
+    "rows, offload": make_config({"schedule": {"type": "stages", "stages": STAGES}, "on_freeze": "offload"}, **BF16),
+    "on the host": make_config({"trainable": ["*.mlp"]}, OFFLOAD_OPTIMIZER, zero_force_ds_cpu_optimizer=False, **BF16),
+    "everything": make_config({}, data_types={"grad_accum_dtype": "fp32"}, **BF16),
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(config, *options, model=None):
+        model = model or FAMILIES["llama"]().config
+        model.architectures = ["LlamaForCausalLM"]
+        model.save_pretrained(tmp_path)
+        (tmp_path / "ds.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
+        capsys.readouterr()
+        status = main(["plan", str(tmp_path), "--config", str(tmp_path / "ds.json"), "--world-size", "3", *options])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in options else printed.out
+
+    return run
+
+
+def peaks_of_a_real_run(config, steps):
+    engine = initialize(FAMILIES["llama"](), config, AdamW)
+    peaks = dict.fromkeys(["weights", "gradients", "optimizer", "parked"], 0)
+    for _ in range(steps):
+        engine.backward(engine(**collate(samples("llama", 2), device())).loss)
+        engine.step()
+        now = dsx.summary(engine)
+        sizes = now.weight_bytes, now.gradient_bytes, now.master_bytes + now.moment_bytes + now.kept_bytes
+        peaks = {kind: max(peaks[kind], size) for kind, size in zip(peaks, (*sizes, now.parked_bytes), strict=True)}
+    return peaks
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_bytes_are_those_of_a_real_run(name, plan, launch):
+    ranks = launch(3, peaks_of_a_real_run, config=CONFIGS[name], steps=4)
+    planned = plan(CONFIGS[name], "--steps", "4", "--json")
+    real = {kind: max(peaks[kind] for peaks in ranks) for kind in ranks[0]}
+    assert planned["peak_bytes"] == pytest.approx(real, rel=0.02)
+    assert (planned["peak_bytes"] == planned["full_fine_tuning_bytes"]) == (name == "everything")
+
+
+def test_shows_each_pattern(plan):
+    config = make_config({"trainable": ["model.layers.1.mlp", "lm_head[-3:]", "!*down_proj"]})
+    selections = plan(config, "--json")["selections"]
+    assert [(entry["name"], entry["elements"]) for entry in selections] == [
+        ("model.layers.1.mlp", 288),
+        ("lm_head[-3:]", 24),
+        ("!*down_proj", 288),
+    ]
+    assert "lm_head.weight[28:31]" in plan(config)
+
+
+def test_shows_the_timeline(plan):
+    text = plan(make_config({"schedule": {"type": "badam", "every": 2, "order": "descending"}}), "--steps", "7")
+    bars = [line.split()[1:] for line in text.splitlines() if "█" in line]
+    assert bars == [["2", "····██·"], ["2", "··██···"], ["3", "██····█"]]
+
+
+def test_a_70b_model(plan):
+    model = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+    )
+    config = make_config({"schedule": {"type": "badam"}}, bf16={"enabled": "auto"})
+    planned = plan(config, "--json", "--world-size", "64", model=model)
+    assert planned["total_elements"] == 70_553_706_496
+    assert planned["peak_bytes"]["optimizer"] == 12 * 855_654_400 // 64
+    assert sorted(block for entry in planned["timeline"] for block in entry["blocks"]) == list(range(80))
+
+
+CLEAN = '{\n"zero_optimization": {"stage": 3, "deepspeed_ext": {"trainable": ["model.norm"]}}\n}'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n}", ", // a comment\n}").encode(),
+        CLEAN.replace('["model.norm"]', '"model.norm"').encode(),
+    ],
+    ids=["BOM", "CRLF", "comment", "lone string"],
+)
+def test_files_as_people_save_them(content, plan):
+    assert plan(content, "--json") == plan(CLEAN.encode(), "--json")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN[:-3], "cannot read"),
+        ("[]", "does not hold a JSON object"),
+        ('{"a": 1, "a": 2}', "'a' twice"),
+        ('{"zero_optimization": {"stage": 3}}', "deepspeed_ext block"),
+        (CLEAN.replace("model.norm", "model.nrom"), "did you mean 'model.norm'"),
+    ],
+)
+def test_mistakes_are_named(content, message, plan):
+    assert message in plan(content.encode())
+
+
+def test_the_command_prints_nothing_but_json(plan, tmp_path):
+    expected = plan(CLEAN.encode(), "--json")
+    command = ["deepspeed-ext", "plan", tmp_path, "--config", tmp_path / "ds.json", "--world-size", "3", "--json"]
+    assert json.loads(subprocess.check_output(command, timeout=300)) == expected

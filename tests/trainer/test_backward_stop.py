@@ -1,0 +1,73 @@
+"""Backward goes no lower than it must, and loses no gradient."""
+
+from collections import Counter
+
+import pytest
+import torch
+from deepspeed.utils import safe_get_full_grad
+from torch.utils.checkpoint import checkpoint
+
+import deepspeed_ext as dsx
+from tests.support.engines import device, initialize, make_config
+from tests.support.models import Net, build, own_batch
+from tests.support.transformers import FAMILIES, collate, samples
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_lower_layers_are_neither_recomputed_nor_gathered(when, reentrant):
+    model, plain = build(FAMILIES["llama"]).train(), build(FAMILIES["llama"]).to(device())
+    if when == "before":
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    engine = initialize(model, make_config({"trainable": ["model.layers.2"]}, {"stage3_max_reuse_distance": 0}))
+    if when == "after":
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    runs, gathered = Counter(), set()
+    for index, layer in enumerate(model.model.layers):
+        layer.input_layernorm.register_forward_pre_hook(lambda *_, index=index: runs.update([index]))
+    for param in model.parameters():
+
+        def gather(params, stock=param.all_gather_coalesced, **options):
+            gathered.update(engine.param_names[param] for param in params)
+            return stock(params, **options)
+
+        param.all_gather_coalesced = gather
+
+    batch = collate(samples("llama", 4), device())
+    for lowest, patterns in [(2, ["model.layers.2"]), (1, ["model.layers.1.mlp"]), (0, ["model.embed_tokens[3:]"])]:
+        dsx.set_trainable(engine, patterns)
+        for attempt in range(3):
+            loss = engine(**batch).loss
+            runs.clear()
+            gathered.clear()
+            engine.backward(loss)
+            assert runs == dict.fromkeys(range(lowest, 3), 1)
+            layers = {int(name.split(".")[2]) for name in gathered if "layers" in name}
+            # With a trace, the top layer may have been prefetched before backward began.
+            assert layers == set(range(lowest, 3)) or (attempt and layers <= set(range(lowest, 3)))
+            engine.optimizer.zero_grad()
+        plain.zero_grad()
+        plain(**batch).loss.backward()
+        for tensor in dsx.summary(engine).trainable:
+            expected = plain.get_parameter(tensor.name).grad
+            torch.testing.assert_close(safe_get_full_grad(model.get_parameter(tensor.name)), expected)
+
+
+@pytest.mark.ranks(1)
+def test_the_hook_stays_on_a_model_that_checkpoints_in_its_own_way():
+    class OwnWay(Net):
+        def get_input_embeddings(self):
+            return self.embed
+
+        def forward(self, tokens):
+            return self.head(checkpoint(self.layers[0], self.embed(tokens), use_reentrant=True)).square().mean()
+
+    def make_inputs_require_grads(module, inputs, output):
+        output.requires_grad_(True)
+
+    model = build(OwnWay)
+    model.embed.register_forward_hook(make_inputs_require_grads)
+    engine = initialize(model, make_config({"trainable": ["layers.0", "head"]}))
+    engine.backward(engine(own_batch(model)))
+    assert safe_get_full_grad(model.layers[0].linear.weight).abs().sum() > 0
