@@ -1,0 +1,114 @@
+"""A whole BAdam pass over the 135M shape with gradient checkpointing on: time, and peak memory of the largest rank.
+
+Each way runs in new processes, so that none inherits another's memory.
+"""
+
+import argparse
+import importlib.util
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import deepspeed_ext as dsx  # noqa: F401
+from benchmarks import harness
+from benchmarks.switch import badam_engine
+
+Step = Callable[[int], None]
+
+
+def config(block: dict[str, Any] | None) -> dict[str, Any]:
+    """A small model would otherwise stay gathered from forward to backward, as no large one can."""
+    settings = harness.config(block)
+    settings["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 10**7}
+    return settings
+
+
+def ours(model: Any, every: int) -> Step:
+    engine = harness.initialize(model, config({"schedule": {"type": "badam", "every": every, "order": "ascending"}}))
+    return lambda _: harness.train_step(engine)
+
+
+def flags_on_stock(model: Any, every: int) -> Step:
+    """Wrong, since frozen layers keep moving, but it is what people do."""
+    engine = harness.initialize(model, config(None))
+
+    def step(index: int) -> None:
+        harness.only_layer(model, index // every)
+        harness.train_step(engine)
+
+    return step
+
+
+def badam(model: Any, every: int) -> Step:
+    engine, _ = badam_engine(model, config(None), every)
+    return lambda _: harness.train_step(engine)
+
+
+def fsdp2(model: Any, every: int) -> Step:
+    mesh = init_device_mesh(harness.device().type, (dist.get_world_size(),))
+    model.disable_input_require_grads()  # so that its backward stops early too
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    optimizers = []
+
+    def step(index: int) -> None:
+        if index % every == 0:
+            optimizers[:] = [harness.adamw(harness.only_layer(model, index // every))]
+        harness.loss_of(model).backward()
+        optimizers[0].step()
+        optimizers[0].zero_grad()
+
+    return step
+
+
+WAYS = {"ours": ours, "flags on stock": flags_on_stock, "badam": badam, "FSDP2": fsdp2}
+
+
+def run_one(args: argparse.Namespace) -> None:
+    model = harness.llama("135M", layers=args.layers).train()
+    model.activation_checkpointing_enable()
+    step = WAYS[args.way](model, args.every)
+    harness.forget_peak_memory()  # building the unsharded model is not what is compared
+    seconds = harness.timed(lambda: [step(index) for index in range(args.layers * args.every)]) / 1e3
+    harness.report(args.output, {"seconds": seconds, "peak_mb": harness.peak_megabytes()}, quiet=True)
+
+
+def compare(args: argparse.Namespace) -> None:
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    ways = [way for way in WAYS if way != "badam" or importlib.util.find_spec("badam")]
+    with tempfile.TemporaryDirectory() as folder:
+        for way in ways * args.repeats:
+            options = [f"--way={way}", f"--every={args.every}", f"--layers={args.layers}", f"--output={folder}/one"]
+            # glibc then returns large blocks at once, so that the resident size follows what is alive.
+            if status := harness.launch("badam_pass", args.ranks, options, MALLOC_MMAP_THRESHOLD_="1048576"):
+                raise SystemExit(status)
+            result = json.loads(Path(folder, "one").read_text())
+            for key in ("seconds", "peak_mb"):
+                samples[key][way].append(result[key])
+    results = {key: harness.medians(values) for key, values in samples.items()}
+    harness.write(args.output, {"setup": result["setup"], "steps": args.layers * args.every, **results})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--every", type=int, default=3, help="steps on each layer")
+    parser.add_argument("--layers", type=int, default=30)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--way", choices=WAYS, help=argparse.SUPPRESS)
+    args = harness.parse("badam_pass", parser)
+    if args.way:
+        harness.join()
+        run_one(args)
+    else:
+        compare(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Train the last 256 rows of the 135M shape's embedding: as rows, and on stock with a hook that zeroes the others."""
+
+import argparse
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+import deepspeed_ext as dsx
+from benchmarks import harness
+
+ROWS = 256
+
+
+def zero_old_rows(gradient: torch.Tensor) -> torch.Tensor:
+    gradient = gradient.clone()
+    gradient[:-ROWS] = 0
+    return gradient
+
+
+def master_and_moment_bytes(engine: Any) -> float:
+    """Read from the inner optimizer in the same way for both, and summed over ranks."""
+    state = engine.basic_optimizer.state
+    tensors = [*state, *(value for values in state.values() for value in values.values() if value.dim())]
+    return harness.across_ranks(sum(tensor.nbytes for tensor in tensors))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=7)
+    args = harness.start("rows", parser)
+    ours, stock = harness.llama("135M"), harness.llama("135M")
+    dsx.set_trainable(ours, [f"model.embed_tokens.weight[-{ROWS}:]"])
+    stock.requires_grad_(False).model.embed_tokens.weight.requires_grad_(True).register_hook(zero_old_rows)
+    engines = {
+        "rows": harness.initialize(ours, harness.config({})),
+        "gradient hook": harness.initialize(stock, harness.config(None)),
+    }
+    samples = defaultdict(list)
+    for _ in range(args.repeats + 1):
+        for name, engine in engines.items():
+            engine.backward(harness.loss_of(engine))
+            samples[name].append(harness.timed(engine.step))
+    times = harness.medians({name: values[1:] for name, values in samples.items()})
+    sizes = {name: master_and_moment_bytes(engine) for name, engine in engines.items()}
+    results = {
+        "master_and_moment_bytes": sizes,
+        "share_of_the_hook_method": round(sizes["rows"] / sizes["gradient hook"], 5),
+        "step_ms": times,
+        "times_faster": round(times["gradient hook"] / times["rows"], 1),
+    }
+    harness.report(args.output, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Switch one bf16 Llama layer for another: beside initializing again, the badam package, and the floor."""
+
+import argparse
+import contextlib
+import importlib.util
+import io
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.integrations import HfDeepSpeedConfig
+
+import deepspeed_ext as dsx
+from benchmarks import harness
+
+TOKENS = 4  # bf16 products are slow on most CPUs, and the steps are here for their fetches
+STEPS_AFTER = 2  # the first records a new prefetch trace, and the second runs with it
+
+
+class Ours:
+    def __init__(self, shape: str) -> None:
+        self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config({}))
+
+    def switch(self, layer: int) -> None:
+        dsx.set_trainable(self.engine, [f"model.layers.{layer}"])
+
+
+class Reinitialize:
+    def __init__(self, shape: str) -> None:
+        self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config(None))
+
+    def switch(self, layer: int) -> None:
+        self.engine.destroy()
+        self.engine = harness.initialize(harness.only_layer(self.engine.module, layer), _config(None))
+
+
+class BAdam:
+    def __init__(self, shape: str) -> None:
+        self.engine, self.optimizer = badam_engine(harness.llama(shape, torch.bfloat16), _config(None), every=10**9)
+
+    def switch(self, layer: int) -> None:
+        self.optimizer.current_block_idx = layer
+        self.optimizer.switch_trainable_params(verbose=0)
+
+
+def badam_engine(model: Any, config: dict[str, Any], every: int) -> tuple[Any, Any]:
+    _seen_by_badam = HfDeepSpeedConfig(config)  # it asks transformers whether ZeRO-3 is on, also when imported
+    from badam import BlockOptimizer
+
+    blocks = [[f"model.layers.{index}."] for index in range(len(model.model.layers))]
+    with contextlib.redirect_stdout(io.StringIO()):
+        optimizer = BlockOptimizer(
+            harness.adamw(model), list(model.named_parameters()), blocks, every, switch_mode="ascending", verbose=0
+        )
+    engine = harness.initialize(model, config, optimizer)
+    optimizer.ds_optimizer = engine.optimizer
+    return engine, optimizer
+
+
+def _config(block: dict[str, Any] | None) -> dict[str, Any]:
+    return harness.config(block, bf16=True)
+
+
+def fill_floor(shards: list[torch.Tensor], kept: list[torch.Tensor]) -> None:
+    """Allocate and fill a master and a gradient for the shards. ``kept`` has them freed outside the timing."""
+    sizes = [shard.numel() for shard in shards]
+    master = torch.empty(sum(sizes), device=harness.device())
+    for part, shard in zip(master.split(sizes), shards, strict=True):
+        part.copy_(shard)
+    kept += [master, torch.zeros(sum(sizes), dtype=torch.bfloat16, device=harness.device())]
+
+
+def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
+    ways: dict[str, Any] = {"ours": Ours(shape), "initialize again": Reinitialize(shape)}
+    if importlib.util.find_spec("badam"):
+        ways["badam"] = BAdam(shape)
+    switch, through, steady = defaultdict(list), defaultdict(list), defaultdict(list)
+
+    def steps(way: Any) -> float:
+        return sum(harness.timed(partial(harness.train_step, way.engine, TOKENS)) for _ in range(STEPS_AFTER))
+
+    for way in ways.values():
+        harness.train_step(way.engine, TOKENS)
+    for layer in range(1, repeats + 1):
+        for name, way in ways.items():
+            switch[name].append(harness.timed(partial(way.switch, layer)))
+            if with_steps:
+                through[name].append(switch[name][-1] + steps(way))
+                steady[name].append(steps(way))
+            else:
+                harness.train_step(way.engine, TOKENS)  # so that the next switch has moments to free
+        shards = [param.ds_tensor for param in ways["ours"].engine.module.model.layers[layer].parameters()]
+        switch["floor"].append(harness.timed(partial(fill_floor, shards, [])))
+    for way in ways.values():
+        way.engine.destroy()
+    times = harness.medians(switch)
+    return {
+        "switch_ms": times,
+        "times_faster_than_initialize": round(times["initialize again"] / times["ours"], 1),
+        "times_the_floor": round(times["ours"] / times["floor"], 2),
+        f"switch_and_{STEPS_AFTER}_steps_ms": harness.medians(through),
+        f"{STEPS_AFTER}_later_steps_ms": harness.medians(steady),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=harness.SHAPES, default=list(harness.SHAPES))
+    parser.add_argument("--repeats", type=int, default=5)
+    args = harness.start("switch", parser)
+    harness.report(args.output, {shape: measure(shape, args.repeats, shape == "135M") for shape in args.shapes})
+
+
+if __name__ == "__main__":
+    main()
