@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
+
+.PHONY: demo test lint examples benchmarks
+
+# torch comes first and alone, so that no other package's range chooses its version.
+$(VENV)/.installed: pyproject.toml setup.py
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(TORCH)
+	$(VENV)/bin/pip install --quiet --editable '.[hf,dev]'
+	touch $@
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/python examples/blockwise.py $(ARGS)
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+examples: $(VENV)/.installed
+	for schedule in badam lisa stages; do \
+		$(TORCHRUN) -m deepspeed_ext.cli run examples/plain_trainer.py examples/configs/$$schedule.json || exit; \
+	done
+	$(VENV)/bin/python examples/new_tokens.py
+
+benchmarks: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet --no-deps badam==1.4
+	for name in switch step rows badam_pass checkpoint kernels; do python -m benchmarks.$$name || exit; done
