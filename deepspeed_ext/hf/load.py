@@ -158,12 +158,12 @@ class _Parts:
 
     def _owners_of_ties(self) -> set[nn.Module]:
         if self._tie_owners is None:
-            self._tie_owners = {
-                model.get_submodule(key.rpartition(".")[0])
-                for model in self._models
-                for pair in getattr(model, "all_tied_weights_keys", {}).items()
-                for key in pair
-            }
+            self._tie_owners = set()
+            for model in self._models:
+                ties = getattr(model, "all_tied_weights_keys", {})
+                paths = {key.rpartition(".")[0] for key in (*ties, *ties.values())}
+                modules = model.named_modules(remove_duplicate=False)
+                self._tie_owners.update(module for path, module in modules if path in paths)
         return self._tie_owners
 
     def _refuse_values(self) -> NoReturn:

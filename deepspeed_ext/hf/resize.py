@@ -46,8 +46,12 @@ def resize_token_embeddings(
         _keep_ties(twin, base)
         if not values:
             _skip_statistics(twin)
+        # Only what differs from the defaults, because some models take nothing but the size.
+        options: dict[str, Any] = {} if mean_resizing else {"mean_resizing": False}
+        if pad_to_multiple_of is not None:
+            options["pad_to_multiple_of"] = _count(pad_to_multiple_of)
         with without_zero3():
-            twin.resize_token_embeddings(_count(new_num_tokens), _count(pad_to_multiple_of), mean_resizing)
+            twin.resize_token_embeddings(_count(new_num_tokens), **options)
         return twin
 
     def plan() -> dict[nn.Parameter, torch.Size]:

@@ -10,6 +10,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.utils import is_zero_param
 from torch import nn
+from torch.autograd.graph import increment_version
 
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, Rows, RowsByName, full_shape
@@ -109,6 +110,7 @@ def _active_after(switcher: Switcher, shapes: Mapping[str, torch.Size]) -> RowsB
 
 def _replace_values(param: Any, whole: torch.Tensor) -> None:
     param.grad = None
+    increment_version(param)  # a backward that needs the old values must fail
     device = param.device
     # Only a change of dtype makes autograd forget the old shape, which it keeps for as long as any old loss lives.
     param.data = param.new_empty(0, dtype=torch.float32 if param.dtype == torch.float64 else torch.float64)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.utils import is_zero_param
 from torch import nn
+from torch.autograd.graph import increment_version
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..errors import UnsupportedError
@@ -191,6 +192,7 @@ def _write(sharded: ShardedModule, param: Any, whole: torch.Tensor) -> None:
     part = cut(whole, param.ds_zero_partition_rank, param.ds_zero_partition_world_size)
     param.ds_tensor.copy_(part)
     param.ds_secondary_tensor = None
+    increment_version(param)  # as in PyTorch, a backward that needs the old values must fail
     zero, switcher = sharded.optimizer, sharded.switcher
     if switcher:
         shard, store = switcher.state.shards[zero.param_names[param]], switcher.state.store

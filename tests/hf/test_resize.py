@@ -45,8 +45,9 @@ def test_biases_and_buffers_follow(saved, family):
 
 
 @pytest.mark.ranks(2)
-def test_a_model_with_a_resize_of_its_own(saved):
-    resize_both(*zoo.load_both(zoo.class_of("marian"), saved / "marian"), 41)
+@pytest.mark.parametrize("family", ["marian", "mobilebert"])
+def test_a_model_with_a_resize_of_its_own(saved, family):
+    resize_both(*zoo.load_both(zoo.class_of(family), saved / family), 41)
 
 
 @pytest.mark.ranks(2)

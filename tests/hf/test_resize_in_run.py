@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils import safe_get_full_optimizer_state
 
 import deepspeed_ext as dsx
@@ -12,6 +13,7 @@ from tests.support.engines import (
     BF16,
     OFFLOAD_OPTIMIZER,
     OFFLOAD_PARAM,
+    adamw,
     assert_same_bits,
     initialize,
     make_config,
@@ -23,6 +25,7 @@ from tests.support.models import build
 from tests.support.twin import Twin
 
 EMBED, HEAD, NORM = "lm.model.embed_tokens.weight", "lm.lm_head", "lm.model.final_layernorm"
+CPU_ADAM = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw}
 
 
 class Lm(torch.nn.Module):
@@ -77,7 +80,7 @@ def test_old_rows_keep_their_state_and_new_rows_start_fresh(family):
     "options",
     [
         {"gradient_clipping": 0.1, "gradient_accumulation_steps": 2},
-        {**BF16, "zero": {**OFFLOAD_OPTIMIZER, **OFFLOAD_PARAM}, "zero_force_ds_cpu_optimizer": False},
+        {**BF16, "zero": {**OFFLOAD_OPTIMIZER, **OFFLOAD_PARAM}, **CPU_ADAM},
         {"zero": {"stage3_param_persistence_threshold": 1000, "zero_hpz_partition_size": 2}},
         {"optimizer": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1)},
     ],
@@ -137,6 +140,9 @@ def test_refusals_leave_the_run_as_it_was():
     engine = initialize(Lm(), make_config({"trainable": [EMBED]}), torch.optim.Adafactor)
     with raises_everywhere(dsx.UnsupportedError, "Adafactor keeps no state for single rows"):
         dsx.hf.resize_token_embeddings(engine.module.lm, 41)
+    engine = initialize(zoo.build("mobilebert"), make_config({"trainable": ["cls.predictions.dense"]}))
+    with raises_everywhere(dsx.UnsupportedError, "its rows would change their size"):
+        dsx.hf.resize_token_embeddings(engine, 41)
 
 
 @pytest.mark.ranks(2)

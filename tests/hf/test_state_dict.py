@@ -171,6 +171,15 @@ def test_masters_take_the_full_precision_and_moments_stay(zero):
 
 
 @pytest.mark.ranks(2)
+def test_a_backward_that_needs_the_old_weights_fails():
+    engine = initialize(build(), make_config())
+    loss = engine(own_batch(engine.module))
+    dsx.load_full_state_dict(engine, build(seed=1).state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        engine.backward(loss)
+
+
+@pytest.mark.ranks(2)
 def test_a_module_that_was_just_added():
     engine = initialize(build(), make_config())
     train_step(engine)

@@ -37,6 +37,10 @@ _MODELS = {
     "phi": ("PhiForCausalLM", _DECODER),  # an untied head with a bias
     "bart": ("BartForConditionalGeneration", _TWO_STACKS),  # a buffer follows the vocabulary
     "marian": ("MarianMTModel", _TWO_STACKS),  # a resize of its own
+    "mobilebert": (  # the vocabulary also runs along the columns of a tensor
+        "MobileBertForMaskedLM",
+        {**_TOKENS, **_LAYERS, "embedding_size": 4, "intra_bottleneck_size": 4, "num_feedforward_networks": 1},
+    ),
 }
 FAMILIES = ["llama", "gpt2", "t5", "bert", "moe"]
 ALL = list(_MODELS)
