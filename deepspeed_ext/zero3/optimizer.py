@@ -15,6 +15,7 @@ from ..errors import UnsupportedError
 from . import stock
 from .checkpointing import Checkpointer
 from .fragments import Fragments
+from .gathered import Gathered
 from .marks import clear_requests
 from .plan import Change, GroupOf
 from .startup import Startup
@@ -134,8 +135,14 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         stock.wait_for_gradients(self)
         anything_trains = self._switcher.before_step()
         self._pre_step()
-        self._partition_all_parameters()
-        scaled_norm = self._scaled_gradient_norm()
+        state, device = self._switcher.state, get_accelerator().current_device_name()
+        gathered = Gathered(self, state.shards.values(), state.active)
+        # One reduction for all cohorts. The norm doubles as the overflow check.
+        state.slots.mask()
+        sums = torch.stack([state.slots.squared_norm().to(device), gathered.stale(device)])
+        dist.all_reduce(sums, group=self.dp_process_group)
+        gathered.release(frozen_too=bool(sums[1]))
+        scaled_norm = sums[0].sqrt()
         self.overflow = not scaled_norm.isfinite().item()
         # Read before the loss scale is updated, since these gradients were made with the old one.
         self._global_grad_norm = scaled_norm / self.loss_scale
@@ -145,22 +152,15 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
             self._global_grad_norm = float("inf")
         elif anything_trains:
             self.timers(OPTIMIZER_STEP_TIMER).start()
-            self._switcher.state.updater.update(scale)
+            state.updater.update(scale)
             self.timers(OPTIMIZER_STEP_TIMER).stop()
             self._post_step({OPTIMIZER_STEP_TIMER})
         self._switcher.after_step()
 
-    def _scaled_gradient_norm(self) -> torch.Tensor:
-        """One reduction for all cohorts. It doubles as the overflow check."""
-        slots = self._switcher.state.slots
-        slots.mask()
-        squared = slots.squared_norm().to(get_accelerator().current_device_name())
-        dist.all_reduce(squared, group=self.dp_process_group)
-        return squared.sqrt()
-
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         stock.wait_for_gradients(self)
-        return not self._scaled_gradient_norm().isfinite().item()
+        self._switcher.state.slots.mask()
+        return super().has_overflow(partition_gradients)
 
     def refresh_fp32_params(self) -> None:
         for cohort in self._switcher.state.store.active:

@@ -14,6 +14,7 @@ import deepspeed_ext as dsx
 from benchmarks.memory import live_tensor_bytes
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build, own_batch
+from tests.support.twin import Twin
 from tests.zero3.test_parity import leaf_net
 
 
@@ -124,3 +125,20 @@ def test_state_after_a_switch_is_no_larger_than_stock_from_the_start(precision, 
 
     one_copy = 4 * 128 * 129 // dist.get_world_size()
     assert 3 * one_copy < bytes_of({}) <= 1.03 * bytes_of(None) + extra_copies * one_copy
+
+
+@pytest.mark.ranks(2)
+def test_a_step_gathers_frozen_persistent_parameters_again_only_if_a_shard_was_written_to():
+    twin = Twin(["head.bias"], zero={"stage3_param_persistence_threshold": 1000})
+    twin.train(2)
+    twin.engine.backward(twin.engine(twin.batch()))
+    with traffic() as sizes:
+        twin.engine.step()
+    assert sizes == [3, 2, 7]  # the flags, the norm, and the bias
+    twin.reference.step(twin.expected_gradients())
+    twin.check()
+
+    if dist.get_rank() == 0:
+        twin.model.gain.ds_tensor.data.fill_(3.0)
+    train_step(twin.engine)
+    assert twin.model.gain.data == 3.0

@@ -107,4 +107,8 @@ def test_inf_and_nan_in_frozen_rows_reach_nothing(options):
     param.register_hook(lambda gradient: fired.append(True) or poison(gradient))
     twin.train(2)
     assert len(fired) == 4
+    twin.engine.backward(twin.engine(twin.batch()))
+    assert not twin.engine.optimizer.has_overflow()
+    twin.engine.backward(twin.engine(twin.batch()) * float("inf"))
+    assert twin.engine.optimizer.has_overflow()
     assert twin.engine.skipped_steps == 0

@@ -61,8 +61,10 @@ HARMLESS = {
     "_apply_all_deferred_grad_scales": "finds no deferred scale",
     "set_grad_positions": "runs in the constructor, with no sub-group",
 }
-# Reached only from a loop over something empty, under a refused feature, or from stock's checkpoint code.
+# Reached only from a loop over something empty, under a refused feature, from stock's checkpoint code, or on a stock
+# optimizer.
 NEVER_CALLED = {
+    "_get_fp32_opt_state_partition",
     "_apply_deferred_grad_scale",
     "_configure_tensor_swapping",
     "_swap_out_offload_fp32_gradients",
@@ -102,7 +104,7 @@ def test_no_stock_code_that_runs_reads_what_we_leave_unused():
 
 def test_every_override_has_a_stock_method_to_override():
     own = {name for name, value in vars(dsx.DynamicStage3Optimizer).items() if inspect.isfunction(value)}
-    added = {"refresh_trainable", "_start", "_before_forward", "_scaled_gradient_norm"}
+    added = {"refresh_trainable", "_start", "_before_forward"}
     assert {name for name in own if not hasattr(Stock, name)} == added
 
 
