@@ -61,6 +61,7 @@ def train(args):
     dsx.set_trainable(model, {name: new_rows for name, module in model.named_modules() if module in tables})
 
     engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=CONFIG)
+    engine.eval()  # no dropout: with so few steps, its noise would hide the progress
     if args.phase == "resume":
         engine.load_checkpoint(args.output / "checkpoints")
 
@@ -69,10 +70,8 @@ def train(args):
             print(message, flush=True)
 
     def evaluate():
-        engine.eval()
         with torch.no_grad():
             output = engine(**make_batch(tokenizer, "evaluation", engine.device))
-        engine.train()
         say(f"step {engine.global_steps:3d} on {world_size} rank(s): evaluation loss {output.loss:.4f}")
         return output
 
