@@ -107,7 +107,7 @@ def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(harness.SHAPES), help="shapes, or pretrained Llama models")
+    parser.add_argument("--models", nargs="+", default=["135M"], help="135M, 1.1B or pretrained Llama models")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scratch", type=Path, default=Path("output"), help="a folder on the disk to measure")
     args = harness.start("checkpoint", parser)

@@ -71,9 +71,13 @@ def refuse_link(path: Path) -> None:
 def open_regular(path: Path) -> Iterator[tuple[FileIO, int]]:
     """The file and its size."""
     with io_errors("read", path):
-        refuse_link(path)
-        # Without O_NONBLOCK, opening a named pipe would hang.
-        with FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        try:
+            # Without O_NONBLOCK, opening a named pipe would hang.
+            file = FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+        except OSError:
+            refuse_link(path)
+            raise
+        with file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise damaged(path, "it is not a regular file")

@@ -27,7 +27,7 @@ def describe(model: nn.Module) -> HuggingFace | None:
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
     layers: Iterable[Any] = (module for module in root.modules() if hasattr(type(module), "adapter_layer_names"))
-    active = next((layer.active_adapters for layer in layers), [])
+    active: list[str] = next((layer.active_adapters for layer in layers), [])
     return HuggingFace(
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),

@@ -120,7 +120,7 @@ class Reader(Source):
         return cls(path, manifest)
 
     def folder(self, rank: int) -> Path:
-        return self.path / self.manifest.data / rank_name(rank)
+        return self.path.joinpath(self.manifest.data, rank_name(rank))
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:

@@ -294,6 +294,8 @@ def decoding(path: Path) -> Iterator[None]:
 
 def _disjoint_union(name: str, sets: Iterable[Rows]) -> Rows:
     listed = list(sets)
+    if len(listed) == 1:
+        return listed[0]
     union = Rows.of(interval for rows in listed for interval in rows.intervals())
     if len(union) != sum(map(len, listed)):
         raise ValueError(f"some rows of {name} are listed twice")

@@ -42,7 +42,8 @@ def resume_and_save(directory, expected):
 
 def test_what_was_ever_trained_or_edited_is_written_across_resumes(launch, tmp_path):
     expected, _ = launch(2, train_and_save, directory=tmp_path)
-    launch(3, resume_and_save, directory=tmp_path, expected=expected)
+    for size in (2, 3):
+        launch(size, resume_and_save, directory=tmp_path, expected=expected)
 
 
 def with_one_bit_changed():

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ...checkpoint.dtypes import SAFETENSORS_NAMES
 from ...checkpoint.fingerprint import partial_fingerprint
 from ...checkpoint.schema import checksum
 from ...checkpoint.writer import Array
@@ -22,12 +20,10 @@ class BaseRecord:
         self._digests: WeakKeyDictionary[Shard, str] = WeakKeyDictionary()
         self._fingerprints: WeakKeyDictionary[Shard, int] = WeakKeyDictionary()
 
-    def adopt(self, shards: Iterable[Shard]) -> None:
-        """These hold the base model's weights now."""
-        for shard in shards:
-            self.forget(shard)
-            if shard.weights.dtype in SAFETENSORS_NAMES:  # a save names any other; training can do without
-                self._digests[shard] = _digest(Array.of(shard.name, _unpadded(shard)))
+    def adopt(self, shard: Shard, checksums: list[str] | None = None) -> None:
+        """The shard holds the base model's weights now. Giving the checksums of its blocks saves a pass over it."""
+        self.forget(shard)
+        self._digests[shard] = _digest(shard, checksums)
 
     def forget(self, shard: Shard) -> None:
         self._digests.pop(shard, None)
@@ -38,7 +34,7 @@ class BaseRecord:
         if shard not in self._digests:
             return False
         exact = len(arrays) == 1 and arrays[0].dtype == shard.weights.dtype
-        return _digest(arrays[0] if exact else Array.of(shard.name, _unpadded(shard))) == self._digests[shard]
+        return _digest(shard, arrays[0].checksums if exact else None) == self._digests[shard]
 
     def fingerprint(self, shard: Shard) -> int:
         """This rank's share, for a shard that ``holds`` has just vouched for."""
@@ -55,5 +51,7 @@ def _unpadded(shard: Shard) -> torch.Tensor:
     return shard.weights.detach()[: shard.stop - shard.start]
 
 
-def _digest(array: Array) -> str:
-    return checksum("".join([str(array.dtype), *array.checksums]).encode())
+def _digest(shard: Shard, checksums: list[str] | None) -> str:
+    if checksums is None:
+        checksums = Array.of(shard.name, _unpadded(shard)).checksums
+    return checksum("".join([str(shard.weights.dtype), *checksums]).encode())

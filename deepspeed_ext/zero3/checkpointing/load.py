@@ -335,7 +335,14 @@ class _Load:
             if not saved.base:
                 run.base.forget(shard)
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
-                run.base.adopt([shard])
+                run.base.adopt(shard, self._checksums_of(self.source, saved))
+
+    def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
+        """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
+        if not self._same_shards or len(saved.parts) != 1 or self.manifest.block_size != schema.BLOCK_SIZE:
+            return None
+        entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.all_rows))
+        return None if entry is None else entry.checksums
 
     def _load_module_state(self) -> None:
         module = self.run.engine.module

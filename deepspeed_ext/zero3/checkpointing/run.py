@@ -31,7 +31,8 @@ class Run:
         self.world_size = dist.get_world_size(self.group)
         self.history = History()
         self.base = BaseRecord()
-        self.base.adopt(shard for name, shard in self.shards.items() if name not in switcher.reached)
+        for name in self.shards.keys() - switcher.reached:
+            self.base.adopt(self.shards[name])
         # Resolved now, since the selection may be a file that is gone by the first save. Start-up has warned already.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
