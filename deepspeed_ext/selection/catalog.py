@@ -32,7 +32,7 @@ class TensorInfo:
     aliases: tuple[str, ...] = ()
     """Its names without the parts that wrappers add."""
     can_train: bool = True
-    """False for integer and empty tensors."""
+    """False for integer, quantized and empty tensors."""
     peft_base: bool = False
     """A weight that PEFT's own save leaves out."""
 
@@ -66,6 +66,8 @@ class Catalog:
                 self._below[path][tensor.name] = tensor
                 path = path.rpartition(".")[0]
 
+        self._lists = {parent for parent, _, last in (path.rpartition(".") for path in self._below) if last.isdigit()}
+
     @classmethod
     def of(cls, model: nn.Module) -> Catalog:
         names: dict[nn.Parameter, list[str]] = defaultdict(list)
@@ -77,7 +79,7 @@ class Catalog:
                 names=tuple(known),
                 shape=tuple(full_shape(param)),
                 aliases=tuple(dict.fromkeys(a for name in known for a in peft.plain_names(name) if a not in known)),
-                can_train=param.is_floating_point() and full_shape(param).numel() > 0,
+                can_train=param.is_floating_point() and full_shape(param).numel() > 0 and not _is_packed(param),
                 peft_base=peft.is_base(known[0]),
             )
             for param, known in names.items()
@@ -96,6 +98,13 @@ class Catalog:
             if _glob(parts, path):
                 found |= below
         return list(found.values())
+
+    def names_a_list(self, pattern: str) -> bool:
+        """Whether it names a module whose children are numbered."""
+        parts = pattern.split("*")
+        return pattern in self._lists or (
+            len(parts) > 1 and bool(parts[-1]) and any(_glob(parts, p) for p in self._lists)
+        )
 
     def near(self, pattern: str) -> list[str]:
         """Names to suggest for a pattern that matched nothing."""
@@ -116,6 +125,11 @@ class Catalog:
 
     def describe(self, selected: RowsByName) -> str:
         return name_some(self.labels(selected))
+
+
+def _is_packed(param: nn.Parameter) -> bool:
+    """To be sharded, bitsandbytes packs 4-bit codes into floats, which weight decay would scramble."""
+    return type(param).__name__ in ("Params4bit", "Int8Params") or getattr(param, "quant_state", None) is not None
 
 
 def _glob(parts: list[str], text: str) -> bool:

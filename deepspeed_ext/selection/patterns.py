@@ -24,6 +24,11 @@ def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
     for pattern, rows in _entries(selection):
         try:
             removes, name, rows = _split(pattern, rows)
+            if rows is not None and catalog.names_a_list(name):
+                raise SelectionError(
+                    f"brackets pick rows of tensors, not members of a list. Write '{name}.3' for a member, "
+                    f"or '{name}.*' with brackets for rows of every tensor in it"
+                )
             for tensor in _match(name, catalog):
                 before, picked = selected.get(tensor.name, NO_ROWS), pick_rows(tensor, rows)
                 selected[tensor.name] = before - picked if removes else before | picked
@@ -97,5 +102,7 @@ def _match(name: str, catalog: Catalog) -> list[TensorInfo]:
         raise SelectionError(f"it matches no parameter; {hint}")
     trainable = [tensor for tensor in found if tensor.can_train]
     if not trainable:
-        raise SelectionError(f"it matches only empty or integer tensors, such as {found[0].name}, which cannot train")
+        raise SelectionError(
+            f"it matches only empty, integer or quantized tensors, such as {found[0].name}, which cannot train"
+        )
     return trainable

@@ -10,9 +10,10 @@ from torch import nn
 
 from ..config import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
-from ..schedules import bind
+from ..schedules import ScheduleSource, bind
 from ..selection import Catalog, Selection, resolve
-from .marks import Marks, Request, find_request, leave_request
+from .marks import Marks, Request, check_schedule_scope, find_request, leave_request
+from .peers import install_for_peft
 from .plan import Change, GroupOf, Plan
 from .switcher import Choice, Switcher, schedule_in_the_way
 from .target import find_target
@@ -42,6 +43,7 @@ def set_trainable(
     marks = Marks(module, catalog, dict(module.named_parameters()))
     before = marks.read(check_sizes=False)
     marks.write(selected)
+    install_for_peft()
     leave_request(module, Request(selected=True, group_of=group_of))
     return Plan.between(before, selected).change(catalog)
 
@@ -55,7 +57,12 @@ def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Sele
     """
     module, switcher = find_target(target)
     if switcher is not None:
-        return switcher.set_schedule(lambda: parse_schedule(schedule))
+
+        def parse() -> ScheduleSource | None:
+            check_schedule_scope(module, switcher.planner.model)
+            return parse_schedule(schedule)
+
+        return switcher.set_schedule(parse)
     source = parse_schedule(schedule)
     if source is not None:
         catalog = Catalog.of(module)

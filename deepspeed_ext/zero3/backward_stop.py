@@ -24,10 +24,13 @@ class BackwardStop:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._layers: dict[nn.Module, RemovableHandle] = {}
-        self._taken_off: dict[nn.Module, tuple[int, Callable]] = {}
+        self._taken_off: dict[nn.Module, tuple[int, Callable, list[nn.Module]]] = {}
 
     def update(self, modules: Iterable[nn.Module]) -> None:
         """Call it before each forward, since checkpointing can be turned on at any time."""
+        for embedding, (_, _, layers) in list(self._taken_off.items()):
+            if not any(layer.gradient_checkpointing for layer in layers):
+                self._put_back(embedding)
         for module in modules:
             if vars(module).get("gradient_checkpointing") and module not in self._layers and _is_layer(module):
                 self._layers[module] = module.register_forward_pre_hook(_before_layer, prepend=True, with_kwargs=True)
@@ -37,21 +40,26 @@ class BackwardStop:
     def restore(self) -> None:
         for handle in self._layers.values():
             handle.remove()
-        for module, (key, hook) in self._taken_off.items():
-            module._forward_hooks[key] = hook  # under its old key, so that its owner's handle still works
         self._layers.clear()
-        self._taken_off.clear()
+        for embedding in list(self._taken_off):
+            self._put_back(embedding)
 
     def _take_off_embedding_hooks(self, module: nn.Module) -> None:
         for key, hook in list(module._forward_hooks.items()):
-            if getattr(hook, "__name__", None) in _EMBEDDING_HOOKS and self._feeds_known_layers(module):
-                self._taken_off[module] = (key, module._forward_hooks.pop(key))
+            if getattr(hook, "__name__", None) in _EMBEDDING_HOOKS:
+                layers = self._layers_fed_by(module)
+                # Checkpointing of any other kind, by the model's own code or by a wrapper, still depends on the hook.
+                if any(layer.gradient_checkpointing for layer in layers):
+                    self._taken_off[module] = (key, module._forward_hooks.pop(key), layers)
 
-    def _feeds_known_layers(self, embedding: nn.Module) -> bool:
-        """A model that calls ``checkpoint`` in a way of its own may still depend on the hook."""
+    def _put_back(self, embedding: nn.Module) -> None:
+        key, hook, _ = self._taken_off.pop(embedding)
+        embedding._forward_hooks[key] = hook  # under its old key, so that its owner's handle still works
+
+    def _layers_fed_by(self, embedding: nn.Module) -> list[nn.Module]:
         owners = [m for m in self._model.modules() if hasattr(type(m), "get_input_embeddings")]
         innermost = next((m for m in reversed(owners) if any(part is embedding for part in m.modules())), None)
-        return innermost is not None and any(map(_is_layer, innermost.modules()))
+        return [] if innermost is None else list(filter(_is_layer, innermost.modules()))
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -26,7 +26,7 @@ from .stock import Stock, reduce_buckets
 class GradientHooks:
     def __init__(self, zero: Stock) -> None:
         self._zero = zero
-        self._handles: dict[Shard, RemovableHandle] = {}
+        self._handles: dict[Shard, list[RemovableHandle]] = {}
         self._plain: list[nn.Parameter] = []
         self._leaves: dict[nn.Module, _Leaf] = {}
 
@@ -34,7 +34,8 @@ class GradientHooks:
         """Hook exactly these."""
         wanted = dict.fromkeys(shards)
         for shard in self._handles.keys() - wanted.keys():
-            self._handles.pop(shard).remove()
+            for handle in self._handles.pop(shard):
+                handle.remove()
             shard.param.grad = None
         self._plain = []
         for leaf in self._leaves.values():
@@ -50,7 +51,9 @@ class GradientHooks:
                 # Registering needs the flag, which is off while a freeze waits for the next forward.
                 flag = shard.param.requires_grad
                 set_flag(shard.param, True)
-                self._handles[shard] = shard.param.register_post_accumulate_grad_hook(hook)
+                self._handles[shard] = [shard.param.register_post_accumulate_grad_hook(hook)]
+                if module is None:
+                    self._handles[shard].append(shard.param.register_hook(partial(self._before_gradient, shard)))
                 set_flag(shard.param, flag)
         for module in [module for module, leaf in self._leaves.items() if not leaf.params]:
             self._leaves.pop(module).remove()
@@ -67,6 +70,11 @@ class GradientHooks:
     def on_leaf_input(self, leaf: _Leaf, _gradients: object) -> None:
         if leaf.params:  # the graph may be older than the last switch
             self._in_backward(partial(self._reduce_leaf, leaf))
+
+    def _before_gradient(self, shard: Shard, _: torch.Tensor) -> None:
+        # Under reentrant checkpointing a parameter that ran twice gets two gradients. The first waits in a bucket.
+        if shard.param.grad is not None:
+            reduce_buckets(self._zero)
 
     def _on_gradient(self, param: torch.Tensor) -> None:
         self._in_backward(partial(self._zero.reduce_ready_partitions_and_remove_grads, param))

@@ -114,6 +114,7 @@ def _configure_dynamic_optimizer(
 
     def configure_zero(optimizer: torch.optim.Optimizer) -> DynamicStage3Optimizer:
         optimizer.param_groups[:] = groups
+        peers.install_for_peft()
         startup = plan_startup(engine, optimizer, block)
         # Imported lazily by the engine; it must not find our class under the name of its base.
         import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..errors import SelectionError
+from ..errors import ConfigError, SelectionError
 from ..schedules import ScheduleSource
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
 from .plan import GroupOf
@@ -111,6 +111,20 @@ def leave_request(model: nn.Module, request: Request) -> None:
 
 def find_request(model: nn.Module) -> Request | None:
     return next((vars(module)[_REQUEST] for module in model.modules() if _REQUEST in vars(module)), None)
+
+
+def check_schedule_scope(target: nn.Module, model: nn.Module) -> None:
+    if not set(target.parameters()).issuperset(model.parameters()):
+        raise ConfigError(
+            f"a schedule is for the whole model, and set_schedule was given its {type(target).__name__}. Give it the "
+            "model, and name the blocks or freeze the rest"
+        )
+
+
+def check_waiting_schedules(model: nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).get(_REQUEST, Request()).schedule is not None:
+            check_schedule_scope(module, model)
 
 
 def clear_requests(model: nn.Module) -> None:

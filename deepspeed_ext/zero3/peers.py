@@ -1,13 +1,17 @@
-"""The one change to a library other than DeepSpeed."""
+"""Our changes to libraries other than DeepSpeed. Neither touches a model or a config that is not ours."""
 
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..config import BLOCK_PATH
+from .marks import find_request
 from .patching import wrap
+from .shard import set_flag
 
 
 def install() -> None:
@@ -15,6 +19,27 @@ def install() -> None:
         from accelerate.utils import DeepSpeedPlugin
 
         wrap(DeepSpeedPlugin, "fill_match", _fill_match)
+
+
+def install_for_peft() -> None:
+    """Call it on meeting a model. PEFT is slow to import, and if the model is one of its own, that has been done."""
+    if (peft := sys.modules.get("peft")) is not None:
+        wrap(peft.PeftModel, "disable_adapter", _disable_adapter)
+
+
+@contextmanager
+def _disable_adapter(stock: Callable, model: Any) -> Iterator[None]:
+    """On its way out PEFT thaws the whole adapter, which would replace the selection at every reference pass."""
+    in_our_engine = any(hasattr(getattr(p, "_z3_optimizer", None), "refresh_trainable") for p in model.parameters())
+    flags = (
+        [(param, param.requires_grad) for param in model.parameters()] if in_our_engine or find_request(model) else []
+    )
+    try:
+        with stock(model):
+            yield
+    finally:
+        for param, flag in flags:
+            set_flag(param, flag)
 
 
 def _fill_match(stock: Callable, plugin: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:

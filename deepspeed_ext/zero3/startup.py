@@ -11,7 +11,7 @@ from ..config import BLOCK_PATH, ExtConfig
 from ..errors import ConfigError, name_some, warn
 from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
 from .consensus import Facts, agree
-from .marks import Marks, Request, find_request
+from .marks import Marks, Request, check_waiting_schedules, find_request
 from .plan import Plan, Planner
 from .scheduling import Scheduler
 from .support import check_optimizer
@@ -32,6 +32,7 @@ def plan_startup(engine: Any, optimizer: torch.optim.Optimizer, config: ExtConfi
 
     def prepare() -> Startup:
         check_optimizer(optimizer)
+        check_waiting_schedules(engine.module)
         if request != Request() and config.selection_keys:
             raise ConfigError(
                 f"{'set_trainable' if request.selected else 'set_schedule'} was called before initialize, and "

@@ -18,6 +18,7 @@ from torch import nn
 from ..errors import SwitchError, name_some
 from ..selection import full_shape
 from .consensus import Facts, digest
+from .marks import check_waiting_schedules
 from .stock import Stock
 
 
@@ -49,12 +50,18 @@ class Structure:
         self._zero = zero
         self._model: nn.Module = zero.module
         self._hooked = WeakSet(_outside_leaves(self._model))
+        self._prepared = WeakSet(self._model.modules())
         self._convert = next(self._model.parameters()).convert_to_zero_parameters
         self._remember()
 
     def changed(self) -> bool:
-        """Quick enough for every forward."""
-        return list(map(id, self._members())) != self._ids
+        """Whether parameters, or the modules that hold them, have changed. Quick enough for every forward."""
+        if list(map(id, self._members())) == self._ids:
+            return False
+        if self._holders() != self._known_holders:
+            return True
+        self._remember()  # such as a loss function that a forward assigns; ZeRO need not know of it
+        return False
 
     def edits(self) -> Edits:
         """What differs from the model that ZeRO knows. It does not communicate."""
@@ -65,21 +72,23 @@ class Structure:
                 f"the new parameters {name_some(hollow)} have no values. To copy a partitioned module, gather it "
                 "first with deepspeed.zero.GatheredParameters"
             )
-        present, old_modules = set(params.values()), set(self.modules)
+        check_waiting_schedules(self._model)
+        present, old_modules = set(params.values()), set(self._known_holders.values())
         return Edits(
             added=added,
             removed={name: param for param, name in known.items() if param not in present},
-            modules=[name for name, module in self._model.named_modules() if module not in old_modules],
+            modules=[name for name, m in self._holders().items() if isinstance(m, nn.Module) and m not in old_modules],
         )
 
     def take_in(self, edits: Edits) -> None:
         """Partition and hook what is new, with rank 0's values. Call it on every rank, once they have agreed."""
         engine, zero = self._engine, self._zero
-        for name in edits.modules:
-            self._prepare_module(self._model.get_submodule(name))
+        for module in self._model.modules():
+            if module not in self._prepared:
+                self._prepare_module(module)
         apply_zero_leaf_module_config(self._model, engine._config.zero_config.leaf_module)
         for module in _outside_leaves(self._model):
-            if module not in self._hooked:
+            if module not in self._hooked and _has_parameters(module):
                 self._hook(module)
             if z3_leaf_module(module):
                 for param in module.parameters():
@@ -99,6 +108,12 @@ class Structure:
         self.modules = list(self._model.modules())
         self._held = self._members()  # so that no id is given to another object
         self._ids = list(map(id, self._held))
+        self._known_holders = self._holders()
+
+    def _holders(self) -> dict[str, Any]:
+        """Every parameter under each of its names, by id, and every module that has one in it or below it."""
+        params = {name: id(param) for name, param in self._model.named_parameters(remove_duplicate=False)}
+        return {name: module for name, module in self._model.named_modules() if _has_parameters(module)} | params
 
     def _members(self) -> list[object]:
         return [
@@ -108,8 +123,7 @@ class Structure:
     def _prepare_module(self, module: nn.Module) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(get_accelerator().current_device_name()))
-        if module in self._hooked:  # it was removed, and is back
-            return
+        self._prepared.add(module)
         # A copy of a hooked module has its hooks, and functions that are tied to the original.
         offload = self._zero.parameter_offload
         zero_keys = {handle.id for handle in offload.forward_hooks + offload.backward_hooks}
@@ -156,6 +170,10 @@ class Structure:
             param._z3_optimizer = None
             for module in self.modules:
                 vars(module).get("_external_params", {}).pop(id(param), None)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def _outside_leaves(module: nn.Module) -> list[nn.Module]:

@@ -17,7 +17,7 @@ from . import stock
 from .advice import Advisor
 from .backward_stop import BackwardStop
 from .consensus import Facts, agree
-from .marks import Marks, created_names
+from .marks import Marks, Request, created_names, leave_request
 from .plan import Change, GroupOf, Plan, row_facts
 from .scheduling import Scheduler
 from .startup import Startup
@@ -82,6 +82,8 @@ class Switcher:
         if self.scheduler:
             # Or a second initialize would take the last block for all that may train.
             self.marks.write(self.scheduler.baseline)
+            if self.config.schedule is None:  # no config will bring it back, and everything would train
+                leave_request(self.planner.model, Request(schedule=self.scheduler.source))
 
     # Explicit requests
 
@@ -187,13 +189,18 @@ class Switcher:
             self._follow_schedule("step()", self._engine.global_steps + 1)
 
     def restore_scheduled_flags(self, selected: RowsByName | None = None) -> None:
-        """A schedule owns the flags. Leaving PEFT's ``disable_adapter``, for one, thaws every adapter layer."""
+        """A schedule owns the flags, whatever a callback or an adapter library has done to them."""
         if self.scheduler:
             self.marks.write(selected or self.state.active)
 
     def _follow_schedule(self, operation: str, step: int) -> None:
         def propose() -> _Proposal:
             wanted = self._scheduled(step)
+            if self.window.received and wanted != self.state.active:
+                raise SwitchError(
+                    f"the schedule switches at step {step}, but gradients came before any forward of the root module. "
+                    "If you call submodules and not the model, call refresh_trainable() before each step's first call"
+                )
             return _Proposal(self._plan_explicit(wanted), Choice(wanted))
 
         plan = self._agree(operation, propose, explicit=False).plan

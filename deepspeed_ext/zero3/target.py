@@ -29,11 +29,12 @@ def find_target(target: Any) -> Target:
         trains = target.optimizer is not None and not isinstance(target.optimizer, DeepSpeedZeRoOffload)
         if trains and not isinstance(target.optimizer, DynamicStage3Optimizer):
             raise _not_ours()
-        return find_target(target.module)
+        return find_target(target.optimizer if trains else target.module)
     if isinstance(target, DeepSpeedOptimizer):
         raise _not_ours()
     if isinstance(target, nn.Module):
-        zero = getattr(next(target.parameters(), None), "_z3_optimizer", None)
+        # Not just the first parameter, which may be one that the engine has yet to take in.
+        zero = next(filter(None, (getattr(param, "_z3_optimizer", None) for param in target.parameters())), None)
         if zero is not None and not isinstance(zero, DynamicStage3Optimizer):
             raise _not_ours()
         return Target(target, None if zero is None else zero._switcher)

@@ -56,6 +56,9 @@ def _step(cohort: Cohort, gradient: torch.Tensor, scale: float) -> None:
             gradient.mul_(scale)
     # One tensor a call: FusedAdam would use the last tensor's step count for all.
     group = optimizer.param_groups[cohort.group]
+    if "step" in group:  # apex and others count calls there, and we make one for each cohort
+        done = cohort.steps - 1
+        group["step"] = group["step"].fill_(done) if torch.is_tensor(group["step"]) else done
     group["params"], cohort.param.grad = [cohort.param], gradient
     try:
         optimizer.step(**options)

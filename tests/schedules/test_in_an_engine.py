@@ -86,6 +86,10 @@ def test_a_schedule_keeps_time_for_callers_that_bypass_the_root():
         twin.reference.step(twin.expected_gradients())
         for name, weight in weights(twin.model).items():
             assert_close(weight, twin.reference.params[name].data, **TIGHT)
+    train_step(twin.engine)
+    twin.engine.backward(bypass_root(twin.model, twin.batch()))
+    with raises_everywhere(dsx.SwitchError, r"switches at step 4.*refresh_trainable\(\)"):
+        twin.engine.step()
 
 
 @pytest.mark.ranks(2)
@@ -110,6 +114,18 @@ def test_a_schedule_set_before_initialize():
     assert trainable_names(engine) == ["layers.2.linear.bias"]
     engine.destroy()
     assert trainable_names(model) == [f"layers.{index}.linear.bias" for index in range(3)]
+    assert trainable_names(initialize(model, make_config())) == ["layers.2.linear.bias"]
+
+
+@pytest.mark.ranks(2)
+def test_a_schedule_on_a_submodule_is_refused():
+    engine = initialize(build(), make_config())
+    with raises_everywhere(dsx.ConfigError, "for the whole model"):
+        dsx.set_schedule(engine.module.layers, ASCENDING)
+    model = build()
+    dsx.set_schedule(model.layers, ASCENDING)
+    with raises_everywhere(dsx.ConfigError, "for the whole model"):
+        initialize(model, make_config())
 
 
 @pytest.mark.ranks(2)

@@ -38,6 +38,10 @@ def select(selection):
         (["layers.*.mlp", "!layers.*1", "!layers.*0", "!*s.2*", "!layers"], []),
         (["*", "!layers"], ["scale", "embed.weight", "lm_head.bias"]),
         (["*_he*"], ["embed.weight", "lm_head.bias"]),
+        (
+            ["layers.*[-1]", "!layers.*0", "!layers.*1", *(f"!layers.{i}" for i in range(3, 10))],
+            ["layers.2.mlp.weight[3]"],
+        ),
         (["lm_head.weight[-1]"], ["embed.weight[49]"]),
         (["lm_head[40:]"], ["embed.weight[40:50]", "lm_head.bias[40:50]"]),
         (["embed.weight[3, 17,40:48]"], ["embed.weight[3,17,40:48]"]),
@@ -76,6 +80,8 @@ def test_selects(selection, expected):
         (["embed[]"], "neither a row number nor a slice"),
         (["embed[1.5]"], "neither a row number nor a slice"),
         (["layers[3].mlp"], "'layers.3.mlp'"),
+        (["layers[-2:]"], "not members of a list. Write 'layers.3'"),
+        ({"*yers": [3]}, "not members of a list"),
         ({"embed[1]": [2]}, "given twice"),
         ({"embed": []}, "picks none"),
         ({"embed": False}, "mask needs one entry for each of the 50 rows"),
@@ -116,3 +122,9 @@ def test_names_without_the_parts_that_wrappers_add():
         adapters = resolve(["layers.1.*lora_*"], catalog)
         assert list(adapters) == [f"{prefix}lora_A.default.weight", f"{prefix}lora_B.default.weight"]
         assert [name for name, tensor in catalog.tensors.items() if not tensor.peft_base] == list(adapters)
+
+
+def test_packed_quantized_weights_are_passed_over():
+    model = nn.Linear(4, 4)
+    model.weight.quant_state = object()  # as bitsandbytes marks them
+    assert list(resolve("*", Catalog.of(model))) == ["bias"]

@@ -1,10 +1,12 @@
 """Backward goes no lower than it must, and loses no gradient."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext as dsx
@@ -71,3 +73,18 @@ def test_the_hook_stays_on_a_model_that_checkpoints_in_its_own_way():
     engine = initialize(model, make_config({"trainable": ["layers.0", "head"]}))
     engine.backward(engine(own_batch(model)))
     assert safe_get_full_grad(model.layers[0].linear.weight).abs().sum() > 0
+
+
+@pytest.mark.ranks(1)
+def test_the_hook_is_back_when_checkpointing_comes_from_a_wrapper():
+    model = build(FAMILIES["llama"]).train()
+    model.activation_checkpointing_enable()
+    wrap = partial(checkpoint_wrapper, checkpoint_impl=CheckpointImpl.REENTRANT)
+    engine = initialize(model, make_config({"trainable": ["model.layers.1", "lm_head"]}))
+    batch = collate(samples("llama", 4), device())
+    engine(**batch)
+    for index, layer in enumerate(model.model.layers):
+        layer.gradient_checkpointing = False
+        model.model.layers[index] = wrap(layer)
+    engine.backward(engine(**batch).loss)
+    assert safe_get_full_grad(model.model.layers[1].mlp.up_proj.weight).abs().sum() > 0

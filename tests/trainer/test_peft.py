@@ -135,3 +135,21 @@ def test_thawing_base_weights_warns():
         dsx.set_trainable(engine, ["lm_head"])
     (message,) = messages
     assert message.startswith("base_model.model.model.norm.weight belong to the base model")
+
+
+@pytest.mark.ranks(2)
+def test_a_reference_pass_leaves_a_selection_alone():
+    model = build(with_lora)
+    dsx.set_trainable(model, ["*layers.2.*lora_B*"])
+    with model.disable_adapter():
+        pass
+    engine = initialize(model, make_config())
+    for _ in range(2):
+        engine.backward(loss_with_a_reference_pass(engine, collate(samples("llama", 2), device())))
+        engine.step()
+        assert [tensor.name for tensor in dsx.summary(engine).trainable] == named(model, "layers.2.", "lora_B")
+
+    not_ours = build(with_lora).requires_grad_(False)
+    with not_ours.disable_adapter():
+        pass
+    assert all(not_ours.get_parameter(name).requires_grad for name in named(not_ours, "lora_"))

@@ -23,7 +23,7 @@ from tests.support.engines import (
     train_step,
     weights,
 )
-from tests.support.models import VOCABULARY, WIDTH, Block, Experts, build
+from tests.support.models import VOCABULARY, WIDTH, Block, Experts, Net, build
 from tests.support.twin import Twin
 
 
@@ -179,3 +179,22 @@ def test_changes_that_cannot_be_taken_in_raise_on_every_rank():
     assert weights(model).keys() == before.keys()
     twin.engine.backward(twin.engine(twin.batch(1)))
     twin.finish(twin.expected_gradients([0, 1]))
+
+
+@pytest.mark.ranks(2)
+def test_a_call_finds_the_engine_when_the_first_parameter_is_new():
+    engine = initialize(build(), make_config())
+    replace_a_parameter(engine.module)
+    assert dsx.set_schedule(engine.module, {"type": "badam"}).left
+
+
+@pytest.mark.ranks(2)
+def test_a_module_without_parameters_may_come_and_go_at_any_time():
+    class AssignsInForward(Net):
+        def forward(self, tokens):
+            self.squash = nn.Tanh()
+            return self.squash(super().forward(tokens) / 10)
+
+    twin = Twin(["head"], make=AssignsInForward, gradient_accumulation_steps=2)
+    twin.train(3)
+    assert twin.engine.optimizer._get_param_coordinator().is_complete_trace()

@@ -281,3 +281,27 @@ def test_warns_once_about_a_thawed_parameter_that_gets_no_gradient():
             engine.step()
     (message,) = messages
     assert message.startswith("first.weight, first.bias became trainable but got no gradient")
+
+
+@pytest.mark.ranks(2)
+def test_two_forwards_under_reentrant_checkpointing_with_a_set_that_fits_one_bucket():
+    twin = Twin(["layers.1"], make=lambda: Net(reentrant=True), zero={"reduce_bucket_size": 10_000})
+    for _ in range(2):
+        twin.engine.backward((twin.engine(twin.batch(0)) + twin.engine(twin.batch(1))) / 2)
+        twin.finish(twin.expected_gradients([0, 1]))
+
+
+@pytest.mark.ranks(3)
+def test_an_optimizer_that_counts_steps_in_its_groups():
+    class Slowing(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.1})
+
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                group["step"] = group.get("step", 0) + 1
+                for param in group["params"]:
+                    param -= param.grad * group["lr"] / group["step"]
+
+    Twin([A, B, "gain"], optimizer=Slowing).train(3)
