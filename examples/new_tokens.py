@@ -8,7 +8,6 @@ are any, and then needs two.
 """
 
 import argparse
-import os
 import random
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from common import run_on_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 NEW_TOKENS = ["<|topic|>", "<|text|>", "<|end|>"]
@@ -116,12 +116,8 @@ def check(args):
 
 
 def launch(world_size, phase):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world_size}"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    # DeepSpeed compiles an op on first use, and looks for ninja on the PATH.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **os.environ, "PATH": path}
-    subprocess.run([*torchrun, *rendezvous, __file__, *sys.argv[1:], f"--phase={phase}"], env=environment, check=True)
+    if status := run_on_ranks(world_size, *sys.argv, f"--phase={phase}"):
+        sys.exit(status)
 
 
 def main():

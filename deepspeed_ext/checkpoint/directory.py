@@ -20,6 +20,7 @@ from pathlib import Path, PurePath
 
 from ..errors import CheckpointError
 from . import files
+from .schema import FORMAT
 
 LATEST = "latest"
 MANIFEST = "manifest.json"
@@ -174,3 +175,12 @@ class Staging:
                     discarded = path.with_name(path.name.replace(_STAGING, _DISCARDED))
                     os.rename(path, discarded)
                     shutil.rmtree(discarded, ignore_errors=True)
+
+
+def holds_our_format(directory: StrPath, tag: object) -> bool:
+    """It never raises: what is not ours is for stock's loader to judge."""
+    try:
+        name = latest_tag(Path(directory)) if tag is None else str(tag)
+        return name is not None and FORMAT.encode() in (read_manifest(Path(directory) / name) or b"")
+    except (CheckpointError, OSError, TypeError, ValueError):
+        return False

@@ -111,12 +111,6 @@ class Catalog:
         longer = [path for path in self._below if path.endswith(f".{pattern}")]
         return longer[:3] or difflib.get_close_matches(pattern, self._below, n=3, cutoff=0.5)
 
-    def adapters(self) -> set[str]:
-        """What a PEFT model holds beside its base weights, whether it trains or not."""
-        if not any(tensor.peft_base for tensor in self.tensors.values()):
-            return set()
-        return {name for name, tensor in self.tensors.items() if not tensor.peft_base}
-
     def ordered(self, selected: RowsByName) -> RowsByName:
         return {name: selected[name] for name in sorted(selected, key=self._position.__getitem__)}
 

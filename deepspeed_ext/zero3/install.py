@@ -13,8 +13,10 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
+from ..checkpoint.directory import holds_our_format
+from ..checkpoint.hugging_face import adapter_names
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig, parse_block
-from ..errors import ConfigError, DeepSpeedExtError, name_some
+from ..errors import CheckpointError, ConfigError, DeepSpeedExtError, name_some
 from . import peers, support
 from .marks import find_request, restricted_names
 from .optimizer import DynamicStage3Optimizer
@@ -151,10 +153,15 @@ def _save_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) ->
     return stock(engine, *args, **kwargs)
 
 
-def _load_checkpoint(stock: Callable, engine: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_checkpoint(stock: Callable, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
     if isinstance(engine.optimizer, DynamicStage3Optimizer):
-        return engine.optimizer._checkpointer.load(*args, **kwargs)
-    return stock(engine, *args, **kwargs)
+        return engine.optimizer._checkpointer.load(load_dir, tag, *args, **kwargs)
+    if holds_our_format(load_dir, tag):
+        raise CheckpointError(
+            f"the checkpoint in {load_dir} needs an engine with an optimizer and a {BLOCK_PATH} block. For the weights "
+            "alone, use deepspeed_ext.checkpoint.read_state_dict or deepspeed-ext export"
+        )
+    return stock(engine, load_dir, tag, *args, **kwargs)
 
 
 def _consolidated_state_dict(stock: Callable, engine: Any, exclude_frozen_parameters: bool = False) -> Any:
@@ -163,7 +170,7 @@ def _consolidated_state_dict(stock: Callable, engine: Any, exclude_frozen_parame
         return stock(engine, exclude_frozen_parameters)
     switcher = engine.optimizer._switcher
     switcher.take_in()
-    kept = switcher.reached | switcher.planner.catalog.adapters() if exclude_frozen_parameters else ()
+    kept = switcher.reached | adapter_names(engine.module) if exclude_frozen_parameters else ()
     params = switcher.planner.params
     hidden = [params[name] for name in kept if not params[name].requires_grad and params[name].is_floating_point()]
     for param in hidden:

@@ -14,6 +14,7 @@ from ..config import OnFreeze
 from ..errors import UnsupportedError
 from . import stock
 from .checkpointing import Checkpointer
+from .follower import Follower
 from .fragments import Fragments
 from .gathered import Gathered
 from .marks import clear_requests
@@ -58,6 +59,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
 
     def _start(self, engine: Any, startup: Startup) -> None:
         self._switcher = Switcher(engine, self, startup)
+        self._follower = Follower(engine, self._switcher)
         self._fragments = Fragments(self, self._switcher)
         # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises. A function and no
         # bound method, which a deep copy of the model would follow into the optimizer.
@@ -72,6 +74,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         # An engine may be destroyed again long after another has taken over the model.
         if self._forward_hook.id in self.module._forward_pre_hooks:
             self._forward_hook.remove()
+            self._follower.backward_stop.restore()
             self._switcher.stop()
         super().destroy()
 
@@ -84,7 +87,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     def _before_forward(self, module: torch.nn.Module) -> None:
         recomputing = torch._C._current_graph_task_id() != -1
         if module is self.module and not recomputing:
-            self._switcher.before_forward()
+            self._follower.before_forward()
 
     def backward_prologue(self) -> None:
         # A checkpointed layer must be recomputed with the flags of its forward.
@@ -133,7 +136,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         self._switcher.state.hooks.reduce_pending()
         stock.reduce_buckets(self)
         stock.wait_for_gradients(self)
-        anything_trains = self._switcher.before_step()
+        anything_trains = self._follower.before_step()
         self._pre_step()
         state, device = self._switcher.state, get_accelerator().current_device_name()
         gathered = Gathered(self, state.shards.values(), state.active)
@@ -155,7 +158,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
             state.updater.update(scale)
             self.timers(OPTIMIZER_STEP_TIMER).stop()
             self._post_step({OPTIMIZER_STEP_TIMER})
-        self._switcher.after_step()
+        self._follower.after_step()
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         stock.wait_for_gradients(self)

@@ -16,6 +16,7 @@ from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, Rows, RowsByName, full_shape
 from .marks import Marks, mark_created
 from .reshard import LiftedState
+from .shard import set_flag
 from .sharded import ShardedModule, gather
 from .support import is_elementwise
 from .switcher import Switcher
@@ -130,7 +131,7 @@ def _restrict(model: nn.Module, restrictions: RowsByName) -> None:
         param = model.get_parameter(name)
         trains, left = param.requires_grad, rows & Rows.span(0, full_shape(param)[0])
         _marks(model).write({name: left} if left else {}, only={name})
-        param.requires_grad_(trains and bool(left))
+        set_flag(param, trains and bool(left))
 
 
 def _activate(switcher: Switcher, active: RowsByName, resized: Iterable[str]) -> None:
@@ -143,10 +144,4 @@ def _activate(switcher: Switcher, active: RowsByName, resized: Iterable[str]) ->
         if rows:
             fresh[name] = rows
     state.store.join(state.by_shard(fresh), switcher.planner.groups)
-    # A freeze by flag may be waiting for the next forward, and a hook needs the flag.
-    waiting = [state.shards[name].param for name in active if not state.shards[name].param.requires_grad]
-    for param in waiting:
-        param.requires_grad_(True)
     state.activate(active)
-    for param in waiting:
-        param.requires_grad_(False)

@@ -212,3 +212,11 @@ def test_an_engine_without_the_block_is_stock():
             initialize(candidate, make_config(block=None, zero={"stage": stage}))
     with raises_everywhere(dsx.ConfigError, "before initialize.*trainable also says"):
         initialize(model, make_config({"trainable": [A]}))
+
+
+@pytest.mark.ranks(2)
+def test_an_engine_that_cannot_read_our_checkpoint_says_so(tmp_path):
+    initialize(build(), make_config()).save_checkpoint(tmp_path)
+    for engine in (initialize(build(), make_config(block=None)), initialize(build(), make_config(), optimizer=None)):
+        with raises_everywhere(dsx.CheckpointError, "needs an engine with an optimizer"):
+            engine.load_checkpoint(tmp_path)

@@ -46,7 +46,7 @@ class SaveOptions:
 
 
 def save(run: Run, options: SaveOptions) -> None:
-    run.switcher.before_save()
+    run.zero._follower.before_save()
     snapshot = agree(run.group, _OPERATION, lambda: _Snapshot(run, options), _Snapshot.facts)
     snapshot.settle_base()
     staging = Staging(snapshot.directory, options.tag, run.from_first_rank(secrets.token_hex(8)))
