@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ..errors import CheckpointError, name_some
+from ..errors import CheckpointError, name_some, warn
 from .dtypes import dtype_name
 from .hugging_face import exported_name, with_dtype
+from .provenance import rewrites_base
 from .reader import Advance
 from .schema import HuggingFace, Parameter
 from .shards import SAFETENSORS, Item, output_folder, write_json, write_shards
-from .weights import Weights, output_dtype
+from .weights import Weights
 
 
 def items_of(weights: Weights, parameters: Iterable[Parameter], dtype: torch.dtype | None) -> list[Item]:
     """These parameters and all buffers, under the names that they had in the model."""
     items = [
-        Item(p.names, p.numel * output_dtype(p.dtype, dtype).itemsize, partial(weights.tensor, p, dtype))
+        Item(p.names, p.numel * weights.output_dtype(p.dtype, dtype).itemsize, partial(weights.tensor, p, dtype))
         for p in parameters
     ]
     return items + [Item([name], buffer.nbytes, buffer.clone) for name, buffer in weights.buffers(dtype).items()]
@@ -39,16 +41,19 @@ class Export:
         _check_adapters(model)
         for item in items_of(weights, manifest.parameters, dtype):
             self._add(item)
-        sizes: Counter[torch.dtype] = Counter()
-        for parameter in manifest.parameters:
-            sizes[output_dtype(parameter.dtype, dtype)] += parameter.numel * parameter.dtype.is_floating_point
-        self._dtype = dtype_name(max(sizes, key=sizes.__getitem__))
+        self._dtype = dtype_name(dtype or weights.main_dtype)
 
         omitted = [parameter.name for parameter in manifest.parameters if parameter.omitted]
         if omitted and weights.base is None:
-            if any(exported_name(parameter.name, model)[0] is None for parameter in weights.available()):
+            # An adapter brings its own copy in place of each original_module.
+            needed = [p.name for p in weights.available() if not any(".original_module." in name for name in p.names)]
+            if any(exported_name(name, model)[0] is None for name in needed):
                 raise CheckpointError(
                     f"{weights.reader.path} leaves out {name_some(omitted)}; give the base model's folder with --base"
+                )
+            if buffers := weights.buffers(None):
+                warn(
+                    f"adapters alone do not hold the buffers {name_some(buffers)}; if training changed them, use --base"
                 )
             del self._files[None]  # only adapters differ from the base, and their configs say where that is
 
@@ -81,11 +86,20 @@ class Export:
                     place = folder if adapter == next(iter(model.adapters)) else folder / adapter
                     place.mkdir(exist_ok=True)
                     write_shards(items, place / "adapter_model.safetensors", math.inf)
-                    write_json(place / "adapter_config.json", {**model.adapters[adapter], "inference_mode": True})
+                    write_json(place / "adapter_config.json", self._adapter_config(model.adapters[adapter]))
             if model is not None and None in self._files:
                 write_json(folder / "config.json", {**with_dtype(model.config, self._dtype), "dtype": self._dtype})
                 if model.generation_config is not None:
                     write_json(folder / "generation_config.json", model.generation_config)
+
+    def _adapter_config(self, saved: dict[str, Any]) -> dict[str, Any]:
+        config = {**saved, "inference_mode": True}
+        if None in self._files:
+            # Its base is the model beside it: neither the original, nor one to be decomposed a second time.
+            config["base_model_name_or_path"] = None
+            if rewrites_base(config):
+                config["init_lora_weights"] = True
+        return config
 
     def _add(self, item: Item) -> None:
         by_adapter: dict[str | None, list[str]] = defaultdict(list)

@@ -26,18 +26,29 @@ def describe(model: nn.Module) -> HuggingFace | None:
     path = next(name for name, module in root.named_modules() if module is inner)
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
-    layers: Iterable[Any] = (module for module in root.modules() if hasattr(type(module), "adapter_layer_names"))
-    active: list[str] = next((layer.active_adapters for layer in layers), [])
+    active = _active_adapters(root)
     return HuggingFace(
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),
         tied=sorted(getattr(inner, "all_tied_weights_keys", None) or ()),
         prefix=f"{path}." if path else "",
+        active=active,
         adapters={
             name: json.loads(json.dumps(configs[name].to_dict(), default=_plain))
             for name in sorted(configs, key=lambda name: name not in active)
         },
     )
+
+
+def activate(model: nn.Module, adapters: list[str]) -> None:
+    """Or a run that changed adapters would resume training one that its forward does not use."""
+    root: Any = getattr(model, "_orig_mod", model)
+    if not adapters or adapters == _active_adapters(root) or not set(adapters) <= set(getattr(root, "peft_config", ())):
+        return
+    if len(adapters) == 1:
+        root.set_adapter(adapters[0])
+    else:  # a PeftModel takes one, and the tuner inside it several
+        (root.base_model if hasattr(type(root), "get_base_model") else root).set_adapter(adapters)
 
 
 def adapter_names(model: nn.Module) -> set[str]:
@@ -70,6 +81,11 @@ def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         key: with_dtype(value, dtype) if isinstance(value, dict) else dtype if key == "dtype" and value else value
         for key, value in config.items()
     }
+
+
+def _active_adapters(root: nn.Module) -> list[str]:
+    layers: Iterable[Any] = (module for module in root.modules() if hasattr(type(module), "adapter_layer_names"))
+    return list(next((layer.active_adapters for layer in layers), []))
 
 
 def _ancestors(name: str) -> Iterable[str]:

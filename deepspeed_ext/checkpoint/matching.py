@@ -38,7 +38,8 @@ def wrong_base(source: Source, parameters: list[Parameter]) -> CheckpointError:
     return CheckpointError(
         f"{source.path} was trained from another base model: it leaves out "
         f"{name_some(parameter.name for parameter in parameters)}, and the weights at hand are not the ones that it "
-        f"left out. Load the base model that the run started from, in {dtypes} or wider"
+        f"left out. Load the base model that the run started from, in {dtypes} or wider, and with the same seed if "
+        "any of these was filled at random. To go on with the weights at hand, set checkpoint.check_base to false"
     )
 
 

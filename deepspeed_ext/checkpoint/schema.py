@@ -151,6 +151,8 @@ class HuggingFace(BaseModel):
     """What PEFT put before the names."""
     adapters: dict[AdapterName, dict[str, Any]] = {}
     """PEFT configs, the active one first."""
+    active: list[AdapterName] = []
+    """The adapters that a forward uses."""
 
 
 class Manifest(BaseModel):

@@ -76,14 +76,20 @@ def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path) as scratch:
             yield Path(scratch)
-            # from_pretrained would prefer an old model.safetensors to a new index.
-            for old in list(path.iterdir()):
-                if _MODEL_FILE.fullmatch(old.name) or (adapters and _ADAPTER_FILE.fullmatch(old.name)):
-                    old.unlink()
-            for new in [file for file in Path(scratch).rglob("*") if file.is_file()]:
+            written = [file for file in Path(scratch).rglob("*") if file.is_file()]
+            for new in written:
+                with new.open("rb") as file:
+                    os.fsync(file.fileno())
+            # An index comes after what it lists, and old files go last: a kill never leaves the folder without weights.
+            for new in sorted(written, key=lambda file: file.name.endswith(".index.json")):
                 target = path / new.relative_to(scratch)
                 target.parent.mkdir(exist_ok=True)
                 os.replace(new, target)
+            # from_pretrained would prefer an old model.safetensors to a new index.
+            for old in set(path.iterdir()) - {path / new.relative_to(scratch) for new in written}:
+                if _MODEL_FILE.fullmatch(old.name) or (adapters and _ADAPTER_FILE.fullmatch(old.name)):
+                    old.unlink()
+            files.sync_directory(path)
 
 
 def _write_shard(shard: list[Item], path: Path) -> None:

@@ -14,6 +14,7 @@ from .directory import StrPath
 from .dtypes import requested_dtype
 from .fingerprint import is_omitted_weight
 from .matching import match_other_state, match_parameters, misfit, other_state, wrong_base
+from .provenance import mark_created
 from .reader import Reader
 from .weights import Weights
 
@@ -27,6 +28,7 @@ def read_state_dict(
 
     ``directory`` is what ``save_checkpoint`` was given, and ``tag`` defaults to the latest. Floating-point tensors
     come in ``dtype``, from the fp32 masters where they exist, or by default in the dtype that they had in the model.
+    What a 16-bit model keeps in fp32 stays so.
     Weights that the save excluded are absent, unless ``base`` names the base model's safetensors file or folder.
 
     Raises ``CheckpointError`` for a damaged checkpoint, a wrong base, or a value that overflows ``dtype``.
@@ -74,5 +76,6 @@ def load_state_dict_from_zero_checkpoint(
     with torch.no_grad():
         for parameter, param in stored:
             param.copy_(weights.tensor(parameter, param.dtype))
+    mark_created(model, [match.names[parameter.name] for parameter, _ in stored if not parameter.base])
     model.load_state_dict({name: value for name, value in saved.items() if name in own}, strict=False)
     return model

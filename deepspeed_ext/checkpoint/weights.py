@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -24,6 +24,16 @@ class Weights:
         for cohort in reader.manifest.cohorts:
             for name, rows in cohort.rows.items():
                 self._mastered[name].append(rows)
+        sizes: Counter[torch.dtype] = Counter()
+        for parameter in reader.manifest.parameters:
+            sizes[parameter.dtype] += parameter.numel * parameter.dtype.is_floating_point
+        self.main_dtype = max(sizes, key=sizes.__getitem__)
+
+    def output_dtype(self, own: torch.dtype, requested: torch.dtype | None) -> torch.dtype:
+        """What the model keeps wider than the rest, such as a router's bias, is never narrowed."""
+        if requested is None or not own.is_floating_point:
+            return own
+        return own if own.itemsize > max(self.main_dtype.itemsize, requested.itemsize) else requested
 
     def available(self) -> list[Parameter]:
         return [p for p in self.reader.manifest.parameters if self.base is not None or not p.omitted]
@@ -31,14 +41,14 @@ class Weights:
     def buffers(self, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
         """Rank 0's."""
         return {
-            name: convert(value, output_dtype(value.dtype, dtype), name)
+            name: convert(value, self.output_dtype(value.dtype, dtype), name)
             for name, value in self.reader.value(0, "module").items()
             if torch.is_tensor(value)
         }
 
     def tensor(self, parameter: Parameter, dtype: torch.dtype | None) -> torch.Tensor:
         """In ``dtype``, or else the model's, and from the masters where they exist."""
-        dtype = output_dtype(parameter.dtype, dtype)
+        dtype = self.output_dtype(parameter.dtype, dtype)
         if parameter.omitted:
             return convert(self._from_base(parameter), dtype, parameter.name)
         for part in parameter.parts:
@@ -82,7 +92,3 @@ class Weights:
         if whole is None:
             raise wrong_base(self.reader, [parameter])
         return whole
-
-
-def output_dtype(own: torch.dtype, requested: torch.dtype | None) -> torch.dtype:
-    return requested if requested is not None and own.is_floating_point else own

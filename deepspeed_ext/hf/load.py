@@ -24,9 +24,9 @@ from torch.nn.modules.module import (
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
+from ..checkpoint.provenance import mark_created
 from ..errors import ConfigError, UnsupportedError, warn
 from ..zero3.consensus import Facts, digest
-from ..zero3.marks import mark_created
 from ..zero3.sharded import agree_natively, cut, gather_parts
 from ..zero3.stand_in import StandIn
 from ..zero3.zero_init import Init, enclosing_init, named_for_fp32, shard_model

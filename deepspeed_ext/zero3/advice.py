@@ -45,6 +45,10 @@ class Advisor:
                 "save_pretrained leaves them out"
             )
 
+    def expect_gradients(self, names: Iterable[str]) -> None:
+        """These are trainable through a load, and the model may not be set up to use them."""
+        self._untrained = set(names)
+
     def after_step(self, without_gradient: Iterable[str]) -> None:
         thawed, self._untrained = self._untrained, set()
         self._steps += 1

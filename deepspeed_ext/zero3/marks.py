@@ -18,7 +18,6 @@ from .plan import GroupOf
 from .shard import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
-_CREATED = "_deepspeed_ext_created"
 _REQUEST = "_deepspeed_ext_request"
 
 
@@ -88,19 +87,6 @@ class Marks:
 def restricted_names(model: nn.Module) -> list[str]:
     """The trainable parameters of which only some rows were selected."""
     return [name for name in _restrictions(model) if model.get_parameter(name).requires_grad]
-
-
-def mark_created(model: nn.Module, names: Iterable[str]) -> None:
-    """Note that these tensors are not the base model's, so that no checkpoint leaves them out."""
-    for name in names:
-        path, _, key = name.rpartition(".")
-        vars(model.get_submodule(path)).setdefault(_CREATED, set()).add(key)
-
-
-def created_names(model: nn.Module, catalog: Catalog) -> set[str]:
-    modules = model.named_modules()
-    marked = {f"{path}.{key}" if path else key for path, module in modules for key in vars(module).get(_CREATED, ())}
-    return {name for name, tensor in catalog.tensors.items() if not marked.isdisjoint(tensor.names)}
 
 
 def leave_request(model: nn.Module, request: Request) -> None:

@@ -12,9 +12,10 @@ from deepspeed.runtime.zero.utils import is_zero_param
 from torch import nn
 from torch.autograd.graph import increment_version
 
+from ..checkpoint.provenance import mark_created
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, Rows, RowsByName, full_shape
-from .marks import Marks, mark_created
+from .marks import Marks
 from .reshard import LiftedState
 from .shard import set_flag
 from .sharded import ShardedModule, gather
@@ -76,7 +77,7 @@ def resize(sharded: ShardedModule, resized: Mapping[nn.Parameter, torch.Tensor])
     _restrict(model, {name: restrictions[name] for name in names.values() if name in restrictions})
     if switcher:
         switcher.rebind()
-        switcher.reached.update(names.values())
+        switcher.reach(names.values())
         for state in lifted:
             state.put_back()
         _activate(switcher, active, names.values())

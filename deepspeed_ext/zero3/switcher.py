@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..checkpoint.provenance import created_names, mark_created
 from ..config import OnFreeze, check_on_freeze
 from ..errors import SwitchError, name_some
 from ..schedules import ScheduleSource
@@ -16,7 +17,7 @@ from ..selection import RowsByName, subtract
 from . import stock
 from .advice import Advisor
 from .consensus import Facts, agree
-from .marks import Marks, Request, created_names, leave_request
+from .marks import Marks, Request, leave_request
 from .plan import Change, GroupOf, Plan, row_facts
 from .scheduling import Scheduler
 from .startup import Startup
@@ -140,6 +141,11 @@ class Switcher:
         """Take in added and removed modules and parameters, and switch nothing."""
         self.agree_on("taking in new parameters", lambda: Proposal(Plan(self.state.active), Choice({})))
 
+    def reach(self, names: Iterable[str]) -> None:
+        new = set(names) - self.reached
+        self.reached |= new
+        mark_created(self.planner.model, new)
+
     def require_closed(self, action: str) -> None:
         if self.window.received:
             raise SwitchError(
@@ -203,7 +209,7 @@ class Switcher:
     def apply(self, plan: Plan, step: int | None = None) -> Change:
         step = self._engine.global_steps if step is None else step
         if self.scheduler:
-            self.reached |= self.scheduler.reach
+            self.reach(self.scheduler.reach)
         if not plan:
             return Change()
         began = time.perf_counter()
@@ -214,7 +220,7 @@ class Switcher:
         self.switches += 1
         self.switch_seconds += seconds
         self.planner.groups.update(plan.groups)
-        self.reached.update(plan.joining)
+        self.reach(plan.joining)
         if self.scheduler:
             self.scheduler.report(self._engine, step, seconds)
         self.advisor.after_switch(plan, self.planner.catalog, lost, scheduled=self.scheduler is not None)
@@ -232,7 +238,7 @@ class Switcher:
         self.structure.take_in(edits)
         self.rebind()
         self.state.activate(self.state.active)
-        self.reached.update(edits.added)
+        self.reach(edits.added)
         if self.scheduler:
             self.scheduler.baseline |= {name: rows for name, rows in self.marks.read().items() if name in edits.added}
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.autograd.graph import increment_version
 from torch.nn.modules.module import _IncompatibleKeys
 
+from ..checkpoint.provenance import mark_created
 from ..errors import UnsupportedError
 from ..selection import NO_ROWS, Catalog, full_shape
 from .consensus import Facts, digest
@@ -167,6 +168,7 @@ def load_full_state_dict(module: Any, state_dict: Mapping[str, Any], strict: boo
         sharded.release()
         for param in filter(values.__contains__, names):
             _write(sharded, param, sharded.first_ranks(values[param]))
+        mark_created(sharded.module, [names[param] for param in values])
         for _, buffer in _loaded_buffers(sharded, state_dict):
             buffer.copy_(sharded.first_ranks(buffer))
     get_accelerator().synchronize()  # the all-gather stream does not wait for this one
@@ -198,7 +200,7 @@ def _write(sharded: ShardedModule, param: Any, whole: torch.Tensor) -> None:
         shard, store = switcher.state.shards[zero.param_names[param]], switcher.state.store
         for cohort, piece in store.pieces_of(shard):
             pack(part.to(store.master_dtype), piece.table, piece.of(cohort.master))
-        switcher.reached.add(shard.name)
+        switcher.reach([shard.name])
     # Not by requires_grad, as stock's setters go: what was frozen after initialize still has a master.
     elif sharded.has_stock_optimizer and zero.get_param_id(param) in zero.grad_position:
         master, _ = zero._get_fp32_opt_state_partition(param, release_swap_buffers=False)

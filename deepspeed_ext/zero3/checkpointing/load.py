@@ -14,11 +14,12 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
 from ... import ops
-from ...checkpoint import schema
+from ...checkpoint import hugging_face, schema
 from ...checkpoint.directory import LATEST, StrPath, check_tag, latest_tag, read_manifest
 from ...checkpoint.dtypes import convert
 from ...checkpoint.fingerprint import fingerprint_text
 from ...checkpoint.matching import match_other_state, match_parameters, misfit, other_state, wrong_base
+from ...checkpoint.provenance import mark_created
 from ...checkpoint.reader import Reader, SavedState, Source
 from ...checkpoint.schema import MASTER, WEIGHT, moment_field
 from ...errors import CheckpointError, name_some, warn
@@ -140,6 +141,11 @@ class _Load:
         """Read all that ``apply`` will. Reading twice costs less than a copy would, which may not fit in memory."""
         pairs = zip(self._checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
+            if trained := [p.name for p in wrong if self.shards[p.name].name in self.run.switcher.reached]:
+                raise CheckpointError(
+                    f"{self.source.path} leaves out {name_some(trained)}, which this run has since trained or changed. "
+                    "Load it into a fresh copy of the base model"
+                )
             raise wrong_base(self.source, wrong)
         for name, shard in self.shards.items():
             for part in self.source.parameters[name].parts:
@@ -288,7 +294,10 @@ class _Load:
             for saved, shard in parameters
             if shard.info.can_train and (saved.restriction or shard.name in flagged)
         } | trainable
+        if self.manifest.hugging_face is not None:  # first, since it sets flags too
+            hugging_face.activate(self.run.engine.module, self.manifest.hugging_face.active)
         switcher.marks.write(marked)
+        switcher.advisor.expect_gradients(trainable)
         switcher.state.activate(trainable)
         for name in marked.keys() - flagged:
             self.run.shards[name].param.requires_grad_(False)
@@ -331,9 +340,10 @@ class _Load:
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
             if saved.reached:
-                run.switcher.reached.add(shard.name)
+                run.switcher.reach([shard.name])
             if not saved.base:
                 run.base.forget(shard)
+                mark_created(run.engine.module, [shard.name])
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
                 run.base.adopt(shard, self._checksums_of(self.source, saved))
 

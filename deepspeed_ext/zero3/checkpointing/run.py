@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
+from ...checkpoint.provenance import made_by_libraries
 from ...checkpoint.writer import History
 from ...errors import CheckpointError
 from ..shard import Shard
@@ -31,6 +32,7 @@ class Run:
         self.world_size = dist.get_world_size(self.group)
         self.history = History()
         self.base = BaseRecord()
+        switcher.reach(made_by_libraries(engine.module))
         for name in self.shards.keys() - switcher.reached:
             self.base.adopt(self.shards[name])
         # Resolved now, since the selection may be a file that is gone by the first save. Start-up has warned already.
