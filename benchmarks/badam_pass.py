@@ -98,7 +98,7 @@ def compare(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every", type=int, default=3, help="steps on each layer")
+    parser.add_argument("--every", type=int, default=2, help="steps on each layer")
     parser.add_argument("--layers", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--way", choices=WAYS, help=argparse.SUPPRESS)

@@ -80,7 +80,8 @@ def test_only_a_real_change_invalidates_the_prefetch_trace():
     assert coordinator.is_complete_trace()
 
 
-@pytest.mark.ranks(2)
+# In processes of their own, where no other test's tensors come or go.
+@pytest.mark.ranks(2, fresh=True)
 def test_500_switches_leave_nothing_behind():
     sets = [
         ["layers.0", "layers.1", "embed.weight[:9]"],
@@ -110,7 +111,7 @@ class Wide(nn.Sequential):
         return super().forward(inputs).sum()
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, fresh=True)
 @pytest.mark.parametrize(("precision", "extra_copies"), [({}, 1), (BF16, 0)], ids=["fp32", "bf16"])
 def test_state_after_a_switch_is_no_larger_than_stock_from_the_start(precision, extra_copies):
     def bytes_of(block):
