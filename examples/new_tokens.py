@@ -87,6 +87,7 @@ def train(args):
     if rank == 0:
         tokenizer.save_pretrained(args.output / "model")
         torch.save(output.logits, args.output / "logits.pt")
+    torch.distributed.barrier()  # or gloo may abort a process that exits straight after a collective
     torch.distributed.destroy_process_group()
 
 
