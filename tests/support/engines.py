@@ -52,6 +52,11 @@ def initialize(model, config, optimizer=adamw, **arguments):
     return engine
 
 
+def keep_alive(engine):
+    """Let the engine outlive the call that made it. The caller destroys it."""
+    _engines.remove(engine)
+
+
 def destroy_engines():
     while _engines:
         _engines.pop().destroy()

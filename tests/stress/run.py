@@ -1,0 +1,297 @@
+"""One rank's side of the stress test: the actions, each on the engine and on the reference, and the promises.
+
+Arguments are plain data that fits any state, so that every subsequence of actions is valid and shrinking works. A
+selection is a list of (fragment of a name, rows); rows are None or indexes, which wrap around the tensor's length.
+"""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import peft
+import torch
+import torch.distributed as dist
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from torch.testing import assert_close
+
+import deepspeed_ext as dsx
+from tests.checkpoint.runs import assert_identical, local_state
+from tests.stress.model import Model
+from tests.support import engines
+from tests.support.engines import adamw, assert_same_bits, device, raises_everywhere, weights
+from tests.support.reference import as_rows, pick
+from tests.support.twin import Twin
+
+PRECISIONS = {
+    "fp32": {},
+    "bf16": engines.BF16,
+    "fp16": {"fp16": {"enabled": True, "initial_scale_power": 7, "loss_scale_window": 8, "hysteresis": 1}},
+}
+OFFLOADS = {
+    "nothing": {},
+    "optimizer": engines.OFFLOAD_OPTIMIZER,
+    "both": engines.OFFLOAD_OPTIMIZER | engines.OFFLOAD_PARAM,
+}
+REFUSALS = ["unknown name", "empty set", "row outside", "on_freeze", "ranks differ", "size", "missing tag"]
+INTERRUPTIONS = ["switch", "reset", "resize"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    precision: str = "fp32"
+    accumulation: int = 1
+    offload: str = "nothing"
+    on_freeze: str = "drop"
+    tied: bool = False
+    persistent: bool = False
+    clipping: float = 0.0
+    reentrant: bool | None = None
+
+
+def group_of(name):
+    return int("bias" in name or "norm" in name or name == "gain")
+
+
+class Run:
+    def __init__(self, setup, seed=0):
+        self.setup = setup
+        self.twin = Twin(
+            ["gain"],
+            partial(Model, setup.tied, setup.reentrant, seed),
+            optimizer=adamw if setup.offload == "nothing" else partial(adamw, cls=DeepSpeedCPUAdam),
+            reference_optimizer=adamw,
+            block={"on_freeze": setup.on_freeze},
+            zero={**OFFLOADS[setup.offload], "stage3_param_persistence_threshold": 20 * setup.persistent},
+            scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.98),
+            gradient_accumulation_steps=setup.accumulation,
+            gradient_clipping=setup.clipping,
+            **PRECISIONS[setup.precision],
+        )
+        self.engine, self.model = self.twin.engine, self.twin.model
+        engines.keep_alive(self.engine)
+        self.reference.group_of = group_of  # one that can be pickled
+        self.restricted = {}
+        """The rows that a thaw by flag brings back, for each of the reference's parameters that has not all."""
+        self.changes = []
+        """What has been done to the model's structure, which a resumed script does again before it loads."""
+
+    @property
+    def reference(self):
+        return self.twin.reference
+
+    def step(self):
+        self.twin.train()
+
+    def overflow(self):
+        # At a lower scale, fp16 gradients would underflow.
+        if self.setup.precision != "fp16" or self.engine.optimizer.loss_scale > 16:
+            self.twin.overflow()
+
+    def evaluate(self):
+        self.engine.eval()
+        with torch.no_grad():
+            assert_close(self.engine(self.twin.batch()), self.reference.model(self.twin.batch()))
+        self.engine.train()
+
+    def switch(self, selection, on_freeze):
+        self._select(self._units(selection), on_freeze)
+
+    def change_rows(self, selection, on_freeze):
+        self._select(self.reference.active ^ self._units(selection) or self.reference.active, on_freeze)
+
+    def flip(self, fragments, then):
+        names = {name for name, _ in self._units([(fragment, None) for fragment in fragments])}
+        for name, param in self.model.named_parameters():
+            param.requires_grad_(name in names)
+        self._follow_flags(then)
+
+    def reset(self, selection):
+        self.twin.reset(self._patterns(self._units(selection)))
+
+    def edit(self, fragment, row):
+        name, row = min(self._units([(fragment, [row])]))
+        self.twin.edit(name, lambda weight: as_rows(weight)[row].add_(0.125))
+
+    def resize(self, size):
+        reference = self.reference
+        table = [name for name in reference.params if name.startswith(("embed", "head"))]
+        remaining = {(name, row) for name, row in reference.active if name not in table or row < size}
+        if not remaining:
+            self._refused(dsx.SwitchError, "every trainable row", dsx.hf.resize_token_embeddings, self.model, size)
+            return
+        before = weights(self.model)
+        dsx.hf.resize_token_embeddings(self.model, size, mean_resizing=False)
+        after = weights(self.model)
+        for name in table:
+            param, kept = reference.params[name], min(len(before[name]), size)
+            assert_same_bits(after[name][:kept], before[name][:kept], name)
+            if pick(reference.model, [name]) <= reference.active:
+                remaining |= {(name, row) for row in range(size)}
+            param.data, param.grad = torch.cat([param.data[:kept], after[name][kept:]]), None
+            if param in self.restricted:
+                self._restrict(param, {row for row in self.restricted[param] if row < size})
+        for unit in [(name, row) for name, row in reference.masters if name in table and row >= size]:
+            reference.active.discard(unit)
+            reference.optimizer.state.pop(reference.masters.pop(unit), None)
+        reference.select(self._patterns(remaining), "keep")
+        self.twin.resync()
+        self.changes.append(("resize", (size,)))
+
+    def add_adapter(self, layer, then):
+        name = f"adapter{len(self.changes)}"
+        # Every rank has its own seed, and the reference has rank 0's.
+        for model, seed in [(self.model, dist.get_rank()), (self.reference.model, 0)]:
+            torch.manual_seed(100 + seed)
+            config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=[f"{layer}.linear"], init_lora_weights=False)
+            peft.inject_adapter_in_model(config, model, name)
+        self.reference.model.requires_grad_(True)
+        self.reference.reread(device(), self.twin.dtype)
+        self.twin.params = dict(self.model.named_parameters())
+        self._follow_flags(then)
+        self.changes.append(("add_adapter", (layer, "refresh")))
+
+    def refuse(self, kind, folder):
+        select = partial(dsx.set_trainable, self.engine)
+        if kind == "ranks differ" and dist.get_world_size() == 1:
+            kind = "unknown name"
+        self._refused(
+            *{
+                "unknown name": (dsx.SelectionError, "nowhere", select, ["embed", "nowhere"]),
+                "empty set": (dsx.SwitchError, "nothing", select, ["gain", "!gain"]),
+                "row outside": (dsx.SelectionError, "1000", select, ["layers", "embed.weight[1000]"]),
+                "on_freeze": (dsx.ConfigError, "forget", select, ["layers"], "forget"),
+                "ranks differ": (dsx.RankMismatchError, "embed", select, [f"embed.weight[{dist.get_rank() % 2}]"]),
+                "size": (dsx.ConfigError, "positive", dsx.hf.resize_token_embeddings, self.model, 0),
+                "missing tag": (dsx.CheckpointError, "absent", self.engine.load_checkpoint, folder, "absent"),
+            }[kind]
+        )
+
+    def interrupt(self, kind):
+        """A step in whose middle a request is refused."""
+        other = ["gain"] if len(self.reference.active) > 1 else ["layers"]
+        request = {
+            "switch": (dsx.set_trainable, self.engine, other),
+            "reset": (dsx.reset_optimizer_state, self.engine, ["*"]),
+            "resize": (dsx.hf.resize_token_embeddings, self.model, self.model.config.vocab_size + 1),
+        }[kind]
+        expected = self.twin.expected_gradients(range(self.setup.accumulation))
+        opens = any(self.reference.params[name].grad is not None for name, _ in self.reference.active)
+        for micro in range(self.setup.accumulation):
+            if micro:
+                self.engine.step()
+            self.engine.backward(self.engine(self.twin.batch(micro)))
+            if opens:
+                self._refused(dsx.SwitchError, "accumulation window", *request)
+        self.twin.finish(expected)
+
+    def save(self, folder, tag, without_base):
+        before = local_state(self.engine)
+        self.engine.save_checkpoint(folder, tag, {"steps": self.twin.steps}, exclude_frozen_parameters=without_base)
+        assert_identical(local_state(self.engine), before)
+        whole = weights(self.model)
+        saved = dsx.checkpoint.read_state_dict(folder, tag)
+        assert without_base or saved.keys() >= whole.keys()
+        for name in saved.keys() & whole.keys():
+            assert_same_bits(saved[name], whole[name].cpu(), name)
+        if dist.get_rank() == 0:
+            ours = (self.reference, self.twin.scheduler, self.restricted, self.changes, whole)
+            torch.save(ours, Path(folder, f"{tag}.reference"))
+        dist.barrier()
+
+    def load(self, folder, tag):
+        saved = torch.load(Path(folder, f"{tag}.reference"), map_location=device(), weights_only=False)
+        reference, scheduler, restricted, changes, whole = saved
+        for action, arguments in changes[len(self.changes) :]:
+            getattr(self, action)(*arguments)
+        _, client_state = self.engine.load_checkpoint(folder, tag)
+        self.twin.reference, self.twin.scheduler, self.twin.steps = reference, scheduler, client_state["steps"]
+        self.restricted = restricted
+        for name, weight in weights(self.model).items():
+            assert_same_bits(weight, whole[name], name)
+        self.twin.resync()
+
+    def check(self):
+        """Same maths and frozen bits, by the twin; and that state exists for what trains or was kept, and no more."""
+        self.twin.check(moved=False)
+        names = {name for name, _ in self.reference.active}
+        assert {name for name, param in self.model.named_parameters() if param.requires_grad} == names
+        cohorts = self.engine.optimizer._switcher.state.store.cohorts
+        held = torch.tensor(sum(cohort.master.numel() for cohort in cohorts), device=device())
+        dist.all_reduce(held)
+        assert_close(int(held), sum(master.numel() for master in self.reference.masters.values()), atol=0, rtol=0)
+        assert set(self.engine.basic_optimizer.state) <= {cohort.param for cohort in cohorts}
+
+    def _units(self, selection):
+        units = set()
+        for fragment, rows in selection:
+            for name in [name for name in self.reference.params if fragment in name] or ["gain"]:
+                length = len(as_rows(self.reference.params[name]))
+                units |= {(name, row % length) for row in rows or range(length)}
+        return units
+
+    def _patterns(self, units):
+        rows = {name: sorted(row for other, row in units if other == name) for name, _ in sorted(units)}
+        return [name if name == "gain" else f"{name}[{','.join(map(str, rows[name]))}]" for name in rows]
+
+    def _restrict(self, param, rows):
+        self.restricted[param] = rows
+        if len(rows) == len(as_rows(param)):
+            del self.restricted[param]
+
+    def _select(self, units, on_freeze):
+        coordinator = self.engine.optimizer._get_param_coordinator()
+        differs, traced = units != self.reference.active, coordinator.is_complete_trace()
+        assert bool(self.twin.select(self._patterns(units), on_freeze)) == differs
+        assert coordinator.is_invalid_trace() if differs else coordinator.is_complete_trace() == traced
+        self.restricted = {}
+        for name in {name for name, _ in units}:
+            self._restrict(self.reference.params[name], {row for other, row in units if other == name})
+
+    def _follow_flags(self, then):
+        units = set()
+        for name, param in self.reference.params.items():
+            if self.twin.params[name].requires_grad:
+                units |= {(name, row) for row in self.restricted.get(param, range(len(as_rows(param))))}
+        if not units:
+            self._refused(dsx.SwitchError, "nothing", self.engine.optimizer.refresh_trainable)
+            self._select(self.reference.active, None)
+            return
+        self.reference.select(self._patterns(units), self.setup.on_freeze)
+        if then == "refresh":
+            self.engine.optimizer.refresh_trainable()
+        else:
+            self.engine(self.twin.batch())
+        self.twin.resync()
+        if then == "forward":
+            self.step()  # or the next freeze would wait for that forward's backward
+
+    def _refused(self, error, match, request, *arguments):
+        before = local_state(self.engine)
+        with raises_everywhere(error, match):
+            request(*arguments)
+        assert_identical(local_state(self.engine), before)
+
+
+_run = None
+
+
+def start(setup, seed=0):
+    global _run
+    stop()
+    _run = Run(setup, seed)
+
+
+def stop():
+    global _run
+    if _run:
+        _run.engine.destroy()
+    _run = None
+
+
+def act(action, arguments):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # random actions earn every piece of advice
+        getattr(_run, action)(*arguments)
+        _run.check()
+    return _run.changes

@@ -1,0 +1,154 @@
+"""Random sequences of everything that a run can do, with the promises checked after each action.
+
+``STRESS_ACTIONS=10000 STRESS_SEED=100 pytest tests/stress -s`` is the long version, which also shrinks a failure.
+"""
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+from tests.stress import run
+from tests.stress.run import Setup
+from tests.support.ranks import available_ranks
+
+LONG = "STRESS_ACTIONS" in os.environ
+ACTIONS = int(os.environ.get("STRESS_ACTIONS", "300"))
+
+policies = st.sampled_from(["drop", "keep", "offload"])
+setups = st.builds(
+    Setup,
+    precision=st.sampled_from(list(run.PRECISIONS)),
+    accumulation=st.integers(1, 3),
+    offload=st.sampled_from(list(run.OFFLOADS)),
+    on_freeze=policies,
+    tied=st.booleans(),
+    persistent=st.booleans(),
+    clipping=st.sampled_from([0.0, 0.2]),
+    reentrant=st.sampled_from([None, False, True]),
+)
+world_sizes = st.integers(1, min(available_ranks(), 3))
+fragments = st.sampled_from(["embed", "head", "layers.0", "layers.1", "norm", "linear", "bias", "lora", "gain", "."])
+rows = st.lists(st.integers(0, 23), min_size=1, max_size=8)
+selections = st.lists(st.tuples(fragments, st.none() | rows), min_size=1, max_size=3)
+followers = st.sampled_from(["refresh", "forward"])
+# Hypothesis leaves rules out of a sequence at random, and without steps there would be no state to get wrong.
+steps = st.integers(0, 2)
+
+
+@dataclass
+class Saved:
+    without_base: bool
+    seed: int
+    changes: list
+
+
+class Machine(RuleBasedStateMachine):
+    """Lives in pytest's process, and sends each action to the ranks."""
+
+    def __init__(self, launch, counts=None):
+        super().__init__()
+        self.launch, self.counts = launch, Counter() if counts is None else counts
+        self.folder = tempfile.mkdtemp()
+        self.size, self.seed, self.changes, self.saved = None, 0, [], {}
+
+    def act(self, action, *arguments, steps=0):
+        try:
+            self.changes = self.launch(self.size, run.act, action=action, arguments=arguments)[0]
+        except pytest.fail.Exception as failure:  # pytest would show it without the sequence that Hypothesis attaches
+            raise AssertionError(f"{action}{arguments} {failure}") from None
+        self.counts[action] += 1
+        for _ in range(steps):
+            self.act("step")
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+        if self.size:
+            self.launch(self.size, run.stop)
+
+    @initialize(setup=setups, size=world_sizes, selection=selections)
+    def start(self, setup, size, selection):
+        self.setup, self.size = setup, size
+        self.launch(size, run.start, setup=setup)
+        self.act("switch", selection, None)
+
+    @rule(action=st.sampled_from(["step", "overflow", "evaluate"]))
+    def run_the_model(self, action):
+        self.act(action)
+
+    @rule(selection=selections, on_freeze=st.none() | policies, steps=steps)
+    def switch(self, selection, on_freeze, steps):
+        self.act("switch", selection, on_freeze, steps=steps)
+
+    @rule(fragment=fragments, rows=rows, on_freeze=st.none() | policies, steps=steps)
+    def change_rows(self, fragment, rows, on_freeze, steps):
+        self.act("change_rows", [(fragment, rows)], on_freeze, steps=steps)
+
+    @rule(fragments=st.lists(fragments, min_size=1, max_size=3), then=followers, steps=steps)
+    def flip(self, fragments, then, steps):
+        self.act("flip", fragments, then, steps=steps)
+
+    @rule(selection=selections, steps=steps)
+    def reset(self, selection, steps):
+        self.act("reset", selection, steps=steps)
+
+    @rule(fragment=fragments, row=st.integers(0, 23))
+    def edit(self, fragment, row):
+        self.act("edit", fragment, row)
+
+    @rule(size=st.integers(2, 24), steps=steps)
+    def resize(self, size, steps):
+        self.act("resize", size, steps=steps)
+
+    @precondition(lambda self: sum(action == "add_adapter" for action, _ in self.changes) < 2)
+    @rule(layer=st.integers(0, 1), then=followers, steps=steps)
+    def add_adapter(self, layer, then, steps):
+        self.act("add_adapter", layer, then, steps=steps)
+
+    @rule(kind=st.sampled_from(run.REFUSALS + run.INTERRUPTIONS))
+    def refuse(self, kind):
+        if kind in run.INTERRUPTIONS:
+            self.act("interrupt", kind)
+        else:
+            self.act("refuse", kind, self.folder)
+
+    @rule(tag=st.sampled_from("ab"), without_base=st.booleans())
+    def save(self, tag, without_base):
+        self.act("save", self.folder, tag, without_base)
+        self.saved[tag] = Saved(without_base, self.seed, self.changes)
+
+    @rule(tag=st.sampled_from("ab"), size=st.none() | world_sizes, steps=steps)
+    def load(self, tag, size, steps):
+        """In a new job of this size, or with none back into the running engine, if its model is still the same."""
+        if tag not in self.saved:
+            self.save(tag, without_base=False)
+        saved = self.saved[tag]
+        if size or saved.without_base or saved.changes != self.changes:
+            self.launch(self.size, run.stop)
+            # Other initial weights show what a load leaves untouched.
+            self.size, self.seed = size or self.size, saved.seed if saved.without_base else saved.seed + 1
+            self.launch(self.size, run.start, setup=self.setup, seed=self.seed)
+        self.act("load", self.folder, tag, steps=steps)
+
+
+@pytest.mark.timeout(0 if LONG else 600)
+def test_random_sequences_keep_the_promises(launch):
+    counts, number = Counter(), int(os.environ.get("STRESS_SEED", "0"))
+    options = settings(
+        max_examples=10 if LONG else 5,
+        stateful_step_count=40 if LONG else 15,
+        phases=[Phase.generate, Phase.shrink] if LONG else [Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    while counts.total() < ACTIONS:
+        run_state_machine_as_test(seed(number)(lambda: Machine(launch, counts)), settings=options)
+        number += 1
+    print(f"{counts.total()} actions: {dict(counts)}")
