@@ -4,13 +4,21 @@ import json
 import re
 from pathlib import Path
 
+import deepspeed
 import pytest
+import safetensors.torch
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
 from deepspeed_ext.config import ExtConfig
+from tests.checkpoint.runs import on_first_rank
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import build
-from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,10 +48,57 @@ def test_python_snippets(page):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md", "docs/schedules.md"])
+def test_checkpoint_snippets(tmp_path):
+    engine = initialize(build(FAMILIES["llama"]), make_config({"trainable": ["lm_head"]}))
+    assert_trains(engine)
+    names = {"engine": engine, "model": build(FAMILIES["llama"], seed=1), "dsx": dsx, "torch": torch}
+    for snippet in snippets("docs/checkpoints.md", "python"):
+        exec(snippet.replace('"run"', repr(str(tmp_path))), names)
+    assert names["client_state"]["epoch"] == 3
+    for loaded in (names["state"], names["model"].state_dict()):
+        assert_close(dict(loaded), dict(dsx.full_state_dict(engine)), atol=0, rtol=0)
+
+
+@pytest.mark.ranks(2)
+def test_model_snippets(tmp_path):
+    add_tokens, load_projector = snippets("docs/models.md", "python")
+    projector = torch.nn.Linear(3, 2, bias=False).state_dict()
+    projector["weight"].fill_(0.5)
+    on_first_rank(lambda: build(FAMILIES["gpt2"]).save_pretrained(tmp_path))
+    on_first_rank(lambda: safetensors.torch.save_file(projector, tmp_path / "projector.safetensors"))
+    words = WordLevel({str(index): index for index in range(VOCABULARY)})
+    names = {
+        "tokenizer": PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)),
+        "config": make_config(optimizer={"type": "AdamW", "params": {"torch_adam": True}}),
+        "AutoModelForCausalLM": AutoModelForCausalLM,
+        **{"deepspeed": deepspeed, "dsx": dsx, "safetensors": safetensors},
+    }
+    exec(add_tokens.replace("distilbert/distilgpt2", str(tmp_path)), names)
+    assert_trains(names["engine"])
+    assert dsx.summary(names["engine"]).trainable[0].rows == ((VOCABULARY, VOCABULARY + 3),)
+
+    names["model"].projector = torch.nn.Linear(3, 2, bias=False)
+    exec(load_projector.replace("stage1", str(tmp_path)), names)
+    assert_close(dsx.full_state_dict(names["model"].projector), projector)
+    names["engine"].destroy()
+
+
+def test_kernel_snippet():
+    (snippet,), names = snippets("docs/kernels.md", "python"), {}
+    exec(snippet, names)
+    assert names["buffer"].tolist() == json.loads(re.findall(r"# buffer is (.*)", snippet)[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md", "docs/schedules.md", "docs/moving.md"])
 def test_config_snippets(page):
-    (snippet,) = snippets(page, "json")
-    assert_trains(initialize(build(FAMILIES["llama"]), make_config() | json.loads(snippet)))
+    assert snippets(page, "json")
+    for snippet in snippets(page, "json"):
+        if snippet.startswith("{"):
+            config = make_config() | json.loads(snippet)
+        else:
+            config = make_config(None, json.loads(f"{{{snippet}}}"))
+        assert_trains(initialize(build(FAMILIES["llama"]), config))
 
 
 def test_every_key_is_documented():
