@@ -19,6 +19,7 @@ from .fragments import Fragments
 from .gathered import Gathered
 from .marks import clear_requests
 from .plan import Change, GroupOf
+from .reuse import ReuseIndex
 from .startup import Startup
 from .switcher import Switcher, Window
 
@@ -66,6 +67,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         self._forward_hook = self.module.register_forward_pre_hook(
             lambda module, _: self._before_forward(module), prepend=True
         )
+        ReuseIndex.install(self._get_param_coordinator())
         clear_requests(self.module)
         self._switcher.start(startup.plan)
         self._checkpointer = Checkpointer(engine, self, self._switcher)
