@@ -71,7 +71,9 @@ def test_model_snippets(tmp_path):
         "tokenizer": PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)),
         "config": make_config(optimizer={"type": "AdamW", "params": {"torch_adam": True}}),
         "AutoModelForCausalLM": AutoModelForCausalLM,
-        **{"deepspeed": deepspeed, "dsx": dsx, "safetensors": safetensors},
+        "deepspeed": deepspeed,
+        "dsx": dsx,
+        "safetensors": safetensors,
     }
     exec(add_tokens.replace("distilbert/distilgpt2", str(tmp_path)), names)
     assert_trains(names["engine"])

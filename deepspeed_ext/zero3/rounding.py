@@ -7,14 +7,12 @@ needs no generator state, and is the same on any world size and after a resume.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 
-import numpy as np
 import torch
 
 from .. import ops
 from .cohort import Cohort, Piece
-from .shard import unpack
+from .shard import cut_runs, unpack
 
 # Bounds the temporaries to a few megabytes, or some tens of them on a device, where launches cost more.
 _CHUNK_HOST = 1 << 16
@@ -26,17 +24,18 @@ def round_into_weights(cohort: Cohort, part: Piece, step: int) -> None:
     shard, master = part.shard, cohort.master
     key = int.from_bytes(hashlib.blake2b(f"{shard.name}:{step}".encode(), digest_size=7).digest(), "little")
     in_shard, in_master = part.table.runs, cohort.pieces[shard].locate(part)
-    for which, skipped, lengths in _chunks(in_shard[:, 1], _CHUNK_HOST if master.is_cpu else _CHUNK_DEVICE):
-        values, offsets = master.new_empty(int(lengths.sum())), in_shard[which, 0] + skipped
-        ops.gather(master, ops.RunTable(np.stack([in_master[which, 0] + skipped, lengths], axis=1)), values)
+    ends, size = in_shard[:, 1].cumsum(), _CHUNK_HOST if master.is_cpu else _CHUNK_DEVICE
+    for start in range(0, part.table.numel, size):
+        stop = min(start + size, part.table.numel)
+        runs, values = cut_runs(in_shard, ends, start, stop), master.new_empty(stop - start)
+        ops.gather(master, ops.RunTable(cut_runs(in_master, ends, start, stop)), values)
         # An element's place is its position in the chunk plus a shift that is the same throughout a run.
-        shifts, counts = (
-            torch.from_numpy(a).to(master.device) for a in (offsets - lengths.cumsum() + lengths, lengths)
-        )
+        offsets, lengths = torch.from_numpy(runs).to(master.device).unbind(1)
+        shifts = offsets - lengths.cumsum(0) + lengths
         places = torch.arange(shard.start, shard.start + len(values), device=master.device)
-        places += shifts if len(shifts) == 1 else shifts.repeat_interleave(counts, output_size=len(values))
+        places += shifts if len(shifts) == 1 else shifts.repeat_interleave(lengths, output_size=len(values))
         rounded = round_stochastically(values, shard.weights.dtype, uniform_noise(key, places))
-        unpack(rounded, ops.RunTable(np.stack([offsets, lengths], axis=1)), shard.weights)
+        unpack(rounded, ops.RunTable(runs), shard.weights)
 
 
 def round_stochastically(values: torch.Tensor, dtype: torch.dtype, noise: torch.Tensor) -> torch.Tensor:
@@ -58,13 +57,3 @@ def uniform_noise(key: int, places: torch.Tensor) -> torch.Tensor:
 
 def _shift_right(values: torch.Tensor, bits: int) -> torch.Tensor:
     return (values >> bits) & ((1 << 64 - bits) - 1)
-
-
-def _chunks(lengths: np.ndarray, size: int) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Cut runs into chunks of ``size`` elements: which runs, how much of each came before, and how much is taken."""
-    ends = lengths.cumsum()
-    starts = ends - lengths
-    for low in range(0, int(lengths.sum()), size):
-        which = slice(np.searchsorted(ends, low, side="right"), np.searchsorted(starts, low + size))
-        first = np.maximum(starts[which], low)
-        yield which, first - starts[which], np.minimum(ends[which], low + size) - first

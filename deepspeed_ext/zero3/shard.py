@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
@@ -78,3 +79,13 @@ def unpack(packed: torch.Tensor, table: ops.RunTable, buffer: torch.Tensor) -> N
     """``ops.scatter`` between any two devices. Synchronize before ``packed`` is written again on the host."""
     # A copy towards the host must block, because the scatter reads it at once.
     ops.scatter(packed.to(buffer.device, non_blocking=buffer.device.type != "cpu"), table, buffer)
+
+
+def cut_runs(runs: np.ndarray, ends: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """The parts of the runs that hold packed elements ``start`` to ``stop``. ``ends`` sums up the runs' lengths."""
+    first, last = np.searchsorted(ends, [start, stop - 1], side="right")
+    parts = runs[first : last + 1].copy()
+    skipped = start - (ends[first] - parts[0, 1])
+    parts[0] += (skipped, -skipped)
+    parts[-1, 1] -= ends[last] - stop
+    return parts

@@ -12,7 +12,7 @@ from ...checkpoint.dtypes import convert
 from ...checkpoint.schema import WEIGHT, array_key
 from ...checkpoint.writer import Array
 from ...selection import Rows
-from ..shard import Shard
+from ..shard import Shard, cut_runs
 
 Chunks = Iterable[tuple[int, torch.Tensor]]
 """Consecutive parts of an array, each with its offset."""
@@ -43,12 +43,7 @@ class PackedRows:
                 ops.scatter(chunk.to(self._flat.device), self._table(offset, offset + len(chunk)), self._flat)
 
     def _table(self, start: int, stop: int) -> ops.RunTable:
-        first, last = np.searchsorted(self._ends, [start, stop - 1], side="right")
-        runs = self._runs[first : last + 1].copy()
-        skipped = start - (self._ends[first] - runs[0, 1])
-        runs[0] += (skipped, -skipped)
-        runs[-1, 1] -= self._ends[last] - stop
-        return ops.RunTable(runs)
+        return ops.RunTable(cut_runs(self._runs, self._ends, start, stop))
 
 
 def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
