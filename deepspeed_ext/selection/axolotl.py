@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,9 +11,12 @@ from pathlib import Path
 import yaml
 
 from ..errors import SelectionError, name_some, warn
-from .catalog import Catalog
-from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows, shorten
-from .rows import RowsByName, unite
+from .backtracking import MAX_WAYS, count_ways
+from .catalog import Catalog, TensorInfo
+from .edits import Edits
+from .messages import clip, quote
+from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
+from .rows import RowsByName
 
 KEY = "unfrozen_parameters"
 MAX_FILE_BYTES = 16 << 20
@@ -26,15 +30,17 @@ _MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
 def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
     """Select what axolotl would. A string is the path of a YAML file, or else a list of one."""
     whole: RowsByName = {}
-    ranges: RowsByName = {}
+    edits = Edits()
     unmatched = []
     for pattern, matched in axolotl_matches(source, catalog):
         if not matched:
-            unmatched.append(shorten(pattern))
-        elif _parse(pattern)[1] is None:
+            unmatched.append(quote(pattern))
+        elif _split(pattern)[1] is None:
             whole |= matched
         else:
-            ranges = unite(ranges, matched)
+            for name, rows in matched.items():
+                edits.record(catalog.tensors[name], rows)
+    ranges = edits.result()
     if not whole and not ranges:
         raise SelectionError(f"{KEY} selects no parameter; its patterns are: {name_some(unmatched) or 'none'}")
     if unmatched:
@@ -45,14 +51,18 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
 def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:
     """Each pattern, with what it matches by itself."""
     is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
-    for pattern in pattern_list(read_yaml(Path(str(source)).expanduser()) if is_file else source):
+    # An alias of one tensor may be another's name.
+    tensors: dict[str, list[TensorInfo]] = {}
+    for name, tensor in catalog.spellings():
+        if tensor.can_train:
+            tensors.setdefault(name, []).append(tensor)
+    for pattern in pattern_list(read_yaml(Path(os.path.expanduser(str(source)))) if is_file else source):
         try:
-            regex, rows = _parse(pattern)
-            matched = {
-                t.name: pick_rows(t, rows) for name, t in catalog.spellings() if t.can_train and regex.match(name)
-            }
+            regex, rows = _split(pattern)
+            found = (tensor for name in filter(_compile(regex).match, tensors) for tensor in tensors[name])
+            matched = {tensor.name: picked for tensor, picked in pick_rows(found, rows)}
         except SelectionError as error:
-            raise SelectionError(f"{KEY} pattern {shorten(pattern)}: {error}") from None
+            raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
         yield pattern, matched
 
 
@@ -68,8 +78,13 @@ def read_yaml(path: Path) -> object:
         root = loader.get_single_node()
         pairs = root.value if isinstance(root, yaml.MappingNode) else []
         values = [loader.construct_document(value) for key, value in pairs if key.value == KEY]
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SelectionError(f"cannot read {KEY} from {path}: {error}") from None
+    except yaml.reader.ReaderError as error:
+        raise SelectionError(
+            f"{path} is not text in UTF-8, or in UTF-16 with a byte order mark ({error.reason} at position "
+            f"{error.position}); save it as UTF-8"
+        ) from None
+    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
+        raise SelectionError(f"cannot read {KEY} from {clip(str(path))}: {clip(str(error))}") from None
     if len(values) > 1:
         raise SelectionError(f"{path} has the key '{KEY}' twice; join the two lists")
     if not values or not values[0] or isinstance(values[0], dict):
@@ -77,7 +92,7 @@ def read_yaml(path: Path) -> object:
     return values[0]
 
 
-def _parse(pattern: str) -> tuple[re.Pattern[str], int | slice | None]:
+def _split(pattern: str) -> tuple[str, int | slice | None]:
     if not pattern or len(pattern) > MAX_NAME_LENGTH:
         raise SelectionError(f"a pattern has 1 to {MAX_NAME_LENGTH:,} characters")
     rows: int | slice | None = None
@@ -93,9 +108,19 @@ def _parse(pattern: str) -> tuple[re.Pattern[str], int | slice | None]:
             "axolotl would read its brackets as a regex character class, not as rows. It knows only [a:b], [:b], [a:] "
             "and [n], in digits, at the very end. For other rows use the key 'trainable'"
         )
+    return re.sub(r"\.(?!\+)", r"\\.", pattern), rows
+
+
+def _compile(regex: str) -> re.Pattern[str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # about nested sets, which are legal today
-            return re.compile(re.sub(r"\.(?!\+)", r"\\.", pattern)), rows
-    except (re.error, OverflowError, RecursionError) as error:
+            compiled, ways = re.compile(regex), count_ways(regex)
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise SelectionError(f"it is not a valid regular expression: {error}") from None
+    if ways > MAX_WAYS:
+        raise SelectionError(
+            "it can match a name in too many ways, and trying them could take hours. Use fewer repeats such as '.+', "
+            "and none around a group with a repeat or a choice in it; or use the key 'trainable'"
+        )
+    return compiled

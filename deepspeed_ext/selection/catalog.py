@@ -92,19 +92,16 @@ class Catalog:
         """The tensors that the pattern names, and those below the modules that it names."""
         if "*" not in pattern:
             return list(self._below.get(pattern, {}).values())
-        parts = pattern.split("*")
         found: dict[str, TensorInfo] = {}
-        for path, below in self._below.items():
-            if _glob(parts, path):
-                found |= below
+        for path in _glob(pattern, self._below):
+            found |= self._below[path]
         return list(found.values())
 
     def names_a_list(self, pattern: str) -> bool:
         """Whether it names a module whose children are numbered."""
-        parts = pattern.split("*")
-        return pattern in self._lists or (
-            len(parts) > 1 and bool(parts[-1]) and any(_glob(parts, p) for p in self._lists)
-        )
+        if "*" not in pattern:
+            return pattern in self._lists
+        return not pattern.endswith("*") and bool(_glob(pattern, self._lists))
 
     def near(self, pattern: str) -> list[str]:
         """Names to suggest for a pattern that matched nothing."""
@@ -126,9 +123,15 @@ def _is_packed(param: nn.Parameter) -> bool:
     return type(param).__name__ in ("Params4bit", "Int8Params") or getattr(param, "quant_state", None) is not None
 
 
-def _glob(parts: list[str], text: str) -> bool:
-    """Match a pattern that was split at its stars. Unlike a regex, this cannot backtrack."""
-    head, *middle, tail = parts
+def _glob(pattern: str, paths: Iterable[str]) -> list[str]:
+    """The paths that a pattern with stars matches. Unlike a regex, this cannot backtrack."""
+    head, *middle, tail = pattern.split("*")
+    middle = list(filter(None, middle))
+    longest = max(head, *middle, tail, key=len)  # rules out most paths at a fraction of the cost
+    return [path for path in paths if longest in path and _has_parts(path, head, middle, tail)]
+
+
+def _has_parts(text: str, head: str, middle: list[str], tail: str) -> bool:
     if not text.startswith(head):
         return False
     position = len(head)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import re
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import SelectionError
+from .edits import check_runs
+from .messages import quote
 from .rows import Rows
 
 Index = int | slice
@@ -23,7 +24,7 @@ def parse_indices(text: str) -> list[Index]:
     for item in text.split(","):
         fields = [field.strip() for field in item.split(":")]
         if fields == [""] or len(fields) > 3 or not all(_INTEGER.fullmatch(field) for field in fields if field):
-            raise SelectionError(f"{item.strip()!r} is neither a row number nor a slice such as 40:48")
+            raise SelectionError(f"{quote(item.strip())} is neither a row number nor a slice such as 40:48")
         numbers = [int(field) if field else None for field in fields]
         indices.append(slice(*numbers) if len(numbers) > 1 else int(fields[0]))
     return indices
@@ -31,51 +32,67 @@ def parse_indices(text: str) -> list[Index]:
 
 def rows_from(value: object, count: int) -> Rows:
     """The rows that ``value`` picks out of ``count``, by Python's rules, except that no bound is clamped."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        if value.ndim > 1:
-            raise SelectionError(f"rows are given by a one-dimensional tensor, not one of shape {tuple(value.shape)}")
-        value = value.tolist()
+    value = _plain(value)
     if isinstance(value, str):
         value = parse_indices(value.strip().removeprefix("[").removesuffix("]"))
     if isinstance(value, range) and value:
-        # Its ends are checked first, so that a huge range fails at once.
-        _position(value[0], count)
-        _position(value[-1], count)
-    items = list(value) if isinstance(value, list | tuple | range | set | frozenset) else [value]
+        first, last = sorted((value[0], value[-1]))
+        start, stop = _position(first, count), _position(last, count) + 1
+        if first >= 0 or last < 0:  # unless it wraps around, it is a slice, and need not be listed
+            value = slice(start, stop, abs(value.step))
+    items = list(map(_plain, value)) if isinstance(value, list | tuple | range | set | frozenset) else [value]
     if items and all(isinstance(item, bool) for item in items):
         if len(items) != count:
             raise SelectionError(f"a mask needs one entry for each of the {count} rows, and this one has {len(items)}")
         items = [index for index, chosen in enumerate(items) if chosen]
-    rows = Rows.of(interval for item in items for interval in _intervals(item, count))
+    ranges = [_range(item, count) for item in items]
+    stepped = [picked for picked in ranges if picked.step != 1]
+    check_runs(sum(map(len, stepped)))  # before they are listed
+    spans = [(picked.start, picked.stop) for picked in ranges if picked.step == 1]
+    rows = Rows.of(spans + [(row, row + 1) for picked in stepped for row in picked])
     if not rows:
         raise SelectionError(f"it picks none of the {count} rows")
     return rows
 
 
-def _intervals(item: object, count: int) -> Iterable[tuple[int, int]]:
+def _plain(value: object) -> Any:
+    """Tensors and NumPy's types as Python's, so that a boolean of any kind is never taken for row 0 or 1."""
+    if not isinstance(value, torch.Tensor | np.ndarray | np.integer | np.bool_):
+        return value
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or value.is_nested or value.layout != torch.strided:
+            raise SelectionError("rows cannot be read from a meta, nested or sparse tensor")
+        if value.dtype == torch.uint8:
+            raise SelectionError("a uint8 tensor could be a mask or indices; convert it with .bool() or .long()")
+    if value.ndim > 1:
+        raise SelectionError(f"rows are given by a one-dimensional tensor, not one of shape {tuple(value.shape)}")
+    return value.tolist()
+
+
+def _range(item: object, count: int) -> range:
+    """In ascending order."""
     if not isinstance(item, slice):
         position = _position(item, count)
-        return [(position, position + 1)]
-    for bound in (item.start, item.stop):
-        if bound is not None and not -count <= _integer(bound) <= count:
-            raise SelectionError(f"the bound {bound} lies outside its {count} rows")
-    if item.step is not None and _integer(item.step) == 0:
+        return range(position, position + 1)
+    start, stop, step = (None if field is None else _integer(field) for field in (item.start, item.stop, item.step))
+    for bound in (start, stop):
+        if bound is not None and not -count <= bound <= count:
+            raise SelectionError(f"the bound {quote(bound)} lies outside its {count} rows")
+    if step == 0:
         raise SelectionError("a slice's step cannot be 0")
-    picked = range(*item.indices(count))
-    return [(picked.start, picked.stop)] if picked.step == 1 else ((row, row + 1) for row in picked)
+    picked = range(count)[start:stop:step]
+    return picked if picked.step > 0 else picked[::-1]
 
 
 def _position(item: object, count: int) -> int:
     index = _integer(item)
     if not -count <= index < count:
-        raise SelectionError(f"row {index} lies outside its {count} rows")
+        raise SelectionError(f"row {quote(index)} lies outside its {count} rows")
     return index % count
 
 
 def _integer(item: object) -> int:
-    if isinstance(item, int | np.integer | torch.Tensor) and not isinstance(item, bool):
-        try:
-            return operator.index(item)
-        except TypeError:
-            pass
-    raise SelectionError(f"rows are integers, a slice, a range, or a tensor of indices or booleans, not {item!r}")
+    item = _plain(item)
+    if isinstance(item, int) and not isinstance(item, bool):
+        return item
+    raise SelectionError(f"rows are integers, a slice, a range, or a tensor of indices or booleans, not {quote(item)}")

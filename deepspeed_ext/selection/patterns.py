@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import SelectionError
 from .catalog import Catalog, TensorInfo
+from .edits import Edits
 from .indexing import parse_indices, rows_from
-from .rows import NO_ROWS, Rows, RowsByName
+from .messages import quote
+from .rows import Rows, RowsByName
 
 Selection = str | Iterable[str] | Mapping[str, Any]
 
@@ -20,7 +22,7 @@ MAX_PATTERN_LENGTH = 10_000_000
 
 def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
     """Apply the patterns in order. Raises ``SelectionError`` naming the first that is wrong."""
-    selected: RowsByName = {}
+    edits = Edits()
     for pattern, rows in _entries(selection):
         try:
             removes, name, rows = _split(pattern, rows)
@@ -29,46 +31,58 @@ def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
                     f"brackets pick rows of tensors, not members of a list. Write '{name}.3' for a member, "
                     f"or '{name}.*' with brackets for rows of every tensor in it"
                 )
-            for tensor in _match(name, catalog):
-                before, picked = selected.get(tensor.name, NO_ROWS), pick_rows(tensor, rows)
-                selected[tensor.name] = before - picked if removes else before | picked
+            for tensor, picked in pick_rows(_match(name, catalog), rows):
+                edits.record(tensor, picked, adds=not removes)
         except SelectionError as error:
-            raise SelectionError(f"pattern {shorten(pattern)}: {error}") from None
-    return catalog.ordered({name: rows for name, rows in selected.items() if rows})
+            raise SelectionError(f"pattern {quote(pattern)}: {error}") from None
+    return catalog.ordered(edits.result())
+
+
+def checked_selection(selection: object) -> Selection:
+    """As far as it can be checked without a model, and in a form that can be read twice."""
+    patterns = pattern_list(selection)
+    if isinstance(selection, Mapping):
+        return dict(selection)
+    return selection if isinstance(selection, str) else patterns
 
 
 def pattern_list(patterns: object) -> list[str]:
     """Check a list of patterns; a lone string counts as a list of one."""
     if isinstance(patterns, str):
         patterns = [patterns]
-    if not isinstance(patterns, Iterable) or isinstance(patterns, bytes):
+    if not isinstance(patterns, Iterable) or isinstance(patterns, bytes) or getattr(patterns, "ndim", 1) == 0:
         raise SelectionError(f"a selection is a list of name patterns, not {type(patterns).__name__}")
     listed = []
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise SelectionError(f"a pattern is a string such as 'model.layers.3', not {type(pattern).__name__}")
         if len(pattern) > MAX_PATTERN_LENGTH:
-            raise SelectionError(f"pattern {shorten(pattern)} is longer than {MAX_PATTERN_LENGTH:,} characters")
+            raise SelectionError(f"pattern {quote(pattern)} is longer than {MAX_PATTERN_LENGTH:,} characters")
         listed.append(pattern)
         if len(listed) > MAX_PATTERNS:
             raise SelectionError(f"a selection holds at most {MAX_PATTERNS:,} patterns")
+    # Each process would read it in another order.
+    if isinstance(patterns, set | frozenset) and any(pattern.lstrip().startswith("!") for pattern in listed):
+        raise SelectionError("'!' takes away from earlier patterns, and a set has no order; use a list")
     return listed
 
 
-def pick_rows(tensor: TensorInfo, rows: object) -> Rows:
-    """The given rows of a tensor; ``None`` stands for all."""
-    if rows is None:
-        return tensor.all_rows
-    if not tensor.shape:
-        raise SelectionError(f"{tensor.name} is a scalar and has no rows")
-    try:
-        return rows_from(rows, tensor.shape[0])
-    except SelectionError as error:
-        raise SelectionError(f"for {tensor.name}, {error}") from None
-
-
-def shorten(pattern: str) -> str:
-    return repr(pattern if len(pattern) <= 120 else f"{pattern[:120]}...")
+def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Rows]]:
+    """The given rows of each tensor; ``None`` stands for all."""
+    by_count: dict[int, Rows] = {}
+    for tensor in tensors:
+        if rows is None:
+            yield tensor, tensor.all_rows
+            continue
+        if not tensor.shape:
+            raise SelectionError(f"{tensor.name} is a scalar and has no rows")
+        count = tensor.shape[0]
+        if count not in by_count:
+            try:
+                by_count[count] = rows_from(rows, count)
+            except SelectionError as error:
+                raise SelectionError(f"for {tensor.name}, {error}") from None
+        yield tensor, by_count[count]
 
 
 def _entries(selection: Selection) -> list[tuple[str, object]]:

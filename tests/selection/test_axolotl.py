@@ -52,6 +52,11 @@ def test_refuses(patterns, message):
         select(patterns)
 
 
+def test_a_lone_string_in_a_file_is_a_list_of_one(tmp_path):
+    (tmp_path / "snr.yaml").write_text("unfrozen_parameters: layers.3.mlp")
+    assert select(str(tmp_path / "snr.yaml")) == ["layers.3.mlp.weight"]
+
+
 def test_a_pattern_that_matches_nothing_only_warns():
     with pytest.warns(dsx.DeepSpeedExtWarning, match="'layers.40'"):
         assert select(["layers.40", "scale"]) == ["scale"]
@@ -90,6 +95,7 @@ def test_files_as_people_save_them(content, tmp_path):
         ("", "no list under"),
         ("unfrozen_parameters:\n# - scale\n", "no list under"),
         ("- scale", "no list under"),
+        ("# signal ÷ noise\nunfrozen_parameters: scale", "not text in UTF-8.*save it as UTF-8"),
         ("unfrozen_parameters:\n\t- scale", "cannot read"),
         ("unfrozen_parameters:\n- scale: 1", "a pattern is a string"),
         ("unfrozen_parameters:\n  scale: 1", "no list under"),
@@ -98,7 +104,7 @@ def test_files_as_people_save_them(content, tmp_path):
 )
 def test_bad_files(content, message, tmp_path):
     if content is not None:
-        (tmp_path / "snr.yml").write_text(content)
+        (tmp_path / "snr.yml").write_text(content, encoding="cp1252")
     with pytest.raises(dsx.SelectionError, match=message):
         select(str(tmp_path / "snr.yml"))
 

@@ -1,10 +1,6 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import deepspeed_ext as dsx
@@ -52,6 +48,8 @@ def select(selection):
         (["!embed", "embed[:]"], ["embed.weight"]),
         ({"embed": slice(-2, None), "scale": None}, ["scale", "embed.weight[48:50]"]),
         ({"embed": range(1, 6, 2)}, ["embed.weight[1,3,5]"]),
+        ({"embed": range(-1, -6, -2)}, ["embed.weight[45,47,49]"]),
+        ({"embed": range(-2, 2)}, ["embed.weight[0:2,48:50]"]),
         ({"embed": [5, -1, 5], "!lm_head": 5}, ["embed.weight[49]"]),
         ({"embed": torch.tensor([7, 2])}, ["embed.weight[2,7]"]),
         ({"embed": np.array([7, 2])}, ["embed.weight[2,7]"]),
@@ -98,17 +96,6 @@ def test_selects(selection, expected):
 def test_refuses(selection, message):
     with pytest.raises(dsx.SelectionError, match=message):
         select(selection)
-
-
-PIECES = ["embed", "layers", "weight", "scale", "1", "50", "٣", *"*.![]:,- \n\0"]
-
-
-@settings(derandomize=True, deadline=None, max_examples=400)
-@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), max_size=3))
-def test_any_text_gives_rows_that_exist_or_a_selection_error(patterns):
-    with contextlib.suppress(dsx.SelectionError):
-        for name, rows in resolve(patterns, CATALOG).items():
-            assert rows and not rows - CATALOG.tensors[name].all_rows
 
 
 def test_names_without_the_parts_that_wrappers_add():

@@ -1,0 +1,47 @@
+"""Adding rows and taking them away, pattern by pattern."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..errors import SelectionError
+from .catalog import TensorInfo
+from .rows import NO_ROWS, Rows, RowsByName
+
+MAX_RUNS = 5_000_000
+
+
+def check_runs(count: int) -> None:
+    if count > MAX_RUNS:
+        raise SelectionError(f"the selection picks more than {MAX_RUNS:,} runs of adjacent rows")
+
+
+class Edits:
+    """They are applied together at the end. One at a time, a pattern for each row would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, list[tuple[Rows, bool]]] = {}
+        self._runs = 0
+
+    def record(self, tensor: TensorInfo, rows: Rows, adds: bool = True) -> None:
+        self._runs += len(rows.edges) // 2
+        check_runs(self._runs)
+        if rows == tensor.all_rows:
+            self._by_name.pop(tensor.name, None)  # nothing earlier matters
+        self._by_name.setdefault(tensor.name, []).append((rows, adds))
+
+    def result(self) -> RowsByName:
+        return {name: rows for name, edits in self._by_name.items() if (rows := _apply(edits))}
+
+
+def _apply(edits: list[tuple[Rows, bool]]) -> Rows:
+    if len(edits) == 1:
+        rows, adds = edits[0]
+        return rows if adds else NO_ROWS
+    points = np.unique([edge for rows, _ in edits for edge in rows.edges])
+    inside = np.zeros(len(points), dtype=bool)  # from each point to the next
+    for rows, adds in edits:
+        places = np.searchsorted(points, rows.edges).tolist()
+        for start, stop in zip(places[::2], places[1::2], strict=True):
+            inside[start:stop] = adds
+    return Rows(tuple(points[np.diff(inside, prepend=False)].tolist()))

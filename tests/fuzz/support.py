@@ -1,0 +1,100 @@
+"""What the fuzz tests share. For a longer search: ``FUZZ_SCALE=30 pytest tests/fuzz``."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+SCALE = int(os.environ.get("FUZZ_SCALE", "1"))
+MAX_MESSAGE = 3_000
+
+
+def fuzz(examples):
+    return settings(
+        max_examples=examples * SCALE,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@contextmanager
+def within(seconds):
+    """Of processor time, so that a busy machine does not fail the test."""
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail(f"still running after {seconds} seconds"))
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def outcome(allowed, function, *arguments, **options):
+    """The result, or None after an error of the allowed kind that a person can read."""
+    try:
+        with within(10):
+            return function(*arguments, **options)
+    except allowed as error:
+        assert 0 < len(str(error)) < MAX_MESSAGE
+        return None
+
+
+def nested(depth, wrap=lambda inner: [inner]):
+    value = None
+    for _ in range(depth):
+        value = wrap(value)
+    return value
+
+
+def joined(pieces, max_size=8):
+    return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
+
+
+def json_values(words):
+    numbers = st.sampled_from([-1, 0, 1, 2, 3, 7, 2**40, 2**70, 10**400, 1.5]) | st.floats()
+    texts = st.sampled_from(words) | st.text(max_size=4) | st.sampled_from(["\0", "\ud800", "../x", "x" * 5_000])
+    return st.recursive(
+        st.none() | st.booleans() | numbers | texts,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=2),
+        max_leaves=4,
+    )
+
+
+def places(node):
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        yield node, key
+        yield from places(child)
+
+
+def mutate(document, draw, values):
+    """Replace, delete, rename or repeat one item, at any depth."""
+    found = list(places(document))
+    if not found:
+        return
+    node, key = found[draw(st.randoms(use_true_random=True)).randrange(len(found))]  # integers() favours the first
+    action = draw(st.sampled_from(["replace", "replace", "nudge", "delete", "move"]))
+    if action == "nudge" and type(node[key]) is int:
+        node[key] += draw(st.sampled_from([-2, -1, 1, 2]))
+    elif action == "delete":
+        del node[key]
+    elif action == "move" and isinstance(node, dict):
+        node[str(draw(values))] = node.pop(key)
+    elif action == "move":
+        node.append(node[key])
+    else:
+        node[key] = draw(values)
+
+
+@st.composite
+def spliced(draw, content, pieces):
+    """The bytes with a few stretches replaced, or cut short."""
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(content)))
+        stop = start + draw(st.sampled_from([0, 1, 1, 5, len(content)]))
+        content = content[:start] + draw(st.sampled_from([b"", *pieces]) | st.binary(max_size=3)) + content[stop:]
+    return content

@@ -1,0 +1,213 @@
+"""Any selection gives the rows that plain Python would, or a ``SelectionError``, and soon."""
+
+import fnmatch
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from deepspeed_ext import SelectionError
+from deepspeed_ext.selection import Catalog, TensorInfo, resolve, resolve_axolotl
+from tests.fuzz.support import MAX_MESSAGE, fuzz, joined, json_values, nested, outcome, spliced, within
+from tests.selection.test_axolotl import SPECTRUM
+from tests.selection.test_patterns import CATALOG
+
+pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarning")
+
+ROWS = list(range(50))
+EXPERTS = [f"model.layers.{layer}.mlp.experts.{n}.down_proj.weight" for layer in range(60) for n in range(50)]
+LARGE = Catalog([TensorInfo(("embed",), (2_000_000, 8)), *(TensorInfo((name,), (4_096, 8)) for name in EXPERTS)])
+
+
+def listed(rows):
+    return [row for start, stop in rows.intervals() for row in range(start, stop)]
+
+
+def assert_fits(selected):
+    for name, rows in (selected or {}).items():
+        tensor = CATALOG.tensors[name]
+        assert tensor.can_train and rows and not rows - tensor.all_rows
+
+
+WORDS = ["embed", "layers", "lm_head", "weight", "scale", "codes", "1", "49", "50", "9" * 30, "٣", "\ud800"]
+
+
+@fuzz(150)
+@given(st.lists(joined([*WORDS, "embed[", *"*.![]:,-+ \n\0"]), max_size=3))
+@example([f"embed[{'x' * 5_000}]"])
+def test_any_text(patterns):
+    assert_fits(outcome(SelectionError, resolve, patterns, CATALOG))
+
+
+@fuzz(100)
+@given(joined(["*", "*", ".", "1", "layers", "mlp", "weight", "e", "s"], max_size=6).filter(bool))
+def test_stars_match_as_in_a_shell(pattern):
+    expected = {
+        tensor.name
+        for name, tensor in CATALOG.spellings()
+        if tensor.can_train and (fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*"))
+    }
+    assert set(outcome(SelectionError, resolve, pattern, CATALOG) or ()) == expected
+
+
+BOUND = st.none() | st.integers(-50, 50)
+INDEX = st.integers(-50, 49) | st.builds(slice, BOUND, BOUND, st.none() | st.integers(-60, 60).filter(bool))
+
+
+def written(index):
+    if isinstance(index, int):
+        return str(index)
+    return ":".join("" if field is None else str(field) for field in (index.start, index.stop, index.step))
+
+
+@fuzz(100)
+@given(st.lists(st.tuples(st.booleans(), st.lists(INDEX, min_size=1, max_size=3)), max_size=5))
+def test_rows_are_those_of_a_python_list(steps):
+    patterns, expected = [], set()
+    for removes, indices in steps:
+        picked = {int(row) for index in indices for row in np.atleast_1d(ROWS[index])}
+        if picked:
+            patterns.append(f"{'!' * removes}embed[{','.join(map(written, indices))}]")
+            expected = expected - picked if removes else expected | picked
+    selected = resolve(patterns, CATALOG)
+    assert [listed(rows) for rows in selected.values()] == ([sorted(expected)] if expected else [])
+
+
+CONTAINERS = [
+    list,
+    np.array,
+    torch.tensor,
+    lambda items: list(np.array(items)),
+    lambda items: list(torch.tensor(items)),
+]
+
+
+@fuzz(100)
+@given(
+    st.lists(st.booleans(), min_size=50, max_size=50).filter(any) | st.lists(st.integers(-50, 49), min_size=1),
+    st.sampled_from(CONTAINERS),
+)
+@example([False] * 49 + [True], CONTAINERS[-1])
+def test_masks_and_indices_in_any_container(items, container):
+    selected = resolve({"embed": container(items)}, CATALOG)
+    assert listed(selected["embed.weight"]) == sorted(set(np.arange(50)[items]))
+
+
+ODD = [
+    lambda: 10**5_000,
+    lambda: b"1",
+    lambda: nested(5_000),
+    lambda: torch.tensor(1),
+    lambda: torch.tensor([1, 2]).to_sparse(),
+    lambda: torch.tensor([[1], [2]]),
+    lambda: torch.ones(2, dtype=torch.long, device="meta"),
+    lambda: torch.ones((), dtype=torch.long, device="meta"),
+    lambda: np.array("embed"),
+    lambda: np.array([None, 1]),
+    lambda: np.timedelta64(1),
+    lambda: range(0, 10**30, 7),
+]
+LEAVES = json_values(["embed", "1:3", "[2]", "*"]) | st.sampled_from(ODD).map(lambda make: make())
+
+
+ROW_VALUES = LEAVES | st.lists(LEAVES, max_size=2) | st.builds(slice, LEAVES, LEAVES, LEAVES)
+OBJECTS = LEAVES | st.dictionaries(st.sampled_from(["embed", "!embed", "scale", 1]), ROW_VALUES, max_size=2)
+
+
+@fuzz(100)
+@given(OBJECTS.map(lambda value: lambda: value))  # hidden in a function, since some cannot be printed
+def test_any_object(selection):
+    assert_fits(outcome(SelectionError, resolve, selection(), CATALOG))
+
+
+@pytest.mark.parametrize("number", range(len(ODD)))
+def test_odd_objects_in_every_place(number):
+    odd = ODD[number]()
+    for selection in (odd, [odd], {"embed": odd}, {"embed": [odd]}, {"embed": slice(odd, None)}):
+        assert_fits(outcome(SelectionError, resolve, selection, CATALOG))
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        ({"embed": torch.ones(50, dtype=torch.uint8)}, "uint8.*mask"),
+        ({"embed": [torch.tensor(True), 3]}, "not True"),
+        ({"*", "!embed"}, "a set has no order"),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_refused(selection, message):
+    with pytest.raises(SelectionError, match=message):
+        resolve(selection, CATALOG)
+
+
+REGEX = [*WORDS, ".+", "[0-9]", "[3:]", "{2}", "{9999999999}", "(?i)", "(?L)", "(?=", "(?<=", "\\1", *"^$.*+?|()[]:\\"]
+
+
+@fuzz(150)
+@given(st.lists(joined(REGEX), max_size=2) | joined([*REGEX, "~", "/", ".yml", "\0"]).filter(lambda s: s[:1] != "/"))
+@example("~no such user/a.yml")
+@example(["(?a)(?u)embed"])
+def test_any_axolotl_list(source):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        assert_fits(outcome(SelectionError, resolve_axolotl, source, CATALOG))
+
+
+def test_any_yaml_file(tmp_path):
+    path = tmp_path / "snr.yaml"
+    pieces = [b"&a ", b"*a", b"!!int ", b"\n---\n", b"\n- ", b": ", b"? ", b'"\\U', b"\xff\xfe", b"%YAML ", b"|9", b"["]
+
+    @fuzz(100)
+    @given(spliced(SPECTRUM.encode(), pieces))
+    @example(b'unfrozen_parameters: "\\UFFFFFFFF"')
+    @example(b"unfrozen_parameters: &a [*a]")
+    @example(b"unfrozen_parameters: *" + b"a" * 5_000)
+    @example(b"- " * 5_000)
+    def check(content):
+        path.write_bytes(content)
+        assert_fits(outcome(SelectionError, resolve_axolotl, str(path), CATALOG))
+
+    check()
+
+
+@pytest.mark.parametrize("function", [resolve, resolve_axolotl])
+def test_a_pattern_for_each_row_takes_linear_time(function):
+    catalog = Catalog([LARGE.tensors["embed"]])
+    with within(4):
+        selected = function([f"embed[{2 * row}]" for row in range(10_000)], catalog)
+    assert listed(selected["embed"]) == list(range(0, 20_000, 2))
+
+
+def test_large_selections_are_within_the_limits():
+    with within(10):
+        assert len(resolve(["embed[::2]"], LARGE)["embed"].edges) == 2_000_000
+        assert list(resolve(EXPERTS, LARGE)) == EXPERTS
+        assert list(resolve("*" * 1_000, LARGE)) == list(LARGE.tensors)
+        assert list(resolve_axolotl([".+layers.[0-9]+.+(down|up)_proj.*"], LARGE)) == EXPERTS
+
+
+@pytest.mark.parametrize(
+    ("function", "selection", "message"),
+    [
+        (resolve, "*e" * 499 + "*x", "matches no parameter"),
+        (resolve, "*" * 999 + "Q", "matches no parameter"),
+        (resolve, f"embed[{'::2,' * 1_000}0]", "more than 5,000,000 runs"),
+        (resolve, "*[::2]", "more than 5,000,000 runs"),
+        (resolve, "x" * 10_000_001, "longer than 10,000,000"),
+        (resolve_axolotl, ["x" * 1_001], "1 to 1,000 characters"),
+        (resolve_axolotl, [".+" * 12 + "Q"], "too many ways"),
+        (resolve_axolotl, ["(.+)+Q"], "too many ways"),
+        (resolve_axolotl, [r"(\S|\S\S|.+)*Q"], "too many ways"),
+        (resolve_axolotl, [r"\S?" * 40 + "Q"], "too many ways"),
+        (resolve_axolotl, ["(?=(.+)+Q)"], "too many ways"),
+        (resolve_axolotl, ["((){9999}){9999}Q"], "too many ways"),
+    ],
+    ids=lambda value: getattr(value, "__name__", None) or str(value)[:20],
+)
+def test_what_would_run_for_hours_is_refused(function, selection, message):
+    with within(5), pytest.raises(SelectionError, match=message) as caught:
+        function(selection, LARGE)
+    assert len(str(caught.value)) < MAX_MESSAGE
