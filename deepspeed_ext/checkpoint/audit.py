@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 from .dtypes import dtype_name
+from .files import io_errors
 from .reader import Reader
 from .schema import MASTER, WEIGHT, array_key, moment_field
 
@@ -29,9 +30,10 @@ def find_damage(reader: Reader) -> list[str]:
     manifest = reader.manifest
     for rank in range(manifest.world_size):
         with _noting(problems):
-            by_file: dict[str, dict[int, tuple[str, int]]] = defaultdict(dict)
+            by_file: dict[str, dict[object, tuple[str, int]]] = defaultdict(dict)
             for key, entry in reader.index(rank).arrays.items():
-                by_file[entry.file].setdefault(entry.offset, (key, entry.count))  # two keys may share their bytes
+                # Two keys may share their bytes.
+                by_file[entry.file].setdefault((entry.offset, entry.count, *entry.checksums), (key, entry.count))
             for arrays in by_file.values():
                 with _noting(problems):
                     for key, count in arrays.values():
@@ -59,7 +61,8 @@ def find_damage(reader: Reader) -> list[str]:
 def summarize(reader: Reader) -> dict[str, Any]:
     """Plain data, from the manifest and from the sizes of the files that are present."""
     manifest, parameters = reader.manifest, reader.parameters
-    sizes = [path.lstat() for path in (reader.path / manifest.data).glob("*/*")]
+    with io_errors("read", reader.path):
+        sizes = [path.lstat() for path in (reader.path / manifest.data).glob("*/*")]
     return {
         "path": str(reader.path),
         "format_version": manifest.version,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -41,6 +41,8 @@ class Export:
         _check_adapters(model)
         for item in items_of(weights, manifest.parameters, dtype):
             self._add(item)
+        for items in self._files.values():
+            _check_names(items)
         self._dtype = dtype_name(dtype or weights.main_dtype)
 
         omitted = [parameter.name for parameter in manifest.parameters if parameter.omitted]
@@ -55,7 +57,7 @@ class Export:
                 warn(
                     f"adapters alone do not hold the buffers {name_some(buffers)}; if training changed them, use --base"
                 )
-            del self._files[None]  # only adapters differ from the base, and their configs say where that is
+            self._files.pop(None, None)  # only adapters differ from the base, and their configs say where that is
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +113,12 @@ class Export:
             # A tie that from_pretrained does not know of needs the tensor under each name.
             needed = [name for name in dict.fromkeys(names) if name not in tied]
             self._files[adapter].append(item._replace(names=needed or names[:1]))
+
+
+def _check_names(items: list[Item]) -> None:
+    counts = Counter(["__metadata__", *(name for item in items for name in item.names)])  # safetensors' own entry
+    if taken := [name for name, count in counts.items() if count > 1]:
+        raise CheckpointError(f"the model cannot be exported: two entries of a file would be named {name_some(taken)}")
 
 
 def _check_adapters(model: HuggingFace | None) -> None:

@@ -12,6 +12,7 @@ from io import FileIO
 from pathlib import Path
 
 from ..errors import CheckpointError
+from ..selection.messages import clip
 from .schema import MAX_JSON_SIZE, damaged
 
 
@@ -20,7 +21,9 @@ def io_errors(action: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CheckpointError(f"cannot {action} {error.filename or path}: {error.strerror or error}") from error
+        raise CheckpointError(
+            f"cannot {action} {clip(str(error.filename or path), 1000)}: {error.strerror or error}"
+        ) from error
 
 
 def write_new(path: Path, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ from ..errors import CheckpointError
 from ..selection import Rows
 from . import files, values
 from .directory import INDEX, MANIFEST, StrPath, check_tag, latest_tag, rank_name, read_manifest
-from .dtypes import as_bytes
+from .dtypes import as_bytes, dtype_name
 from .schema import (
+    MASTER,
+    WEIGHT,
     Entry,
     Index,
     Manifest,
@@ -24,8 +27,10 @@ from .schema import (
     checksum,
     damaged,
     decoding,
+    moment_field,
     parse_index,
     parse_manifest,
+    printable,
 )
 
 Advance = Callable[[int], object]
@@ -128,11 +133,21 @@ class Reader(Source):
             with files.io_errors("read", path):
                 files.refuse_link(path.parent.parent)
                 files.refuse_link(path.parent)
-            self._indexes[rank] = parse_index(files.read_small(path), path, self.manifest, rank)
+            index = parse_index(files.read_small(path), path, self.manifest, rank)
+            with decoding(path):
+                self._check_dtypes(index)
+            self._indexes[rank] = index
         return self._indexes[rank]
 
     def value(self, rank: int, name: str) -> dict[Any, Any]:
-        return self._decode(rank, self.index(rank).values.get(name), f"its {name} state")
+        value = self._decode(rank, self.index(rank).values.get(name), f"its {name} state")
+        with decoding(self.folder(rank) / INDEX):
+            for key in value if name == "module" else ():
+                if not isinstance(key, str):
+                    raise ValueError("the name of a buffer is not a string")
+                if printable(key) in self._names:
+                    raise ValueError(f"{key} is both a parameter and a buffer")
+        return value
 
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
         state = self.index(rank).cohorts[cohort]
@@ -174,6 +189,22 @@ class Reader(Source):
     def _chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:
         self.entry(stretch.rank, key, stretch.total)
         return self.blocks(stretch.rank, key, stretch.start, stretch.stop)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name for parameter in self.manifest.parameters for name in parameter.names}
+
+    def _check_dtypes(self, index: Index) -> None:
+        """Bytes in the wrong dtype would pass their checksums, and come out as other numbers."""
+        stated = [(WEIGHT, p.name, part.rows, part.dtype) for p in self.manifest.parameters for part in p.parts]
+        for cohort, state in zip(self.manifest.cohorts, index.cohorts, strict=True):
+            moments = {moment_field(key): dtype for key, dtype in state.moments.items()} if state else {}
+            for field, dtype in {MASTER: cohort.dtype, **moments}.items():
+                stated += [(field, name, rows, dtype) for name, rows in cohort.rows.items()]
+        for field, name, rows, dtype in stated:
+            key = array_key(field, name, rows)
+            if (entry := index.arrays.get(key)) and entry.dtype != dtype:
+                raise ValueError(f"{key} is {dtype_name(entry.dtype)} and should be {dtype_name(dtype)}")
 
     def _check_file(self, rank: int, name: str) -> None:
         if (rank, name) in self._checked_headers:

@@ -16,20 +16,26 @@ from typing import Annotated, Any, Literal
 
 import torch
 import xxhash
-from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
 
 from ..errors import CheckpointError
 from ..selection import NO_ROWS, Rows
+from ..selection.messages import clip
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
 VERSION = 1
 BLOCK_SIZE = 1 << 20
 MAX_JSON_SIZE = 128 << 20
+MAX_RANKS = 100_000
+MAX_DEPTH = 64
 
 WEIGHT, MASTER = "weight", "master"
 
 _MAX_COUNT = 1 << 48  # far above any real tensor, and far enough below 2**63 for sums of offsets
+_MAX_ITEMS = 1_000_000
+_MAX_DIMENSIONS = 64
+_WIDE_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _UNSEALED = "0" * 32
 
 
@@ -60,6 +66,24 @@ def _parse_rows(value: object) -> Rows:
     return Rows(tuple(value))
 
 
+def _shallow(config: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [config]
+    for _ in range(MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        level = list(itertools.chain.from_iterable(groups))
+    if level:
+        raise ValueError("it is nested too deeply")
+    return config
+
+
+def printable(name: str) -> str:
+    """JSON can spell half of a surrogate pair, which no file or terminal takes."""
+    name.encode()
+    return name
+
+
+Name = Annotated[str, AfterValidator(printable)]
+Config = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
@@ -78,8 +102,8 @@ class Part(BaseModel):
 
 
 class Parameter(BaseModel):
-    names: list[str] = Field(min_length=1)
-    shape: list[Count]
+    names: list[Name] = Field(min_length=1)
+    shape: list[Count] = Field(max_length=_MAX_DIMENSIONS)
     dtype: DType
     parts: list[Part] = []
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
@@ -118,6 +142,11 @@ class Parameter(BaseModel):
             NO_ROWS if self.omitted else self.all_rows
         ):
             raise ValueError(f"the parts of {self.name} do not make up the tensor")
+        for part in self.parts:
+            if part.dtype != self.dtype and not {part.dtype, self.dtype} <= _WIDE_FLOATS:
+                raise ValueError(f"{self.name} is {dtype_name(self.dtype)}, and is stored as {dtype_name(part.dtype)}")
+        if len(self.parts) > 1 and self.dtype not in _WIDE_FLOATS:
+            raise ValueError(f"{self.name} cannot train, and so has one part")
         if self.restriction is not None and self.restriction - self.all_rows:
             raise ValueError(f"the restriction of {self.name} is outside the tensor")
         return self
@@ -143,13 +172,13 @@ class Counters(BaseModel):
 class HuggingFace(BaseModel):
     """What ``export`` needs to write a folder for ``from_pretrained``."""
 
-    config: dict[str, Any]
-    generation_config: dict[str, Any] | None = None
+    config: Config
+    generation_config: Config | None = None
     tied: list[str] = []
     """Names that ``from_pretrained`` ties by itself."""
     prefix: str = ""
     """What PEFT put before the names."""
-    adapters: dict[AdapterName, dict[str, Any]] = {}
+    adapters: dict[AdapterName, Config] = {}
     """PEFT configs, the active one first."""
     active: list[AdapterName] = []
     """The adapters that a forward uses."""
@@ -160,15 +189,15 @@ class Manifest(BaseModel):
     version: int = VERSION
     checksum: Checksum = _UNSEALED
     data: DataName
-    world_size: int = Field(ge=1)
+    world_size: int = Field(ge=1, le=MAX_RANKS)
     block_size: int = Field(default=BLOCK_SIZE, ge=8, le=1 << 26, multiple_of=8)
-    indexes: list[Checksum]
+    indexes: list[Checksum] = Field(max_length=MAX_RANKS)
     counters: Counters
-    optimizer: str | None
-    parameters: list[Parameter]
+    optimizer: Name | None
+    parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
     trainable: dict[str, SomeRows] = Field(min_length=1)
     configured: dict[str, SomeRows] | None = None
-    cohorts: list[Cohort]
+    cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
     hugging_face: HuggingFace | None = None
 
     @model_validator(mode="after")
@@ -186,6 +215,10 @@ class Manifest(BaseModel):
         for name, cohorts in members.items():
             if name not in stored or _disjoint_union(name, (c.rows[name] for c in cohorts)) - stored[name].all_rows:
                 raise ValueError(f"{name} has optimizer state for rows without weights")
+            if not {stored[name].dtype, *(cohort.dtype for cohort in cohorts)} <= _WIDE_FLOATS:
+                raise ValueError(
+                    f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
+                )
             active = _disjoint_union(name, (c.rows[name] for c in cohorts if c.status == "active"))
             if active != self.trainable.get(name, NO_ROWS):
                 raise ValueError(f"the active cohorts of {name} are not its trainable rows")
@@ -257,7 +290,8 @@ def parse_manifest(text: bytes, path: Path) -> Manifest:
             raise ValueError("it has no format version")
         if version > VERSION:
             raise CheckpointError(
-                f"{path} has format version {version}, and this release reads up to {VERSION}; upgrade deepspeed-ext"
+                f"{path} has format version {version!s:.20}, and this release reads up to {VERSION}; "
+                "upgrade deepspeed-ext"
             )
         stated = str(document.get("checksum"))
         if checksum(text.replace(stated.encode(), _UNSEALED.encode(), 1)) != stated:
@@ -279,7 +313,7 @@ def parse_index(text: bytes, path: Path, manifest: Manifest, rank: int) -> Index
 
 
 def damaged(path: Path, problem: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {problem}")
+    return CheckpointError(f"{path} is damaged: {clip(problem)}")
 
 
 @contextmanager

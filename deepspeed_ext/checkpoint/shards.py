@@ -22,7 +22,7 @@ SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
 _MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER_FILE = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
 class Item(NamedTuple):

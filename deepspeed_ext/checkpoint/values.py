@@ -18,10 +18,10 @@ import torch
 
 from ..errors import CheckpointError
 from .dtypes import as_bytes, dtype_name, parse_dtype
+from .schema import MAX_DEPTH
 from .writer import Array
 
 _INLINE_SIZE = 64
-_MAX_DEPTH = 64
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
@@ -41,7 +41,7 @@ class Encoder:
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
-        if depth > _MAX_DEPTH:
+        if depth > MAX_DEPTH:
             raise CheckpointError(f"{where:.200} cannot be saved: it contains itself, or is nested too deeply")
         tag = _TAGS.get(kind, "")
         if kind is list or tag in _SEQUENCES:
@@ -100,9 +100,9 @@ def decode(encoded: Any, read_array: Callable[[str], torch.Tensor]) -> Any:
         return encoded
     ((tag, content),) = encoded.items()
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](decode(list(content), read_array))
+        return _SEQUENCES[tag](decode(_list(content), read_array))
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag](dict(decode(list(content), read_array)))
+        return _MAPPINGS[tag](dict(decode(_list(pair), read_array) for pair in _list(content)))
     if tag in _TEXTS:
         return _TEXTS[tag](str(content))
     if tag == "namespace":
@@ -118,9 +118,17 @@ def decode(encoded: Any, read_array: Callable[[str], torch.Tensor]) -> Any:
     dtype = parse_dtype(content["dtype"])
     if "array" in content:
         flat = read_array(content["array"])
+        if flat.dtype != dtype:
+            raise ValueError(f"{content['array']} is {dtype_name(flat.dtype)} and should be {dtype_name(dtype)}")
     elif data := bytearray.fromhex(content["hex"]):
         flat = torch.frombuffer(data, dtype=dtype).clone()
     else:
         flat = torch.empty(0, dtype=dtype, device="cpu")
-    tensor = flat.view(content["shape"])
+    tensor = flat.view(_list(content["shape"]))
     return tensor if tag == "tensor" else tensor.numpy() if tag == "ndarray" else tensor.numpy()[()]
+
+
+def _list(content: Any) -> list[Any]:
+    if not isinstance(content, list):
+        raise ValueError(f"it has a {type(content).__name__} where a list belongs")
+    return content
