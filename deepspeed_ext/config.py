@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import difflib
 import os
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
-from .errors import ConfigError, SelectionError
+from .errors import ConfigError
 from .schedules import ScheduleConfig, ScheduleSource
-from .schedules.config import BAdamConfig, LisaConfig, Stage
-from .selection.patterns import pattern_list
+from .schedules.config import BAdamConfig, LisaConfig, Stage, selection
+from .selection.messages import clip, quote
 
 BLOCK_KEY = "deepspeed_ext"
 BLOCK_PATH = f"zero_optimization.{BLOCK_KEY}"
 
 OnFreeze = Literal["drop", "keep", "offload"]
+
+_MAX_PROBLEMS = 10
 
 
 class CheckpointConfig(BaseModel):
@@ -42,13 +45,10 @@ class ExtConfig(BaseModel):
 
     @field_validator("trainable", "unfrozen_parameters")
     @classmethod
-    def _holds_patterns(cls, value: Any) -> Any:
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        try:
-            patterns = [] if value is None else pattern_list(value)
-        except SelectionError as error:
-            raise ValueError(error) from None
-        return value if value is None or isinstance(value, str | dict) else patterns
+    def _holds_patterns(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "unfrozen_parameters" and isinstance(value, Mapping):
+            raise ValueError("it is a list of patterns or a file's path, not a mapping; 'trainable' takes one")
+        return None if value is None else selection(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     @model_validator(mode="after")
     def _selects_once(self) -> ExtConfig:
@@ -62,13 +62,15 @@ class ExtConfig(BaseModel):
 
 
 def parse_block(block: object) -> ExtConfig:
-    """Validate the block. Raises ``ConfigError`` naming every wrong key."""
+    """Validate the block. Raises ``ConfigError`` naming the wrong keys."""
     if not isinstance(block, dict):
-        raise ConfigError(f"{BLOCK_PATH} is an object, {{}} for the defaults, and not {block!r}")
+        raise ConfigError(f"{BLOCK_PATH} is an object, {{}} for the defaults, and not {quote(block)}")
     try:
         return ExtConfig.model_validate(block)
     except ValidationError as error:
-        raise ConfigError("; ".join(_explain(dict(problem)) for problem in error.errors())) from None
+        shown = [_explain(dict(problem)) for problem in error.errors()[:_MAX_PROBLEMS]]
+        hidden = error.error_count() - len(shown)
+        raise ConfigError("; ".join(shown) + (f"; and {hidden} more" if hidden else "")) from None
 
 
 def parse_schedule(schedule: Any) -> ScheduleSource | None:
@@ -77,7 +79,7 @@ def parse_schedule(schedule: Any) -> ScheduleSource | None:
 
 def check_on_freeze(value: OnFreeze) -> OnFreeze:
     if value not in get_args(OnFreeze):
-        raise ConfigError(f"on_freeze is 'drop', 'keep' or 'offload', not {value!r}")
+        raise ConfigError(f"on_freeze is 'drop', 'keep' or 'offload', not {quote(value)}")
     return value
 
 
@@ -85,13 +87,15 @@ def _explain(problem: dict[str, Any]) -> str:
     location = problem["loc"]
     if location[:1] == ("schedule",):
         location = location[:1] + location[2:]  # pydantic puts the schedule's type in between
-    path = ".".join([BLOCK_PATH, *map(str, location)])
+    path = ".".join([BLOCK_PATH, *(clip(str(key), 80) for key in location)])
     if problem["type"] == "extra_forbidden":
         keys = {
             key for model in (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, Stage) for key in model.model_fields
         }
         near = [key for key in difflib.get_close_matches(str(problem["loc"][-1]), keys) if key != problem["loc"][-1]]
         return f"{path} is not a known key" + (f" (did you mean {near[0]!r}?)" if near else "")
+    if problem["type"] == "missing":
+        return f"{path} is missing"
     if problem["type"] == "value_error":
         return f"{path}: {problem['ctx']['error']}"
-    return f"{path}: {problem['msg']}, not {problem['input']!r:.80}"
+    return f"{path}: {clip(problem['msg'])}, not {quote(problem['input'])}"

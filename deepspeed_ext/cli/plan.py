@@ -7,14 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import hjson
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from deepspeed_ext.errors import ConfigError, DeepSpeedExtError, name_some
+from deepspeed_ext.checkpoint.schema import MAX_RANKS
+from deepspeed_ext.cli.config_file import read_config
+from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
 from deepspeed_ext.selection.patterns import pattern_list
@@ -34,9 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.world_size < 1 or (args.steps is not None and not 1 <= args.steps <= _MAX_STEPS):
-        raise DeepSpeedExtError(f"--world-size is at least 1, and --steps between 1 and {_MAX_STEPS:,}")
-    config = _read_config(args.config)
+    if not 1 <= args.world_size <= MAX_RANKS or (args.steps is not None and not 1 <= args.steps <= _MAX_STEPS):
+        raise DeepSpeedExtError(
+            f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_STEPS:,}"
+        )
+    config = read_config(args.config)
     try:
         from deepspeed_ext.hf.meta import build_on_meta
     except ImportError as error:
@@ -66,24 +69,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         _show(plan, [part.label for part in forecast.schedule.parts() if part.indices] if forecast.schedule else [])
     return 0
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    """With the parser that DeepSpeed uses, which allows comments and trailing commas."""
-
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"it has the key {max(keys, key=keys.count)!r} twice")
-        return dict(pairs)
-
-    try:
-        config = hjson.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=without_duplicates)
-    except (OSError, ValueError, IndexError, RecursionError) as error:
-        raise ConfigError(f"cannot read {path} as JSON in UTF-8: {error}") from None
-    if not isinstance(config, dict):
-        raise ConfigError(f"{path} does not hold a JSON object")
-    return config
 
 
 def _selections(forecast: Forecast) -> Iterator[tuple[str, RowsByName]]:

@@ -1,4 +1,4 @@
-"""The ``schedule`` key. Selections in it are checked when the schedule meets a model."""
+"""The ``schedule`` key. The names and rows in it are checked when the schedule meets a model."""
 
 from __future__ import annotations
 
@@ -7,15 +7,44 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from ..errors import SelectionError, name_some
+from ..selection.messages import quote
+from ..selection.patterns import checked_selection
+
+
+def selection(value: Any) -> Any:
+    try:
+        return checked_selection(value)
+    except SelectionError as error:
+        raise ValueError(error) from None
+
 
 def _blocks(value: Any) -> Any:
-    if value != "auto" and (not isinstance(value, list | tuple) or not value):
-        raise ValueError("it is 'auto' or a list with a selection for each block")
+    if isinstance(value, str) and value == "auto":
+        return value
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"it is 'auto' or a list with a selection for each block, not {quote(value)}")
+    return list(map(selection, value))
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):  # which pydantic would take for 0 or 1
+        raise ValueError(f"it is a number, not {value}")
     return value
 
 
-Count = Annotated[int, Field(ge=1)]
+def _has_type(value: Any) -> Any:
+    if isinstance(value, dict) and not isinstance(value.get("type"), str):
+        raise ValueError("it needs a 'type': 'badam', 'lisa' or 'stages'")
+    return value
+
+
+Step = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+Seed = Annotated[int, Field(gt=-(2**256), lt=2**256), BeforeValidator(_number)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Blocks = Annotated[Any, BeforeValidator(_blocks)]
+Always = Annotated[Any, BeforeValidator(lambda value: selection([] if value is None else value))]
 
 
 class _Strict(BaseModel):
@@ -27,23 +56,23 @@ class BAdamConfig(_Strict):
     every: Count = 50
     order: Literal["ascending", "descending", "random"] = "random"
     blocks: Blocks = "auto"
-    always: Any = []
-    seed: int = 0
+    always: Always = []
+    seed: Seed = 0
 
 
 class LisaConfig(_Strict):
     type: Literal["lisa"]
     every: Count = 20
     layers: Count = 2
-    weights: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] | None = None
+    weights: list[Weight] | None = None
     blocks: Blocks = "auto"
-    always: Any = "auto"
-    seed: int = 0
+    always: Always = "auto"
+    seed: Seed = 0
 
 
 class Stage(_Strict):
-    step: int
-    trainable: Any
+    step: Step
+    trainable: Annotated[Any, BeforeValidator(selection)]
 
 
 class StagesConfig(_Strict):
@@ -55,8 +84,12 @@ class StagesConfig(_Strict):
     def _in_order(cls, stages: list[Stage]) -> list[Stage]:
         steps = [stage.step for stage in stages]
         if steps[:1] != [0] or any(later <= earlier for earlier, later in pairwise(steps)):
-            raise ValueError(f"the steps must start at 0 and rise, and they are {steps}")
+            raise ValueError(
+                f"the steps must start at 0 and rise, and they are {name_some(map(str, steps), limit=50) or 'none'}"
+            )
         return stages
 
 
-ScheduleConfig = Annotated[BAdamConfig | LisaConfig | StagesConfig, Field(discriminator="type")]
+ScheduleConfig = Annotated[
+    BAdamConfig | LisaConfig | StagesConfig, Field(discriminator="type"), BeforeValidator(_has_type)
+]

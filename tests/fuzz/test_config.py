@@ -1,0 +1,179 @@
+"""Any block, and any file given to ``plan``, is understood or refused with a message."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from deepspeed_ext import ConfigError, DeepSpeedExtError
+from deepspeed_ext.cli import main
+from deepspeed_ext.config import BLOCK_PATH, parse_block
+from deepspeed_ext.selection import resolve
+from deepspeed_ext.zero3.forecast import Forecast
+from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, places, spliced, within
+from tests.selection.test_patterns import CATALOG, language_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarning")
+
+MODEL = language_model()
+BLOCKS = [
+    {"trainable": ["layers.1", "embed[-4:]"], "on_freeze": "keep", "auto_refresh": False, "drop_rounding": "nearest"},
+    {"trainable": {"embed": [1, 2], "scale": None}, "checkpoint": {"frozen_dtype": "bf16", "check_base": True}},
+    {"unfrozen_parameters": ["^embed.weight$[:9]"], "optimizer_class": "a.B"},
+    {"schedule": {"type": "badam", "every": 2, "order": "random", "blocks": "auto", "always": ["scale"], "seed": 1}},
+    {"schedule": {"type": "lisa", "layers": 1, "weights": [1, 2], "blocks": ["embed", ["layers.0"]], "always": "auto"}},
+    {"schedule": {"type": "stages", "stages": [{"step": 0, "trainable": "*"}, {"step": 3, "trainable": ["embed"]}]}},
+]
+VALUES = json_values(["auto", "*", "embed", "lisa", "badam", "stages", "type", "every", "trainable", "schedule", "2"])
+
+
+def config_of(block):
+    return {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, "deepspeed_ext": block}}
+
+
+def use(block):
+    try:
+        parse_block(block)
+    except ConfigError as error:
+        assert BLOCK_PATH in str(error)
+        raise
+    return Forecast(MODEL, config_of(block), 2, "bf16").peak(4)
+
+
+@fuzz(200)
+@given(st.sampled_from(BLOCKS), st.integers(1, 2), st.data())
+def test_any_block(block, changes, data):
+    block = copy.deepcopy(block)
+    for _ in range(changes):
+        mutate(block, data.draw, VALUES)
+    cost = outcome(DeepSpeedExtError, use, block)
+    assert cost is None or cost.optimizer > 0
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [10**5_000, nested(5_000), np.arange(3), np.array("embed"), "x" * 5_000, dict.fromkeys(map(str, range(500)))],
+    ids=["huge", "deep", "array", "scalar array", "long", "many keys"],
+)
+def test_odd_objects_in_every_place(odd):
+    outcome(DeepSpeedExtError, use, odd)
+    for block in copy.deepcopy(BLOCKS):
+        for node, key in list(places(block)):
+            node[key], before = odd, node[key]
+            outcome(DeepSpeedExtError, use, block)
+            node[key] = before
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        ({"unfrozen_parameters": {"embed": [1]}}, "unfrozen_parameters: .*not a mapping"),
+        ({"schedule": {"type": "badam", "every": True}}, "every: .*not True"),
+        ({"schedule": {"type": "lisa", "layers": True}}, "layers: .*not True"),
+        ({"schedule": {"type": "lisa", "always": False}}, "always: .*not bool"),
+        ({"schedule": {"type": "stages", "stages": [{"step": 0}]}}, r"stages\.0\.trainable is missing"),
+    ],
+)
+def test_what_would_be_misread_is_refused(block, message):
+    with pytest.raises(ConfigError, match=message):
+        parse_block(block)
+
+
+def test_any_mapping_keeps_its_rows():
+    block = parse_block({"trainable": MappingProxyType({"embed": [3]})})
+    assert CATALOG.labels(resolve(block.trainable, CATALOG)) == ["embed.weight[3]"]
+
+
+def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():
+    schedule = parse_block({"schedule": {"type": "badam", "always": iter(["scale"]), "blocks": [iter(["a"])]}}).schedule
+    assert (schedule.always, schedule.blocks) == (["scale"], [["a"]])
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, monkeypatch):
+    """The plan, or the error message."""
+    # In place of the module, since importing transformers takes longer than all of these tests.
+    monkeypatch.setitem(sys.modules, "deepspeed_ext.hf.meta", SimpleNamespace(build_on_meta=lambda name: MODEL))
+
+    def run(content, *options):
+        (tmp_path / "ds.json").write_bytes(content)
+        with within(10):
+            status = main(["plan", "m", "--config", str(tmp_path / "ds.json"), "--world-size", "2", "--json", *options])
+        printed = capsys.readouterr()
+        assert len(printed.err) < MAX_MESSAGE
+        return printed.err if status else json.loads(printed.out)
+
+    return run
+
+
+def test_any_file(plan):
+    clean = (Path(__file__).parents[2] / "examples/configs/lisa.json").read_bytes()
+    pieces = [b"'''", b"/*", b"//", b"#", b"e999", b"9" * 12, b"\\u", b"\xff\xfe", b"\n", b"{", b"}", b"[", b",", b'"']
+
+    @fuzz(80)
+    @given(spliced(clean, pieces))
+    @example(b'{"a": 1e999}')
+    @example(b"{a: '''")
+    @example(b"[" * 5_000)
+    @example(clean.replace(b'"every": 3', b'"every": 1e300'))
+    def check(content):
+        result = plan(content)
+        assert result.startswith("deepspeed-ext: error: ") if isinstance(result, str) else result["timeline"]
+
+    check()
+
+
+def test_any_settings_around_the_block(plan):
+    @fuzz(50)
+    @given(st.data())
+    def check(data):
+        config = config_of({"trainable": "embed"}) | {
+            "optimizer": {"type": "SGD", "params": {"momentum": 0.9}},
+            "data_types": {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": ["scale"]},
+        }
+        config["zero_optimization"] |= {"offload_optimizer": {"device": "cpu"}, "sub_group_size": 100}
+        mutate(config, data.draw, VALUES | st.just("("))
+        result = plan(json.dumps(config).encode())
+        assert isinstance(result, str) or min(result["peak_bytes"].values()) >= 0
+
+    check()
+
+
+@pytest.mark.parametrize("names", ["scale", False, [None], ["("]], ids=str)
+def test_plan_checks_the_names_to_keep_in_fp32(names, plan):
+    config = config_of({}) | {"data_types": {"keep_in_fp32_modules": names}}
+    assert "keep_in_fp32_modules is 'auto' or a list" in plan(json.dumps(config).encode())
+
+
+@pytest.mark.parametrize("size", [-1_000, 10**400], ids=["negative", "huge"])
+def test_plan_checks_the_sub_group_size(size, plan):
+    config = config_of({})
+    config["zero_optimization"] |= {"offload_optimizer": {"device": "cpu"}, "sub_group_size": size}
+    assert "sub_group_size is a number of elements" in plan(json.dumps(config).encode())
+
+
+def test_plan_names_a_number_or_boolean_in_quotes(plan):
+    text = json.dumps(config_of({}))
+    assert "stage must be the number 3, not '3'" in plan(text.replace("3", '"3"').encode())
+    assert "bf16.enabled is true, false or 'auto', not 'false'" in plan(text.replace("auto", "false").encode())
+
+
+def test_plan_checks_the_name_of_the_optimizer(plan):
+    assert "optimizer.type is the name" in plan(
+        json.dumps(config_of({}) | {"optimizer": {"type": "x" * 5_000}}).encode()
+    )
+
+
+def test_a_file_in_utf_16_is_refused_as_deepspeed_would_refuse_it(plan):
+    assert "save it as UTF-8" in plan(json.dumps(config_of({})).encode("utf-16"))
+
+
+def test_plan_refuses_sizes_that_would_exhaust_memory(plan):
+    assert "larger than 16 MiB" in plan(b" " * (16 << 20) + b"{}")
+    assert "--world-size is between" in plan(json.dumps(config_of({})).encode(), "--world-size", str(10**12))
