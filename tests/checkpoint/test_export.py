@@ -139,9 +139,8 @@ def test_t5_with_lora(launch, tmp_path):
     expected, _ = launch(2, train, directory=run, make=partial(t5_with_lora, base), exclude=True)
     expected = torch.tensor(expected)
     stored = [parameter.name for parameter in Reader.open(run).manifest.parameters if not parameter.omitted]
-    assert stored == [
-        name for name, _ in t5_with_lora(base).named_parameters() if ".default." in name or ".spare." in name
-    ]
+    not_the_base = {"default", "spare", "original_module"}  # the last may have been filled at random
+    assert stored == [name for name, _ in t5_with_lora(base).named_parameters() if not_the_base & set(name.split("."))]
 
     model = t5_with_lora(base)
     assert not torch.allclose(logits(model), expected, atol=1e-2)

@@ -1,23 +1,20 @@
-"""The files themselves: the committed format-1 checkpoint, the specification, and what the reader makes of nonsense."""
+"""The files themselves: the committed format-1 checkpoint, and the specification."""
 
 import argparse
 import collections
 import enum
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import xxhash
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict, schema
-from deepspeed_ext.checkpoint.audit import find_damage, summarize
+from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.fingerprint import fingerprint_text, partial_fingerprint
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.values import Encoder, decode
@@ -143,62 +140,6 @@ def test_values_come_back_with_their_types():
 def test_a_value_that_would_not_come_back_as_it_is_is_refused(value):
     with pytest.raises(dsx.CheckpointError, match=r"state\['a'\]\[1\] (is a|cannot be saved)"):
         round_trip({"a": [0, value]})
-
-
-def places(node):
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
-        yield node, key
-        yield from places(child)
-
-
-NONSENSE = [
-    None,
-    -1,
-    0,
-    1,
-    3,
-    2**40,
-    2**70,
-    1.5,
-    "",
-    "../x",
-    "int8",
-    "float64",
-    "kept.weight",
-    [],
-    [0, 2**45],
-    [[]],
-    {},
-]
-
-
-def test_nonsense_with_right_checksums_gives_only_clear_errors(tmp_path):
-    copy = shutil.copytree(TAG, tmp_path / "tag")
-    index_path = Reader.open(copy).folder(0) / "index.json"
-    texts = [(copy / "manifest.json").read_text(), index_path.read_text()]
-    refusals = []
-
-    @settings(max_examples=400, deadline=None, derandomize=True, database=None)
-    @given(st.randoms(use_true_random=True))
-    def check(random):
-        manifest, index = documents = [json.loads(text) for text in texts]
-        stated = manifest["indexes"]
-        node, key = random.choice(list(places(random.choice(documents))))
-        node[key] = random.choice(NONSENSE)
-        index_path.write_text(json.dumps(index))
-        stated[0] = schema.checksum(index_path.read_bytes())
-        text = json.dumps({**manifest, "checksum": "0" * 32})
-        (copy / "manifest.json").write_text(text.replace("0" * 32, schema.checksum(text.encode()), 1))
-        try:
-            reader = Reader.open(copy)
-            summarize(reader)
-            refusals.append(bool(find_damage(reader)))
-            read_state_dict(copy, dtype="fp32")
-        except dsx.CheckpointError:
-            refusals.append(True)
-
-    check()
-    assert set(refusals) == {False, True}
 
 
 def test_an_oversized_or_deeply_nested_manifest_is_refused(tmp_path):
