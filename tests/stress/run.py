@@ -158,7 +158,7 @@ class Run:
         self._refused(
             *{
                 "unknown name": (dsx.SelectionError, "nowhere", select, ["embed", "nowhere"]),
-                "empty set": (dsx.SwitchError, "nothing", select, ["gain", "!gain"]),
+                "empty set": (dsx.SwitchError, "would be empty", select, ["gain", "!gain"]),
                 "row outside": (dsx.SelectionError, "1000", select, ["layers", "embed.weight[1000]"]),
                 "on_freeze": (dsx.ConfigError, "forget", select, ["layers"], "forget"),
                 "ranks differ": (dsx.RankMismatchError, "embed", select, [f"embed.weight[{dist.get_rank() % 2}]"]),
@@ -254,7 +254,7 @@ class Run:
             if self.twin.params[name].requires_grad:
                 units |= {(name, row) for row in self.restricted.get(param, range(len(as_rows(param))))}
         if not units:
-            self._refused(dsx.SwitchError, "nothing", self.engine.optimizer.refresh_trainable)
+            self._refused(dsx.SwitchError, "would be empty", self.engine.optimizer.refresh_trainable)
             self._select(self.reference.active, None)
             return
         self.reference.select(self._patterns(units), self.setup.on_freeze)

@@ -1,6 +1,7 @@
 """Random sequences of everything that a run can do, with the promises checked after each action.
 
-``STRESS_ACTIONS=10000 STRESS_SEED=100 pytest tests/stress -s`` is the long version, which also shrinks a failure.
+``STRESS_ACTIONS=10000 STRESS_SEED=100 pytest tests/stress -s`` is the long version. A failure shows its sequence; run
+the seed that was printed last with ``STRESS_SHRINK=1`` for a shorter one, which takes minutes.
 """
 
 import os
@@ -45,7 +46,6 @@ steps = st.integers(0, 2)
 @dataclass
 class Saved:
     without_base: bool
-    seed: int
     changes: list
 
 
@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.launch, self.counts = launch, Counter() if counts is None else counts
         self.folder = tempfile.mkdtemp()
-        self.size, self.seed, self.changes, self.saved = None, 0, [], {}
+        self.size, self.changes, self.saved = None, [], {}
 
     def act(self, action, *arguments, steps=0):
         try:
@@ -121,7 +121,7 @@ class Machine(RuleBasedStateMachine):
     @rule(tag=st.sampled_from("ab"), without_base=st.booleans())
     def save(self, tag, without_base):
         self.act("save", self.folder, tag, without_base)
-        self.saved[tag] = Saved(without_base, self.seed, self.changes)
+        self.saved[tag] = Saved(without_base, self.changes)
 
     @rule(tag=st.sampled_from("ab"), size=st.none() | world_sizes, steps=steps)
     def load(self, tag, size, steps):
@@ -131,9 +131,9 @@ class Machine(RuleBasedStateMachine):
         saved = self.saved[tag]
         if size or saved.without_base or saved.changes != self.changes:
             self.launch(self.size, run.stop)
-            # Other initial weights show what a load leaves untouched.
-            self.size, self.seed = size or self.size, saved.seed if saved.without_base else saved.seed + 1
-            self.launch(self.size, run.start, setup=self.setup, seed=self.seed)
+            self.size = size or self.size
+            # The base model is that of seed 0. Other initial weights show what a load leaves untouched.
+            self.launch(self.size, run.start, setup=self.setup, seed=0 if saved.without_base else 1)
         self.act("load", self.folder, tag, steps=steps)
 
 
@@ -143,12 +143,13 @@ def test_random_sequences_keep_the_promises(launch):
     options = settings(
         max_examples=10 if LONG else 5,
         stateful_step_count=40 if LONG else 15,
-        phases=[Phase.generate, Phase.shrink] if LONG else [Phase.generate],
+        phases=[Phase.generate, Phase.shrink] if os.environ.get("STRESS_SHRINK") else [Phase.generate],
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
     while counts.total() < ACTIONS:
+        print(f"seed {number}, after {counts.total()} actions", flush=True)
         run_state_machine_as_test(seed(number)(lambda: Machine(launch, counts)), settings=options)
         number += 1
     print(f"{counts.total()} actions: {dict(counts)}")
