@@ -1,4 +1,4 @@
-"""A whole BAdam pass over the 135M shape with gradient checkpointing on: time, and peak memory of the largest rank.
+"""A whole BAdam pass over layers of the 135M shape, with gradient checkpointing on: time and peak memory.
 
 Each way runs in new processes, so that none inherits another's memory.
 """
@@ -53,9 +53,14 @@ def badam(model: Any, every: int) -> Step:
 
 def fsdp2(model: Any, every: int) -> Step:
     mesh = init_device_mesh(harness.device().type, (dist.get_world_size(),))
-    model.disable_input_require_grads()  # so that its backward stops early too
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
+    return plain_torch(model, every)
+
+
+def plain_torch(model: Any, every: int) -> Step:
+    """On an unsharded model this is the floor of the time, since the ranks exchange nothing."""
+    model.to(harness.device()).disable_input_require_grads()  # so that its backward stops early too
     optimizers = []
 
     def step(index: int) -> None:
@@ -68,7 +73,7 @@ def fsdp2(model: Any, every: int) -> Step:
     return step
 
 
-WAYS = {"ours": ours, "flags on stock": flags_on_stock, "badam": badam, "FSDP2": fsdp2}
+WAYS = {"ours": ours, "flags on stock": flags_on_stock, "badam": badam, "FSDP2": fsdp2, "floor": plain_torch}
 
 
 def run_one(args: argparse.Namespace) -> None:
@@ -90,6 +95,7 @@ def compare(args: argparse.Namespace) -> None:
             if status := harness.launch("badam_pass", args.ranks, options, MALLOC_MMAP_THRESHOLD_="1048576"):
                 raise SystemExit(status)
             result = json.loads(Path(folder, "one").read_text())
+            print(f"{way}: {result['seconds']:.1f} s, {result['peak_mb']:.0f} MB", flush=True)
             for key in ("seconds", "peak_mb"):
                 samples[key][way].append(result[key])
     results = {key: harness.medians(values) for key, values in samples.items()}
@@ -99,7 +105,7 @@ def compare(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=2, help="steps on each layer")
-    parser.add_argument("--layers", type=int, default=30)
+    parser.add_argument("--layers", type=int, default=8, help="the shape has 30")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--way", choices=WAYS, help=argparse.SUPPRESS)
     args = harness.parse("badam_pass", parser)

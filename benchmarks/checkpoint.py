@@ -1,6 +1,7 @@
 """Save and load a bf16 model with one layer trainable, beside stock DeepSpeed: time, new bytes and extra memory.
 
 Each save goes to a new folder, as under Trainer. Ours are durable when they return; stock's are in the page cache.
+The floor writes a repeat save's new bytes to one file a rank, and waits for the disk.
 """
 
 import argparse
@@ -55,6 +56,13 @@ def extra_megabytes(action: Callable[[], object]) -> float:
     return round(harness.across_ranks((peak - before) / 1e6, dist.ReduceOp.MAX), 1)
 
 
+def write_durably(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def remove(folder: Path) -> None:
     dist.barrier()
     if dist.get_rank() == 0:
@@ -82,6 +90,9 @@ def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
         for way, engine in engines.items():
             timed_save(way, way)
             load[way].append(harness.timed(partial(engine.load_checkpoint, newest[way])))
+        share = os.urandom(int(1e6 * new["ours"][-1]) // dist.get_world_size())
+        os.sync()
+        save["floor"].append(harness.timed(partial(write_durably, root / f"floor-{repeat}-{dist.get_rank()}", share)))
         harness.train_step(engines["ours"], TOKENS)
         dsx.set_trainable(engines["ours"], [f"model.layers.{2 + repeat}"])
         timed_save("ours", "ours, after a switch")

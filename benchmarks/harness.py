@@ -1,6 +1,7 @@
 """What the multi-rank benchmarks share: launching, model shapes, timing and the JSON report."""
 
 import argparse
+import contextlib
 import gc
 import json
 import os
@@ -20,6 +21,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 SHAPES = {
@@ -29,15 +31,15 @@ SHAPES = {
 VOCABULARY = 49152
 
 
-def parse(name: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
-    parser.add_argument("--ranks", type=int, default=2)
+def parse(name: str, parser: argparse.ArgumentParser, ranks: int = 2) -> argparse.Namespace:
+    parser.add_argument("--ranks", type=int, default=ranks)
     parser.add_argument("--output", type=Path, default=Path("output/benchmarks") / f"{name}.json")
     return parser.parse_args()
 
 
-def start(name: str, parser: argparse.ArgumentParser) -> argparse.Namespace:
+def start(name: str, parser: argparse.ArgumentParser, ranks: int = 2) -> argparse.Namespace:
     """Parse the arguments. Outside a launcher, run the benchmark under torchrun and exit with its status."""
-    args = parse(name, parser)
+    args = parse(name, parser, ranks)
     if "RANK" not in os.environ:
         sys.exit(launch(name, args.ranks, sys.argv[1:]))
     join()
@@ -112,6 +114,27 @@ def train_step(engine: Any, tokens: int = 32) -> None:
     engine.step()
 
 
+def bare_update(elements: int) -> Callable[[], object]:
+    """The floor of a ``step()``: AdamW on this rank's share of so many elements, and nothing else."""
+    shard = torch.nn.Parameter(torch.randn(elements // dist.get_world_size(), device=device()))
+    shard.grad = torch.randn_like(shard)
+    optimizer = torch.optim.AdamW([shard], lr=1e-5)
+    optimizer.step()
+    return optimizer.step
+
+
+class _ProductsInFp32(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and args[0].dtype == torch.bfloat16:
+            return operator(*(operand.float() for operand in args), **kwargs or {}).bfloat16()
+        return operator(*args, **kwargs or {})
+
+
+def fast_bf16() -> contextlib.AbstractContextManager:
+    """For what is not timed. Most CPUs are slow at bf16 products, so sum them in fp32 and round once, as GPUs do."""
+    return _ProductsInFp32() if device().type == "cpu" else contextlib.nullcontext()
+
+
 def timed(action: Callable[[], object]) -> float:
     """Milliseconds on the slowest rank."""
     get_accelerator().synchronize()
@@ -160,6 +183,7 @@ def report(path: Path, results: dict[str, Any], quiet: bool = False) -> None:
             "deepspeed": deepspeed.__version__,
         }
         write(path, {"setup": setup, **results}, quiet)
+    dist.barrier()  # gloo aborts a process that exits while its thread still lets go of the last collective's tensor
     dist.destroy_process_group()
 
 

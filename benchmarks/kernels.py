@@ -165,7 +165,7 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help="of the buffer")
     parser.add_argument("--packed-dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--output", type=Path, default=Path("output/kernels.json"))
+    parser.add_argument("--output", type=Path, default=Path("output/benchmarks/kernels.json"))
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     args = parser.parse_args()
 

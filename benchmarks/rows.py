@@ -37,7 +37,9 @@ def main() -> None:
         "gradient hook": harness.initialize(stock, harness.config(None)),
     }
     samples = defaultdict(list)
+    floor = harness.bare_update(dsx.summary(ours).trainable_elements)
     for _ in range(args.repeats + 1):
+        samples["floor"].append(harness.timed(floor))
         for name, engine in engines.items():
             engine.backward(harness.loss_of(engine))
             samples[name].append(harness.timed(engine.step))

@@ -39,7 +39,9 @@ def main() -> None:
         started = {name: start_engine(name == "ours", precision == "bf16") for name in ("ours", "stock")}
         results[f"state_bytes_{precision}"] = compare({name: size for name, (_, size) in started.items()})
     whole, update = defaultdict(list), defaultdict(list)
+    floor = harness.bare_update(dsx.summary(started["ours"][0]).trainable_elements)
     for _ in range(args.repeats):
+        update["floor"].append(harness.timed(floor))
         for name, (engine, _) in started.items():
             passes = harness.timed(lambda engine=engine: engine.backward(harness.loss_of(engine)))
             update[name].append(harness.timed(engine.step))

@@ -80,8 +80,12 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
     def steps(way: Any) -> float:
         return sum(harness.timed(partial(harness.train_step, way.engine, TOKENS)) for _ in range(STEPS_AFTER))
 
+    def untimed_step(way: Any) -> None:
+        with harness.fast_bf16():
+            harness.train_step(way.engine, TOKENS)
+
     for way in ways.values():
-        harness.train_step(way.engine, TOKENS)
+        untimed_step(way)
     for layer in range(1, repeats + 1):
         for name, way in ways.items():
             switch[name].append(harness.timed(partial(way.switch, layer)))
@@ -89,7 +93,7 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
                 through[name].append(switch[name][-1] + steps(way))
                 steady[name].append(steps(way))
             else:
-                harness.train_step(way.engine, TOKENS)  # so that the next switch has moments to free
+                untimed_step(way)  # so that the next switch has moments to free
         shards = [param.ds_tensor for param in ways["ours"].engine.module.model.layers[layer].parameters()]
         switch["floor"].append(harness.timed(partial(fill_floor, shards, [])))
     for way in ways.values():

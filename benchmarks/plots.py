@@ -1,0 +1,75 @@
+"""Draw the manual's plots from the benchmarks' JSON files."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rcParams
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+OURS, PEER, FLOOR = "#0072b2", "#8c8c8c", "#d0d0d0"
+
+
+def bars(axes: Axes, title: str, values: dict[str, float]) -> None:
+    colors = [OURS if name in ("ours", "rows") else FLOOR if name == "floor" else PEER for name in values]
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=colors), fmt="{:,.4g}", padding=3)
+    axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(values.values())))
+    axes.invert_yaxis()
+    axes.spines["bottom"].set_visible(False)
+
+
+def costs(results: dict[str, Any]) -> Figure:
+    panels = {
+        "Switch one layer, ms": results["switch"]["135M"]["switch_ms"],
+        "step() on one layer, ms": results["step"]["optimizer_step_ms_fp32"],
+        "step() on 256 rows, ms": results["rows"]["step_ms"],
+        "BAdam pass, s": results["badam_pass"]["seconds"],
+        "BAdam pass, peak MB": results["badam_pass"]["peak_mb"],
+        "Repeat save, ms": results["checkpoint"]["135M"]["save_ms"],
+    }
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(2, 3).flat, panels.items(), strict=True):
+        bars(axes, title, {name: value for name, value in values.items() if not set(name) & set("/,")})  # no ratios
+    return figure
+
+
+def curves(axes: Axes, title: str, runs: dict[str, Any]) -> None:
+    for name, run in runs.items():
+        losses = run["held_out_loss"]
+        axes.plot([int(step) for step in losses], list(losses.values()), marker=".", label=f"{name} ({run['rate']:g})")
+    axes.set(title=title, xlabel="Steps", ylabel="Held-out loss")
+    axes.legend(frameon=False)
+
+
+def learning(results: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    by_step, by_memory, by_rounding = figure.subplots(1, 3)
+    curves(by_step, "Each method at its best rate", results["methods"])
+    for name, run in results["methods"].items():
+        point = (run["state_mb"], list(run["held_out_loss"].values())[-1])
+        by_memory.scatter(*point)
+        by_memory.annotate(name, point, xytext=(0, 6), textcoords="offset points", ha="center")
+    by_memory.set(title="At the last step", xlabel="Optimizer memory, MB", ylabel="Held-out loss", xscale="log")
+    by_memory.margins(0.15)
+    curves(by_rounding, "BAdam at a low rate", results["roundings"])
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=Path("output/benchmarks"))
+    parser.add_argument("--output", type=Path, default=Path("docs/plots"))
+    args = parser.parse_args()
+    results = {path.stem: json.loads(path.read_text()) for path in args.results.glob("*.json")}
+    # Text stays text and ids are fixed, so that the files are small and change only with the figures.
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plots", "font.size": 9, "axes.titlesize": 10})
+    rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
+    args.output.mkdir(parents=True, exist_ok=True)
+    for name, figure in {"costs": costs(results), "learning": learning(results["learning"])}.items():
+        figure.savefig(args.output / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
