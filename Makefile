@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+FROM ?= wheel
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: demo test lint examples benchmarks
+.PHONY: demo test lint examples benchmarks check-install
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py
@@ -25,6 +26,9 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+check-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
+
 examples: $(VENV)/.installed
 	for schedule in badam lisa stages; do \
 		$(TORCHRUN) -m deepspeed_ext.cli run examples/plain_trainer.py examples/configs/$$schedule.json || exit; \
@@ -32,5 +36,8 @@ examples: $(VENV)/.installed
 	$(VENV)/bin/python examples/new_tokens.py
 
 benchmarks: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4
-	for name in switch step rows badam_pass checkpoint kernels; do python -m benchmarks.$$name || exit; done
+	for name in switch step rows badam_pass checkpoint kernels scale learning plots; do \
+		python -m benchmarks.$$name || exit; \
+	done
