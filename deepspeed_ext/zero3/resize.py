@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import increment_version
 
 from ..checkpoint.provenance import mark_created
-from ..errors import SwitchError, UnsupportedError
+from ..errors import SwitchError, UnsupportedError, warn
 from ..selection import Catalog, Rows, RowsByName, full_shape
 from .marks import Marks
 from .reshard import LiftedState
@@ -133,6 +133,11 @@ def _restrict(model: nn.Module, restrictions: RowsByName) -> None:
         trains, left = param.requires_grad, rows & Rows.span(0, full_shape(param)[0])
         _marks(model).write({name: left} if left else {}, only={name})
         set_flag(param, trains and bool(left))
+        if not left:
+            warn(
+                f"the resize removed every selected row of {name} ({rows}). It is frozen now, and turning on its "
+                "requires_grad would train all of it; select its rows again with set_trainable"
+            )
 
 
 def _activate(switcher: Switcher, active: RowsByName, resized: Iterable[str]) -> None:

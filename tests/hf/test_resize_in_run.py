@@ -17,6 +17,7 @@ from tests.support.engines import (
     assert_same_bits,
     initialize,
     make_config,
+    our_warnings,
     raises_everywhere,
     train_step,
     weights,
@@ -124,6 +125,19 @@ def test_with_an_edit_a_waiting_freeze_and_an_old_loss():
     resize(twin, 41, [EMBED, NORM])
     twin.train()
     assert loss.grad_fn is not None
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("frozen_by_flag", [False, True])
+def test_warns_when_no_selected_row_remains(frozen_by_flag):
+    twin = Twin([f"{EMBED}[30:]", NORM], Lm)
+    twin.params[EMBED].requires_grad_(not frozen_by_flag)
+    with our_warnings() as messages:
+        resize(twin, 30, [NORM])
+    assert len(messages) == 1 and f"every selected row of {EMBED}" in messages[0]
+    twin.train()
+    twin.flip([EMBED])
+    twin.train()
 
 
 @pytest.mark.ranks(2)

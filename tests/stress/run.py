@@ -236,7 +236,7 @@ class Run:
 
     def _restrict(self, param, rows):
         self.restricted[param] = rows
-        if len(rows) == len(as_rows(param)):
+        if len(rows) in (0, len(as_rows(param))):
             del self.restricted[param]
 
     def _select(self, units, on_freeze):
