@@ -107,15 +107,27 @@ class Cohort:
             return
         moments = source.moments()
         for key, value in source.state.items():
-            if key in moments:
-                self.state[key] = value.new_empty(self.master.shape)
-            else:
-                self.state[key] = value.clone() if torch.is_tensor(value) else value
+            self.state[key] = value.new_empty(self.master.shape) if key in moments else _copy(value)
         for shard, piece in self.pieces.items():
             table = ops.RunTable(source.pieces[shard].locate(piece))
             pack(source.master, table, piece.of(self.master))
             for key, value in moments.items():
                 ops.gather(value, table, piece.of(self.state[key]))
+
+    def absorb(self, source: Cohort) -> None:
+        """Take over the master, moments and step count of the source's rows, which are a subset of ours."""
+        self.steps = source.steps
+        if not source.master.numel():
+            return
+        moments = source.moments()
+        for key, value in source.state.items():
+            if key not in self.state:
+                self.state[key] = value.new_zeros(self.master.shape) if key in moments else _copy(value)
+        for shard, piece in source.pieces.items():
+            table = ops.RunTable(self.pieces[shard].locate(piece))
+            unpack(piece.of(source.master), table, self.master)
+            for key, value in moments.items():
+                ops.scatter(piece.of(value), table, self.state[key])
 
     def move_to(self, master: torch.Tensor) -> None:
         """Move into the given memory, and take the optimizer's tensors along to its device."""
@@ -124,3 +136,7 @@ class Cohort:
             # A step count stays where the optimizer put it: on the device if fused, else on the host.
             if torch.is_tensor(value) and value.dim():
                 self.state[key] = value.to(master.device)
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if torch.is_tensor(value) else value

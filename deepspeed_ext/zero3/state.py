@@ -56,6 +56,7 @@ class TrainableState:
         self.store.leave(self.by_shard(plan.leaving), plan.on_freeze)
         self.store.resume(self.by_shard(plan.resuming))
         self.store.join(self.by_shard(plan.joining), plan.groups)
+        self.store.merge_fragments()
         for name in plan.target.keys() - self.active.keys():
             self.shards[name].mark_seen()
         self.activate(plan.target, keep_gradients)
@@ -109,6 +110,7 @@ class TrainableState:
     def reset(self, selected: RowsByName) -> None:
         get_accelerator().synchronize()
         self.store.reset(self.by_shard(selected))
+        self.store.merge_fragments()
         get_accelerator().synchronize()
         self.memory.free_spares()
         self.updater.scratch = None

@@ -13,6 +13,7 @@ from ..selection import NO_ROWS, Rows, RowsByName
 from .cohort import Cohort, Piece, RowsByShard, lay_out
 from .memory import StateMemory
 from .shard import Shard
+from .support import can_merge_state
 
 
 class Status(Enum):
@@ -60,7 +61,7 @@ class CohortStore:
                 batches[group].append({})
                 room[group] = self.size_limit
             batches[group][-1][shard] = picked
-            room[group] -= shard.size * len(picked) // len(shard.info.all_rows)
+            room[group] -= _size({shard: picked})
         for group, batch in batches.items():
             for members in batch:
                 self.add(members, group, Status.ACTIVE).read_weights()
@@ -85,6 +86,31 @@ class CohortStore:
         """Forget moments and step counts, and keep the masters."""
         for cohort in self._isolate(rows):
             cohort.forget_state()
+
+    def merge_fragments(self) -> None:
+        """Unite cohorts that have rows of the same tensor and have come to the same step count.
+
+        Every change of rows splits cohorts, and kept ones stay, so there would be one for each row in the end.
+        """
+        if not can_merge_state(self.optimizer):
+            return
+        batches: dict[tuple[int, Status, int, Shard], list[Cohort]] = {}
+        room: dict[Cohort, int] = {}  # by the first of each batch
+        for cohort, status in self.cohorts.items():
+            keys, size = [(cohort.group, status, cohort.steps, shard) for shard in cohort.pieces], _size(cohort.rows)
+            near = (batches[key] for key in keys if key in batches)
+            batch = next((batch for batch in near if room[batch[0]] >= size), [])
+            batch.append(cohort)
+            room[batch[0]] = room.get(batch[0], self.size_limit) - size
+            batches.update(dict.fromkeys(keys, batch))
+        for batch in {batch[0]: batch for batch in batches.values() if len(batch) > 1}.values():
+            rows: dict[Shard, Rows] = {}
+            for cohort in batch:
+                rows |= {shard: own | rows.get(shard, NO_ROWS) for shard, own in cohort.rows.items()}
+            merged = self.add(rows, batch[0].group, self.cohorts[batch[0]])
+            for cohort in batch:
+                merged.absorb(cohort)
+                self._remove(cohort)
 
     def follow_edits(self, shard: Shard | None = None) -> None:
         """Bring the active masters, or those of one shard, up to date with weights that were edited by hand."""
@@ -148,3 +174,8 @@ class CohortStore:
         cohort.forget_state()
         if self.cohorts.pop(cohort) is not Status.PARKED:
             self.memory.release(cohort.allocation)
+
+
+def _size(rows: RowsByShard) -> int:
+    """About a rank's elements, and the same number on every rank."""
+    return sum(shard.size * len(picked) // len(shard.info.all_rows) for shard, picked in rows.items())

@@ -1,12 +1,13 @@
 """Seeded random shapes, row sets and dtypes on a real engine."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from tests.support.engines import BF16, FP16, device
+from tests.support.engines import BF16, FP16, adamw, device
 from tests.support.models import seeded
 from tests.support.twin import Twin
 
@@ -41,4 +42,26 @@ def test_random_rows(seed, world_size):
     for _ in range(6):
         twin.train()
         twin.select(random_patterns(rng, shapes), rng.choice(["drop", "keep", "offload"]))
+    twin.train()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("on_freeze", ["keep", "offload"])
+@pytest.mark.parametrize(
+    ("optimizer", "merges"),
+    [(adamw, True), (partial(torch.optim.SGD, lr=0.1, momentum=0.9), True), (torch.optim.NAdam, False)],
+    ids=["AdamW", "SGD", "NAdam"],
+)
+def test_rows_that_keep_changing_have_one_cohort_for_each_step_count(on_freeze, optimizer, merges):
+    rng, shapes = random.Random(0), [[40, 2], [25, 3]]
+    twin = Twin(["t0"], make=lambda: Tensors(shapes), optimizer=optimizer)
+    for _ in range(8):
+        twin.train()
+        twin.select(
+            [f"t{n}[{str(rng.sample(range(rows), 12))[1:-1]}]" for n, (rows, _) in enumerate(shapes)], on_freeze
+        )
+    cohorts = twin.engine.optimizer._switcher.state.store.cohorts
+    kinds = [(status, cohort.steps, shard) for cohort, status in cohorts.items() for shard in cohort.pieces]
+    assert (len(set(kinds)) == len(kinds)) == merges
+    twin.select(["*"])
     twin.train()
