@@ -77,7 +77,8 @@ def own_loss(engine: Any, sequences: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def mean_loss(engine: Any, sequences: torch.Tensor) -> float:
-    return round(harness.across_ranks(own_loss(engine, sequences).item()) / dist.get_world_size(), 4)
+    share = len(sequences[dist.get_rank() :: dist.get_world_size()]) / len(sequences)
+    return round(harness.across_ranks(own_loss(engine, sequences).item() * share), 4)
 
 
 def at_best_rate(run: Callable[[float], Result], guess: float) -> Result:

@@ -84,7 +84,7 @@ def memory(job: Job, folder: Path, repeat: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    args = harness.start("scale", parser, ranks=4)
+    args = harness.start("scale", parser, ranks=min(torch.cuda.device_count(), 4) or 4)
     with tempfile.TemporaryDirectory() as own:
         folders = [own]
         dist.broadcast_object_list(folders)

@@ -67,15 +67,18 @@ class Reference:
                 changed = self.weight(unit) != as_rows(before)[unit[1]]
                 master.data = torch.where(changed, self.weight(unit).float(), master.data)
 
-    def gradients(self, losses):
-        """The mean gradient of the losses, zero where there is none or the row is frozen."""
+    def gradients(self, losses, scale=1.0):
+        """The mean gradient of the losses, zero where there is none or the row is frozen.
+
+        Each backward runs on its loss times ``scale``, which decides how 16-bit gradients round.
+        """
         total = {name: torch.zeros_like(param, dtype=torch.float32) for name, param in self.params.items()}
         for loss in losses:
             self.model.zero_grad()
-            loss.backward()
+            (loss * scale).backward()
             for name, row in self.active:
                 if self.params[name].grad is not None:
-                    as_rows(total[name])[row] += as_rows(self.params[name].grad)[row].float() / len(losses)
+                    as_rows(total[name])[row] += as_rows(self.params[name].grad)[row].float() / scale / len(losses)
         return total
 
     def step(self, gradients):

@@ -114,7 +114,8 @@ class Twin:
 
     def expected_gradients(self, micros=(0,)):
         ranks = range(dist.get_world_size())
-        return self.reference.gradients([self.reference.model(self.batch(m, r)) for m in micros for r in ranks])
+        losses = [self.reference.model(self.batch(micro, rank)) for micro in micros for rank in ranks]
+        return self.reference.gradients(losses, self.engine.optimizer.loss_scale / len(micros))
 
     def finish(self, expected):
         """Compare the gradients after a window's last backward, step both sides, and compare again."""
