@@ -1,7 +1,7 @@
 """Train any part of a model under DeepSpeed ZeRO-3, and change that part at any step.
 
-Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` block. The names listed here are the
-public API; every other module is internal.
+Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` block. The public API is the names
+listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; every other module is internal.
 """
 
 from importlib import import_module as _import_module
@@ -22,7 +22,7 @@ from .zero3.api import reset_optimizer_state, set_schedule, set_trainable
 from .zero3.install import install as _install
 from .zero3.optimizer import DynamicStage3Optimizer
 from .zero3.plan import Change
-from .zero3.summary import Summary, summary
+from .zero3.summary import Summary, TensorSummary, summary
 from .zero3.whole import full_state_dict, load_full_state_dict, num_parameters
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "SelectionError",
     "Summary",
     "SwitchError",
+    "TensorSummary",
     "UnsupportedError",
     "full_shape",
     "full_state_dict",

@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
 
 from .errors import ConfigError
+from .messages import clip, quote
 from .schedules import ScheduleConfig, ScheduleSource
 from .schedules.config import BAdamConfig, LisaConfig, Stage, selection
-from .selection.messages import clip, quote
 
 BLOCK_KEY = "deepspeed_ext"
 BLOCK_PATH = f"zero_optimization.{BLOCK_KEY}"

@@ -12,7 +12,7 @@ from io import FileIO
 from pathlib import Path
 
 from ..errors import CheckpointError
-from ..selection.messages import clip
+from ..messages import clip
 from .schema import MAX_JSON_SIZE, damaged
 
 

@@ -1,18 +1,17 @@
-"""What a checkpoint remembers of a transformers or PEFT model. Neither library is imported."""
+"""What an export needs to know of a transformers or PEFT model. Neither library is imported."""
 
 from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from ..selection.catalog import TORCH_WRAPPERS
+from .adapters import active_adapters
 from .schema import HuggingFace
 
-# Path components that torch.compile, checkpoint wrappers and PEFT put into the name of a base weight.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _PEFT_WRAPPERS = ("base_layer", "original_module")
 
 
@@ -26,13 +25,12 @@ def describe(model: nn.Module) -> HuggingFace | None:
     path = next(name for name, module in root.named_modules() if module is inner)
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
-    active = _active_adapters(root)
+    active = active_adapters(root).get("", [])
     return HuggingFace(
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),
         tied=sorted(getattr(inner, "all_tied_weights_keys", None) or ()),
         prefix=f"{path}." if path else "",
-        active=active,
         adapters={
             name: json.loads(json.dumps(configs[name].to_dict(), default=_plain))
             for name in sorted(configs, key=lambda name: name not in active)
@@ -40,31 +38,9 @@ def describe(model: nn.Module) -> HuggingFace | None:
     )
 
 
-def activate(model: nn.Module, adapters: list[str]) -> None:
-    """Or a run that changed adapters would resume training one that its forward does not use."""
-    root: Any = getattr(model, "_orig_mod", model)
-    if not adapters or adapters == _active_adapters(root) or not set(adapters) <= set(getattr(root, "peft_config", ())):
-        return
-    if len(adapters) == 1:
-        root.set_adapter(adapters[0])
-    else:  # a PeftModel takes one, and the tuner inside it several
-        (root.base_model if hasattr(type(root), "get_base_model") else root).set_adapter(adapters)
-
-
-def adapter_names(model: nn.Module) -> set[str]:
-    """The parameters that PEFT added, whether or not they train. No base model has them."""
-    roots = {
-        f"{path}.{child}" if path else child
-        for path, module in model.named_modules()
-        for child in vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
-    }
-    names = (name for name, _ in model.named_parameters())
-    return {name for name in names if "prompt_encoder" in name.split(".") or not roots.isdisjoint(_ancestors(name))}
-
-
 def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str]:
     """The adapter that a tensor belongs to, or None, and its name in that adapter's or in the model's file."""
-    parts = [part for part in name.split(".") if part not in _WRAPPERS]
+    parts = [part for part in name.split(".") if part not in TORCH_WRAPPERS]
     if model is None or not model.adapters:
         return None, ".".join(parts)
     parts = ".".join(parts).removeprefix(model.prefix).split(".")
@@ -81,17 +57,6 @@ def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         key: with_dtype(value, dtype) if isinstance(value, dict) else dtype if key == "dtype" and value else value
         for key, value in config.items()
     }
-
-
-def _active_adapters(root: nn.Module) -> list[str]:
-    layers: Iterable[Any] = (module for module in root.modules() if hasattr(type(module), "adapter_layer_names"))
-    return list(next((layer.active_adapters for layer in layers), []))
-
-
-def _ancestors(name: str) -> Iterable[str]:
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
 
 
 def _plain(value: object) -> object:

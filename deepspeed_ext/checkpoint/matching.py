@@ -33,13 +33,13 @@ def misfit(source: Source, problem: str) -> CheckpointError:
     return CheckpointError(f"{source.path} does not fit this model: {problem}")
 
 
-def wrong_base(source: Source, parameters: list[Parameter]) -> CheckpointError:
+def wrong_base(source: Source, parameters: list[Parameter], advice: str = "") -> CheckpointError:
     dtypes = ", ".join(sorted({str(parameter.dtype) for parameter in parameters}))
     return CheckpointError(
         f"{source.path} was trained from another base model: it leaves out "
         f"{name_some(parameter.name for parameter in parameters)}, and the weights at hand are not the ones that it "
         f"left out. Load the base model that the run started from, in {dtypes} or wider, and with the same seed if "
-        "any of these was filled at random. To go on with the weights at hand, set checkpoint.check_base to false"
+        f"any of these was filled at random{advice}"
     )
 
 

@@ -39,7 +39,7 @@ def made_by_libraries(model: nn.Module) -> set[str]:
         if any(rewrites_base(config.to_dict()) for config in vars(module).get("peft_config", {}).values()):
             changed.update(param for name, param in module.named_parameters() if "base_layer" in name.split("."))
     owner: Any = next((module for module in model.modules() if hasattr(type(module), "get_input_embeddings")), None)
-    if owner is not None and _vocabulary_was_resized(getattr(owner, "config", None)):
+    if owner is not None and _vocabulary_may_be_resized(getattr(owner, "config", None)):
         for table in filter(None, (owner.get_input_embeddings(), owner.get_output_embeddings())):
             changed.update(table.parameters())
     return {name for name, param in model.named_parameters() if param in changed}
@@ -50,11 +50,11 @@ def rewrites_base(adapter_config: dict[str, Any]) -> bool:
     return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
 
 
-def _vocabulary_was_resized(config: Any) -> bool:
-    if not getattr(config, "name_or_path", None):
+def _vocabulary_may_be_resized(config: Any) -> bool:
+    if not getattr(config, "name_or_path", None) or not hasattr(config.get_text_config(), "vocab_size"):
         return False
     try:
         loaded = type(config).from_pretrained(config.name_or_path, local_files_only=True)
         return bool(loaded.get_text_config().vocab_size != config.get_text_config().vocab_size)
-    except Exception:  # the files may be gone, or the model may have no vocabulary
-        return False
+    except Exception:  # the files are gone, or came from a cache_dir, subfolder or revision that the config forgets
+        return True

@@ -19,8 +19,8 @@ import xxhash
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
 
 from ..errors import CheckpointError
+from ..messages import clip
 from ..selection import NO_ROWS, Rows
-from ..selection.messages import clip
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
@@ -180,8 +180,6 @@ class HuggingFace(BaseModel):
     """What PEFT put before the names."""
     adapters: dict[AdapterName, Config] = {}
     """PEFT configs, the active one first."""
-    active: list[AdapterName] = []
-    """The adapters that a forward uses."""
 
 
 class Manifest(BaseModel):
@@ -198,6 +196,7 @@ class Manifest(BaseModel):
     trainable: dict[str, SomeRows] = Field(min_length=1)
     configured: dict[str, SomeRows] | None = None
     cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
+    active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
 
     @model_validator(mode="after")
@@ -266,9 +265,14 @@ class Index(BaseModel):
 def to_json(document: BaseModel) -> bytes:
     text = json.dumps(document.model_dump(), separators=(",", ":")).encode()
     if len(text) > MAX_JSON_SIZE:
+        advice = (
+            "If client_state holds long lists, make them tensors"
+            if isinstance(document, Index)
+            else "Too many separate rows train or have kept state"
+        )
         raise CheckpointError(
             f"the checkpoint's {type(document).__name__.lower()} would take {len(text):,} bytes, and the limit is "
-            f"{MAX_JSON_SIZE:,}. If client_state holds long lists, make them tensors"
+            f"{MAX_JSON_SIZE:,}. {advice}"
         )
     return text
 

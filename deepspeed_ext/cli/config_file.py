@@ -8,7 +8,7 @@ from typing import Any
 import hjson
 
 from deepspeed_ext.errors import ConfigError
-from deepspeed_ext.selection.messages import clip, quote
+from deepspeed_ext.messages import clip, quote
 
 _MAX_BYTES = 16 << 20
 

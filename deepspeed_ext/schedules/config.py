@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from ..errors import SelectionError, name_some
-from ..selection.messages import quote
+from ..messages import quote
 from ..selection.patterns import checked_selection
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from ..selection.catalog import has_parameters
+
 
 def find_layers(model: nn.Module) -> list[str]:
     """Paths of the members of the outermost stacks, in the model's order: an encoder's before its decoder's.
@@ -17,7 +19,7 @@ def find_layers(model: nn.Module) -> list[str]:
 
 
 def _layers(prefix: str, module: nn.Module, composite: bool) -> Iterator[str]:
-    members = {prefix + name: child for name, child in module.named_children() if _has_parameters(child)}
+    members = {prefix + name: child for name, child in module.named_children() if has_parameters(child)}
     is_stack = _is_stack(module, list(members.values()), composite)
     for path, member in members.items():
         # Hierarchical vision models group their layers into stages of one resolution.
@@ -31,12 +33,8 @@ def _is_stack(module: nn.Module, members: list[nn.Module], composite: bool) -> b
         return False
     if not composite:
         return len(members) > 1
-    if not members or not all(any(map(_has_parameters, member.children())) for member in members):
+    if not members or not all(any(map(has_parameters, member.children())) for member in members):
         return False
     # A list may mix kinds of layer, as hybrid models do. A Sequential of unlike parts is a projector or a head.
     alike = len({type(member) for member in members}) == 1 and not hasattr(members[0], "base_layer")
     return isinstance(module, nn.ModuleList) or (alike and len(members) == len(module))
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None

@@ -11,10 +11,10 @@ from pathlib import Path
 import yaml
 
 from ..errors import SelectionError, name_some, warn
+from ..messages import clip, quote
 from .backtracking import MAX_WAYS, count_ways
 from .catalog import Catalog, TensorInfo
 from .edits import Edits
-from .messages import clip, quote
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
 from .rows import RowsByName
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 import sys
 from typing import Any
@@ -14,6 +15,7 @@ MAX_WAYS = 1e8
 
 # Places where a repeat may end: anywhere in a name, or within a number or a run of one character.
 _WIDE, _NARROW = 40, 3
+_WORDS = [list(_parser.parse(regex)) for regex in (r"\w", r"\d", "[0-9]", "[^.]")]
 
 
 def count_ways(regex: str) -> float:
@@ -22,7 +24,15 @@ def count_ways(regex: str) -> float:
 
 
 def _ways(sequence: Any) -> float:
-    return math.prod((_ways_of(operator.name, argument) for operator, argument in sequence or ()), start=1.0)
+    items = [(operator.name, argument) for operator, argument in sequence or ()]
+    pairs = itertools.pairwise([*items, None])
+    return math.prod((_ways_of(*item) for item, after in pairs if not _ends_at_a_dot(item, after)), start=1.0)
+
+
+def _ends_at_a_dot(item: Any, after: Any) -> bool:
+    """A repeat of word characters has only one place to end if a dot must follow it."""
+    operator, argument = item
+    return operator.endswith("_REPEAT") and after == ("LITERAL", ord(".")) and list(argument[2]) in _WORDS
 
 
 def _ways_of(operator: str, argument: Any) -> float:

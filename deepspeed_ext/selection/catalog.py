@@ -15,8 +15,13 @@ from torch import nn
 from ..errors import name_some
 from .rows import Rows, RowsByName
 
-# Path components that torch.compile, checkpoint wrappers and PEFT put into a name.
-_WRAPPER_COMPONENTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "base_layer"})
+# Path components that torch.compile and checkpoint wrappers put into a name, and then PEFT's as well.
+TORCH_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+_WRAPPER_COMPONENTS = TORCH_WRAPPERS | {"base_layer"}
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def full_shape(param: torch.Tensor) -> torch.Size:

@@ -8,7 +8,7 @@ from ..errors import SelectionError
 from .catalog import TensorInfo
 from .rows import NO_ROWS, Rows, RowsByName
 
-MAX_RUNS = 5_000_000
+MAX_RUNS = 1_000_000  # a checkpoint's manifest has room for this many
 
 
 def check_runs(count: int) -> None:

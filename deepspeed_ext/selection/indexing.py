@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..errors import SelectionError
+from ..messages import quote
 from .edits import check_runs
-from .messages import quote
 from .rows import Rows
 
 Index = int | slice

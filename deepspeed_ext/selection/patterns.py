@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import SelectionError
+from ..messages import quote
 from .catalog import Catalog, TensorInfo
 from .edits import Edits
 from .indexing import parse_indices, rows_from
-from .messages import quote
 from .rows import Rows, RowsByName
 
 Selection = str | Iterable[str] | Mapping[str, Any]

@@ -13,8 +13,8 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
+from ..checkpoint.adapters import adapter_names
 from ..checkpoint.directory import holds_our_format
-from ..checkpoint.hugging_face import adapter_names
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig, parse_block
 from ..errors import CheckpointError, ConfigError, DeepSpeedExtError, name_some
 from . import peers, support

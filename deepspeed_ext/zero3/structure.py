@@ -17,13 +17,14 @@ from torch import nn
 
 from ..errors import SwitchError, name_some
 from ..selection import full_shape
+from ..selection.catalog import has_parameters
 from .consensus import Facts, digest
 from .marks import check_waiting_schedules
 from .stock import Stock
 
 
 @dataclass(frozen=True)
-class Edits:
+class ModelChanges:
     added: dict[str, nn.Parameter]
     removed: dict[str, nn.Parameter]
     modules: list[str]
@@ -63,7 +64,7 @@ class Structure:
         self._remember()  # such as a loss function that a forward assigns; ZeRO need not know of it
         return False
 
-    def edits(self) -> Edits:
+    def changes(self) -> ModelChanges:
         """What differs from the model that ZeRO knows. It does not communicate."""
         known, params = self._zero.param_names, dict(self._model.named_parameters())
         added = {name: param for name, param in params.items() if param not in known}
@@ -74,13 +75,13 @@ class Structure:
             )
         check_waiting_schedules(self._model)
         present, old_modules = set(params.values()), set(self._known_holders.values())
-        return Edits(
+        return ModelChanges(
             added=added,
             removed={name: param for param, name in known.items() if param not in present},
             modules=[name for name, m in self._holders().items() if isinstance(m, nn.Module) and m not in old_modules],
         )
 
-    def take_in(self, edits: Edits) -> None:
+    def take_in(self, changes: ModelChanges) -> None:
         """Partition and hook what is new, with rank 0's values. Call it on every rank, once they have agreed."""
         engine, zero = self._engine, self._zero
         for module in self._model.modules():
@@ -88,13 +89,13 @@ class Structure:
                 self._prepare_module(module)
         apply_zero_leaf_module_config(self._model, engine._config.zero_config.leaf_module)
         for module in _outside_leaves(self._model):
-            if module not in self._hooked and _has_parameters(module):
+            if module not in self._hooked and has_parameters(module):
                 self._hook(module)
             if z3_leaf_module(module):
                 for param in module.parameters():
                     param.ds_z3_leaf_module = module  # type: ignore[attr-defined]
-        self._forget(set(edits.removed.values()))
-        for param in edits.added.values():
+        self._forget(set(changes.removed.values()))
+        for param in changes.added.values():
             self._partition(param)
         if engine.torch_autocast_enabled():
             init_autocast_params(
@@ -113,7 +114,7 @@ class Structure:
     def _holders(self) -> dict[str, Any]:
         """Every parameter under each of its names, by id, and every module that has one in it or below it."""
         params = {name: id(param) for name, param in self._model.named_parameters(remove_duplicate=False)}
-        return {name: module for name, module in self._model.named_modules() if _has_parameters(module)} | params
+        return {name: module for name, module in self._model.named_modules() if has_parameters(module)} | params
 
     def _members(self) -> list[object]:
         return [
@@ -170,10 +171,6 @@ class Structure:
             param._z3_optimizer = None
             for module in self.modules:
                 vars(module).get("_external_params", {}).pop(id(param), None)
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
 
 
 def _outside_leaves(module: nn.Module) -> list[nn.Module]:

@@ -22,7 +22,7 @@ from .plan import Change, GroupOf, Plan, row_facts
 from .scheduling import Scheduler
 from .startup import Startup
 from .state import TrainableState
-from .structure import Edits, Structure
+from .structure import ModelChanges, Structure
 
 
 @dataclass
@@ -188,21 +188,21 @@ class Switcher:
     def agree_on(self, operation: str, propose: Callable[[], Proposal], explicit: bool = True) -> Proposal:
         """Changes to the model come first, in a round of their own: a proposal is made in the model's new names."""
 
-        def prepare() -> Edits | Proposal:
+        def prepare() -> ModelChanges | Proposal:
             if not self.structure.changed():
                 return propose()
-            edits = self.structure.edits()
+            changes = self.structure.changes()
             if not explicit:
-                self.require_auto_refresh(f"the model changed at {edits}")
-            self.require_closed(f"take in the change to the model at {edits}")
-            return edits
+                self.require_auto_refresh(f"the model changed at {changes}")
+            self.require_closed(f"take in the change to the model at {changes}")
+            return changes
 
-        def facts(prepared: Edits | Proposal) -> Facts:
-            if isinstance(prepared, Edits):
+        def facts(prepared: ModelChanges | Proposal) -> Facts:
+            if isinstance(prepared, ModelChanges):
                 return prepared.facts()
             return {**prepared.plan.facts(self.planner.catalog), **prepared.facts}
 
-        while isinstance(prepared := agree(self.group, operation, prepare, facts), Edits):
+        while isinstance(prepared := agree(self.group, operation, prepare, facts), ModelChanges):
             self._take_in(prepared)
         return prepared
 
@@ -233,14 +233,14 @@ class Switcher:
     # Changes to the model
 
     @torch.inference_mode(False)
-    def _take_in(self, edits: Edits) -> None:
-        self.state.remove(edits.removed)
-        self.structure.take_in(edits)
+    def _take_in(self, changes: ModelChanges) -> None:
+        self.state.remove(changes.removed)
+        self.structure.take_in(changes)
         self.rebind()
         self.state.activate(self.state.active)
-        self.reach(edits.added)
+        self.reach(changes.added)
         if self.scheduler:
-            self.scheduler.baseline |= {name: rows for name, rows in self.marks.read().items() if name in edits.added}
+            self.scheduler.baseline |= {name: rows for name, rows in self.marks.read().items() if name in changes.added}
 
     def rebind(self) -> None:
         """Read the model's names and shapes again. A parameter whose shape has changed must have no state."""

@@ -1,8 +1,10 @@
 """What a fresh base model would not have survives an exclusion, a resume and an export."""
 
 import json
+from functools import partial
 
 import peft
+import peft.functional
 import pytest
 import torch
 import transformers
@@ -11,9 +13,10 @@ from torch.testing import assert_close
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict
 from deepspeed_ext.cli import main
+from tests.checkpoint.runs import edit
 from tests.checkpoint.test_exclusion import kept
 from tests.support.engines import BF16, device, initialize, make_config, our_warnings, raises_everywhere, train_step
-from tests.support.models import build
+from tests.support.models import Net, build
 from tests.support.transformers import FAMILIES, collate, samples
 
 LLAMA = FAMILIES["llama"]
@@ -49,13 +52,14 @@ def test_an_earlier_stage_is_not_the_next_one_s_base(tmp_path):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("recipe", ["new head", "new tokens"])
+@pytest.mark.parametrize("recipe", ["new head", "new tokens", "new tokens, from a subfolder"])
 def test_what_was_filled_at_random_resumes_under_another_seed(recipe, tmp_path):
     def make():
         if recipe == "new head":
             model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
             return with_lora(model, task_type="SEQ_CLS")
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        folder, subfolder = (tmp_path, "base") if "subfolder" in recipe else (tmp_path / "base", "")
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, subfolder=subfolder)
         model.resize_token_embeddings(40, mean_resizing=False)
         return with_lora(model)
 
@@ -81,6 +85,44 @@ def test_a_resume_activates_the_adapter_that_was_training(tmp_path):
     for engine in (saved, resumed):
         step(engine)
     assert_close(dsx.full_state_dict(resumed), dsx.full_state_dict(saved), atol=0, rtol=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("place", ["wrapped", "injected", "wrapped inside"])
+def test_so_it_does_in_a_model_that_is_not_of_transformers(place, tmp_path):
+    def make():
+        model, config = Net(), partial(peft.LoraConfig, r=2, target_modules=["linear"], init_lora_weights=False)
+        if place == "injected":
+            for name in ("second", "default"):
+                peft.inject_adapter_in_model(config(), model, name)
+            peft.functional.set_adapter(model, "default")
+            return model
+        wrapper = peft.get_peft_model(model if place == "wrapped" else model.layers[1], config())
+        wrapper.add_adapter("second", config())
+        if place == "wrapped":
+            return wrapper
+        model.layers[1] = wrapper
+        return model
+
+    saved, resumed = (initialize(build(make), make_config()) for _ in range(2))
+    if place == "injected":
+        peft.functional.set_adapter(saved.module, "second")
+    else:
+        (saved.module if place == "wrapped" else saved.module.layers[1]).set_adapter("second")
+    train_step(saved)
+    saved.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    for engine in (saved, resumed):
+        train_step(engine)
+    assert_close(dsx.full_state_dict(resumed), dsx.full_state_dict(saved), atol=0, rtol=0)
+
+
+@pytest.mark.ranks(2)
+def test_an_edit_under_an_earlier_engine_is_not_the_next_one_s_base(tmp_path):
+    first = initialize(model := build(), make_config({"trainable": ["gain"]}))
+    edit(first, "head.bias", lambda bias: bias[-1].add_(1))
+    first.destroy()
+    assert kept(initialize(model, make_config()), tmp_path) == ["gain", "head.bias"]
 
 
 @pytest.mark.ranks(1)

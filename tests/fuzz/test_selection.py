@@ -194,8 +194,8 @@ def test_large_selections_are_within_the_limits():
     [
         (resolve, "*e" * 499 + "*x", "matches no parameter"),
         (resolve, "*" * 999 + "Q", "matches no parameter"),
-        (resolve, f"embed[{'::2,' * 1_000}0]", "more than 5,000,000 runs"),
-        (resolve, "*[::2]", "more than 5,000,000 runs"),
+        (resolve, f"embed[{'::2,' * 1_000}0]", "more than 1,000,000 runs"),
+        (resolve, "*[::2]", "more than 1,000,000 runs"),
         (resolve, "x" * 10_000_001, "longer than 10,000,000"),
         (resolve_axolotl, ["x" * 1_001], "1 to 1,000 characters"),
         (resolve_axolotl, [".+" * 12 + "Q"], "too many ways"),
@@ -211,3 +211,12 @@ def test_what_would_run_for_hours_is_refused(function, selection, message):
     with within(5), pytest.raises(SelectionError, match=message) as caught:
         function(selection, LARGE)
     assert len(str(caught.value)) < MAX_MESSAGE
+
+
+@pytest.mark.parametrize("regex", [r"(\w+.)+down_proj", r"(\w+.){1,9}down_proj", r"\w+.\w+.\d+.\w+.\w+.\w+.down_proj"])
+def test_words_between_dots_are_not_refused(regex):
+    parent = model = torch.nn.Module()
+    for name in ("model", "layers", "0", "mlp", "experts", "7"):
+        parent.add_module(name, parent := torch.nn.Module())
+    parent.down_proj, parent.up_proj = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1)
+    assert list(resolve_axolotl([regex], Catalog.of(model))) == ["model.layers.0.mlp.experts.7.down_proj.weight"]

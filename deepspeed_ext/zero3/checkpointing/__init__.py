@@ -8,8 +8,8 @@ from typing import Any
 from ...checkpoint.directory import StrPath
 from ..stock import Stock
 from ..switcher import Switcher
+from .job import Job
 from .load import LoadOptions, load
-from .run import Run
 from .save import SaveOptions, save
 
 
@@ -21,7 +21,7 @@ class Checkpointer:
 
     def __init__(self, engine: Any, zero: Stock, switcher: Switcher) -> None:
         """The frozen weights as they are now count as the base model."""
-        self._run = Run(engine, zero, switcher)
+        self._job = Job(engine, zero, switcher)
 
     def save(
         self,
@@ -31,8 +31,8 @@ class Checkpointer:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        tag = f"global_step{self._run.engine.global_steps}" if tag is None else tag
-        save(self._run, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
+        tag = f"global_step{self._job.engine.global_steps}" if tag is None else tag
+        save(self._job, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
         return True
 
     def load(
@@ -52,4 +52,4 @@ class Checkpointer:
             progress=not load_module_only,
             custom_load_fn=custom_load_fn,
         )
-        return load(self._run, load_dir, None if tag is None else str(tag), options)
+        return load(self._job, load_dir, None if tag is None else str(tag), options)

@@ -6,16 +6,16 @@ from typing import Any
 
 from ...checkpoint.schema import Counters
 from ...errors import CheckpointError
-from .run import Run
+from .job import Job
 
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-def counters(run: Run) -> Counters:
-    engine = run.engine
+def counters(job: Job) -> Counters:
+    engine = job.engine
     window = engine.gradient_accumulation_steps()
     # An open window's gradients are not saved, so a resume begins that window again.
-    unsaved = engine.micro_steps % window if run.switcher.window.received else 0
+    unsaved = engine.micro_steps % window if job.switcher.window.received else 0
     return Counters(
         global_steps=engine.global_steps,
         global_samples=engine.global_samples,
@@ -25,8 +25,8 @@ def counters(run: Run) -> Counters:
     )
 
 
-def restore_counters(run: Run, saved: Counters) -> None:
-    engine = run.engine
+def restore_counters(job: Job, saved: Counters) -> None:
+    engine = job.engine
     window = engine.gradient_accumulation_steps()
     engine.global_steps = saved.global_steps
     engine.global_samples = saved.global_samples
@@ -35,12 +35,12 @@ def restore_counters(run: Run, saved: Counters) -> None:
     engine.micro_steps = saved.micro_steps if same_window else saved.global_steps * window
 
 
-def capture(run: Run) -> dict[str, Any]:
-    groups = run.optimizer.param_groups
+def capture(job: Job) -> dict[str, Any]:
+    groups = job.optimizer.param_groups
     return {
         "param_groups": [group_options(group) for group in groups],
-        "loss_scaler": scaler_state(run.zero.loss_scaler),
-        **{name: holder.state_dict() for name, holder in holders(run).items()},
+        "loss_scaler": scaler_state(job.zero.loss_scaler),
+        **{name: holder.state_dict() for name, holder in holders(job).items()},
     }
 
 
@@ -53,15 +53,15 @@ def scaler_state(scaler: Any) -> dict[str, Any] | None:
     return {field: getattr(scaler, field) for field in SCALER_FIELDS} if scaler.dynamic else None
 
 
-def restore_scaler(run: Run, saved: dict[str, Any] | None) -> None:
-    if saved is not None and run.zero.loss_scaler.dynamic:
+def restore_scaler(job: Job, saved: dict[str, Any] | None) -> None:
+    if saved is not None and job.zero.loss_scaler.dynamic:
         for field in SCALER_FIELDS:
-            setattr(run.zero.loss_scaler, field, saved[field])
+            setattr(job.zero.loss_scaler, field, saved[field])
 
 
-def holders(run: Run) -> dict[str, Any]:
+def holders(job: Job) -> dict[str, Any]:
     """The engine's objects that have a ``state_dict`` of their own."""
-    engine = run.engine
+    engine = job.engine
     samples = engine.training_dataloader is not None and engine.curriculum_learning_enabled()
     found = {
         "lr_scheduler": engine.lr_scheduler,
@@ -71,13 +71,13 @@ def holders(run: Run) -> dict[str, Any]:
     return {name: holder for name, holder in found.items() if holder is not None}
 
 
-def try_scheduler(run: Run, saved: Any) -> None:
+def try_scheduler(job: Job, saved: Any) -> None:
     """See that the scheduler takes this state, and leave it and the learning rates as they were."""
-    scheduler = run.engine.lr_scheduler
+    scheduler = job.engine.lr_scheduler
     hint = "pass load_lr_scheduler_states=False to keep the scheduler as it is"
     if saved is None:
         raise CheckpointError(f"the engine has a learning-rate scheduler and the checkpoint has none; {hint}")
-    own, groups = scheduler.state_dict(), [dict(group) for group in run.optimizer.param_groups]
+    own, groups = scheduler.state_dict(), [dict(group) for group in job.optimizer.param_groups]
     attributes = set(vars(scheduler))
     try:
         scheduler.load_state_dict(saved)
@@ -87,5 +87,5 @@ def try_scheduler(run: Run, saved: Any) -> None:
         scheduler.load_state_dict(own)
         for added in vars(scheduler).keys() - attributes:
             delattr(scheduler, added)
-        for group, before in zip(run.optimizer.param_groups, groups, strict=True):
+        for group, before in zip(job.optimizer.param_groups, groups, strict=True):
             group.update(before)

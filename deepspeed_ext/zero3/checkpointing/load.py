@@ -14,7 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
 from ... import ops
-from ...checkpoint import hugging_face, schema
+from ...checkpoint import adapters, schema
 from ...checkpoint.directory import LATEST, StrPath, check_tag, latest_tag, read_manifest
 from ...checkpoint.dtypes import convert
 from ...checkpoint.fingerprint import fingerprint_text
@@ -31,11 +31,12 @@ from ..switcher import Window
 from . import engine_state
 from .arrays import Chunks, PackedRows, fill
 from .base import shard_fingerprint
+from .job import Job
 from .optimizer_state import WEIGHTS_ONLY, OptimizerFit
-from .run import Run
 from .stock_format import StockCheckpoint
 
 _OPERATION = "load_checkpoint"
+_OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to false"
 
 
 @dataclass(frozen=True)
@@ -50,42 +51,42 @@ class LoadOptions:
 
 
 def load(
-    run: Run, directory: StrPath, tag: str | None, options: LoadOptions
+    job: Job, directory: StrPath, tag: str | None, options: LoadOptions
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     facts: Facts = {
         "the tag": str(tag),
         "load_optimizer_states": str(options.optimizer),
         "load_lr_scheduler_states": str(options.scheduler),
         "load_module_only": str(not options.progress),
-        "checkpoint.check_base": str(run.switcher.config.checkpoint.check_base),
+        "checkpoint.check_base": str(job.switcher.config.checkpoint.check_base),
     }
-    run.switcher.take_in()
+    job.switcher.take_in()
     # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
-    found = run.from_first_rank(agree(run.group, _OPERATION, lambda: _locate(run, directory, tag), lambda _: facts))
+    found = job.from_first_rank(agree(job.group, _OPERATION, lambda: _locate(job, directory, tag), lambda _: facts))
     if found is None:
         logger.warning(f"Nothing was loaded: there is no {Path(directory) / LATEST}, and no tag was given")
         return None, None
     path, manifest = Path(directory).absolute() / found[0], found[1]
 
     def plan() -> _Load:
-        return _Load(run, StockCheckpoint(path, run) if manifest is None else Reader(path, manifest), options)
+        return _Load(job, StockCheckpoint(path, job) if manifest is None else Reader(path, manifest), options)
 
-    loading = agree(run.group, _OPERATION, plan, _Load.facts)
-    fingerprints = run.add_up(loading.fingerprints)
-    agree(run.group, _OPERATION, lambda: loading.verify(fingerprints))
-    run.zero.checkpoint_event_prologue()
-    agree(run.group, _OPERATION, loading.apply)
-    run.zero.checkpoint_event_epilogue()
+    loading = agree(job.group, _OPERATION, plan, _Load.facts)
+    fingerprints = job.add_up(loading.fingerprints)
+    agree(job.group, _OPERATION, lambda: loading.verify(fingerprints))
+    job.zero.checkpoint_event_prologue()
+    agree(job.group, _OPERATION, loading.apply)
+    job.zero.checkpoint_event_epilogue()
     for message in loading.warnings():
         warn(message)
     return str(loading.source.entry_point(loading.rank)), loading.client_state
 
 
-def _locate(run: Run, directory: StrPath, tag: str | None) -> tuple[str, bytes | None] | None:
+def _locate(job: Job, directory: StrPath, tag: str | None) -> tuple[str, bytes | None] | None:
     if not isinstance(directory, str | os.PathLike):
         raise CheckpointError(f"load_dir is the path of a folder, not {directory!r}")
-    run.check_partitioning()
-    if run.rank != 0:
+    job.check_partitioning()
+    if job.rank != 0:
         return None
     tag = latest_tag(Path(directory)) if tag is None else check_tag(tag)
     return None if tag is None else (tag, read_manifest(Path(directory) / tag))
@@ -94,22 +95,22 @@ def _locate(run: Run, directory: StrPath, tag: str | None) -> tuple[str, bytes |
 class _Load:
     """One rank's part. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
 
-    def __init__(self, run: Run, source: Source, options: LoadOptions) -> None:
-        run.switcher.require_closed("load a checkpoint")
-        self.run, self.source, self.options = run, source, options
+    def __init__(self, job: Job, source: Source, options: LoadOptions) -> None:
+        job.switcher.require_closed("load a checkpoint")
+        self.job, self.source, self.options = job, source, options
         self.manifest = manifest = source.manifest
-        same_ranks = manifest.world_size == run.world_size
-        self.rank = run.rank if same_ranks else 0
+        same_ranks = manifest.world_size == job.world_size
+        self.rank = job.rank if same_ranks else 0
         """The saving rank whose buffers, schedulers and client state this one takes over."""
         self._same_shards = same_ranks and isinstance(source, Reader)
         self.client_state = source.value(self.rank, "client")
         self._engine_state = source.value(self.rank, "engine")
 
-        self._match = match = match_parameters(source, run.switcher.planner.catalog)
-        self.shards = {name: run.shards[own] for name, own in match.names.items()}
+        self._match = match = match_parameters(source, job.switcher.planner.catalog)
+        self.shards = {name: job.shards[own] for name, own in match.names.items()}
         self._module_state = source.value(self.rank, "module")
         if options.custom_load_fn is None:
-            own = other_state(run.engine.module)
+            own = other_state(job.engine.module)
             match_other_state(source, self._module_state, own, match)
             self._module_state = {name: value for name, value in self._module_state.items() if name in own}
         if options.strict and (match.missing or match.unexpected):
@@ -119,18 +120,18 @@ class _Load:
                 dtypes = f"{source.parameters[name].dtype} in the checkpoint and {shard.weights.dtype} in the model"
                 raise misfit(source, f"{name} is {dtypes}")
 
-        checks = run.switcher.config.checkpoint.check_base
+        checks = job.switcher.config.checkpoint.check_base
         self._checked = [parameter for parameter in manifest.parameters if parameter.omitted and checks]
         if absent := [parameter for parameter in self._checked if parameter.name not in self.shards]:
-            raise wrong_base(source, absent)
+            raise wrong_base(source, absent, _OTHER_BASE)
         get_accelerator().synchronize()
         self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self._checked]
         """This rank's shares, for the omitted weights."""
 
         self._fit = self._plan_optimizer() if options.optimizer else None
         self._states = [self._state_of(number) for number in range(len(manifest.cohorts))] if self._fit else []
-        if options.scheduler and run.engine.lr_scheduler is not None:
-            engine_state.try_scheduler(run, self._engine_state.get("lr_scheduler"))
+        if options.scheduler and job.engine.lr_scheduler is not None:
+            engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
     def facts(self) -> Facts:
         """Each rank reads a stock checkpoint's description from its own files, which may be from different saves."""
@@ -141,12 +142,12 @@ class _Load:
         """Read all that ``apply`` will. Reading twice costs less than a copy would, which may not fit in memory."""
         pairs = zip(self._checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
-            if trained := [p.name for p in wrong if self.shards[p.name].name in self.run.switcher.reached]:
+            if trained := [p.name for p in wrong if self.shards[p.name].name in self.job.switcher.reached]:
                 raise CheckpointError(
                     f"{self.source.path} leaves out {name_some(trained)}, which this run has since trained or changed. "
                     "Load it into a fresh copy of the base model"
                 )
-            raise wrong_base(self.source, wrong)
+            raise wrong_base(self.source, wrong, _OTHER_BASE)
         for name, shard in self.shards.items():
             for part in self.source.parameters[name].parts:
                 for _, chunk in self._read(WEIGHT, name, part.rows):
@@ -181,11 +182,11 @@ class _Load:
         lacks_frozen = isinstance(self.source, StockCheckpoint) and self.source.lacks_frozen
         if self._match.unexpected or (self._match.missing and not lacks_frozen):
             messages.append(f"{self.source.path} was loaded in part: {self._match.describe()}")
-        then, now = self.manifest.configured, self.run.configured
+        then, now = self.manifest.configured, self.job.configured
         if then is not None:
             then = {self._match.names.get(name, name): rows for name, rows in then.items()}
-        if self._fit is not None and then != now and not self.run.switcher.scheduler:
-            trainable = self.run.switcher.planner.catalog.describe(self.run.switcher.state.active)
+        if self._fit is not None and then != now and not self.job.switcher.scheduler:
+            trainable = self.job.switcher.planner.catalog.describe(self.job.switcher.state.active)
             messages.append(
                 f"the config asks for another selection than it did when {self.source.path} was saved. The saved set "
                 f"was restored and trains: {trainable}. To go on with another, call set_trainable after the load, or "
@@ -199,9 +200,9 @@ class _Load:
             problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
             raise misfit(self.source, problem)
         for cohort in self.manifest.cohorts:
-            self.run.switcher.planner.check_rows(self._renamed(cohort.rows))
+            self.job.switcher.planner.check_rows(self._renamed(cohort.rows))
         with schema.decoding(self.source.entry_point(self.rank)):
-            return OptimizerFit(self.source, self._engine_state["param_groups"], self.run.optimizer)
+            return OptimizerFit(self.source, self._engine_state["param_groups"], self.job.optimizer)
 
     def _state_of(self, number: int) -> SavedState:
         """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
@@ -220,9 +221,9 @@ class _Load:
         return states[0] if self._same_shards else self._fit.merge(states, members)
 
     def _apply(self) -> None:
-        run, options = self.run, self.options
+        job, options = self.job, self.options
         get_accelerator().synchronize()
-        run.switcher.state.store.follow_edits()  # for the tensors that this load passes over
+        job.switcher.state.store.follow_edits()  # for the tensors that this load passes over
         for name, shard in self.shards.items():
             for part in self.source.parameters[name].parts:
                 PackedRows(shard.weights, shard.table(part.rows)).fill(self._read(WEIGHT, name, part.rows))
@@ -232,28 +233,28 @@ class _Load:
             self._fit.restore_groups()
             self._restore_cohorts(self._fit)
             self._restore_trainable_set()
-            engine_state.restore_scaler(run, self._engine_state.get("loss_scaler"))
+            engine_state.restore_scaler(job, self._engine_state.get("loss_scaler"))
         for shard in self.shards.values():
             shard.mark_seen()
             shard.forget_copies()
         self._follow_base()
         self._load_module_state()
 
-        for name, holder in engine_state.holders(run).items():
+        for name, holder in engine_state.holders(job).items():
             saved = self._engine_state.get(name)
             if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
                 holder.load_state_dict(saved)
         if options.progress:
-            engine_state.restore_counters(run, self.manifest.counters)
-        run.engine.loaded_checkpoint_dp_world_size = self.manifest.world_size
-        run.engine.loaded_checkpoint_mp_world_size = run.engine.mp_world_size
+            engine_state.restore_counters(job, self.manifest.counters)
+        job.engine.loaded_checkpoint_dp_world_size = self.manifest.world_size
+        job.engine.loaded_checkpoint_mp_world_size = job.engine.mp_world_size
         if isinstance(self.source, Reader) and self._same_shards:
-            run.history.add(self.source.folder(run.rank))
+            job.history.add(self.source.folder(job.rank))
         # The all-gather stream does not wait for the one that wrote the shards.
         get_accelerator().synchronize()
 
     def _restore_cohorts(self, fit: OptimizerFit) -> None:
-        state = self.run.switcher.state
+        state = self.job.switcher.state
         state.clear()
         for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True):
             rows = {self.shards[name]: picked for name, picked in saved.rows.items()}
@@ -284,7 +285,7 @@ class _Load:
         packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
 
     def _restore_trainable_set(self) -> None:
-        switcher = self.run.switcher
+        switcher = self.job.switcher
         parameters = [(self.source.parameters[name], shard) for name, shard in self.shards.items()]
         trainable = self._renamed(self.manifest.trainable)
         # The flags can differ from the set: a freeze may be waiting, and a row restriction outlives its flag.
@@ -294,19 +295,18 @@ class _Load:
             for saved, shard in parameters
             if shard.info.can_train and (saved.restriction or shard.name in flagged)
         } | trainable
-        if self.manifest.hugging_face is not None:  # first, since it sets flags too
-            hugging_face.activate(self.run.engine.module, self.manifest.hugging_face.active)
+        adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
         switcher.marks.write(marked)
         switcher.advisor.expect_gradients(trainable)
         switcher.state.activate(trainable)
         for name in marked.keys() - flagged:
-            self.run.shards[name].param.requires_grad_(False)
+            self.job.shards[name].param.requires_grad_(False)
         switcher.planner.groups.update({s.name: saved.group for saved, s in parameters if saved.group is not None})
         switcher.window = Window()
 
     def _masters_to_keep(self) -> dict[str, list[Rows]]:
         """The saved masters of tensors for which the engine has state of its own."""
-        own = {shard for cohort in self.run.switcher.state.store.cohorts for shard in cohort.pieces}
+        own = {shard for cohort in self.job.switcher.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
         for cohort in self.manifest.cohorts:
             for name, rows in cohort.rows.items():
@@ -316,7 +316,7 @@ class _Load:
 
     def _refill_masters(self) -> None:
         """The engine keeps its set and its moments. Its masters take the loaded weights, with the saved low bits."""
-        store, saved_masters = self.run.switcher.state.store, self._masters_to_keep()
+        store, saved_masters = self.job.switcher.state.store, self._masters_to_keep()
         owners = defaultdict(list)
         for cohort in store.cohorts:
             for shard, piece in cohort.pieces.items():
@@ -335,17 +335,17 @@ class _Load:
 
     def _follow_base(self) -> None:
         """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
-        run, checked = self.run, {parameter.name for parameter in self._checked}
+        job, checked = self.job, {parameter.name for parameter in self._checked}
         for name, shard in self.shards.items():
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
             if saved.reached:
-                run.switcher.reach([shard.name])
+                job.switcher.reach([shard.name])
             if not saved.base:
-                run.base.forget(shard)
-                mark_created(run.engine.module, [shard.name])
+                job.base.forget(shard)
+                mark_created(job.engine.module, [shard.name])
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
-                run.base.adopt(shard, self._checksums_of(self.source, saved))
+                job.base.adopt(shard, self._checksums_of(self.source, saved))
 
     def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
         """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
@@ -355,7 +355,7 @@ class _Load:
         return None if entry is None else entry.checksums
 
     def _load_module_state(self) -> None:
-        module = self.run.engine.module
+        module = self.job.engine.module
         if self.options.custom_load_fn is not None:
             # As in stock, it sees the parameters only as empty placeholders.
             placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ...checkpoint import directory, hugging_face, schema
+from ...checkpoint import adapters, directory, hugging_face, schema
 from ...checkpoint.directory import Staging, StrPath
 from ...checkpoint.dtypes import FLOAT_NAMES, SAFETENSORS_NAMES
 from ...checkpoint.fingerprint import fingerprint_text
@@ -30,8 +30,8 @@ from ..shard import Shard
 from ..store import Status
 from . import engine_state
 from .arrays import weight_array
+from .job import Job
 from .packing import file_numbers
-from .run import Run
 
 _OPERATION = "save_checkpoint"
 
@@ -45,41 +45,41 @@ class SaveOptions:
     exclude_base: bool
 
 
-def save(run: Run, options: SaveOptions) -> None:
-    run.zero._follower.before_save()
-    snapshot = agree(run.group, _OPERATION, lambda: _Snapshot(run, options), _Snapshot.facts)
+def save(job: Job, options: SaveOptions) -> None:
+    job.zero._follower.before_save()
+    snapshot = agree(job.group, _OPERATION, lambda: _Snapshot(job, options), _Snapshot.facts)
     snapshot.settle_base()
-    staging = Staging(snapshot.directory, options.tag, run.from_first_rank(secrets.token_hex(8)))
+    staging = Staging(snapshot.directory, options.tag, job.from_first_rank(secrets.token_hex(8)))
     try:
         # Rank 0 goes first, so that it leads on its file system.
-        agree(run.group, _OPERATION, staging.claim if run.rank == 0 else lambda: None)
-        writer, index = agree(run.group, _OPERATION, lambda: _write(run, snapshot, staging, options.tag))
-        indexes = gather_objects(run.group, index)
-        agree(run.group, _OPERATION, lambda: _place(snapshot, staging, indexes))
-        agree(run.group, _OPERATION, lambda: staging.commit(options.tag if options.latest else None))
+        agree(job.group, _OPERATION, staging.claim if job.rank == 0 else lambda: None)
+        writer, index = agree(job.group, _OPERATION, lambda: _write(job, snapshot, staging, options.tag))
+        indexes = gather_objects(job.group, index)
+        agree(job.group, _OPERATION, lambda: _place(snapshot, staging, indexes))
+        agree(job.group, _OPERATION, lambda: staging.commit(options.tag if options.latest else None))
     except BaseException:
         staging.abandon()
         raise
     # No rank returns before the folder has stopped changing.
-    agree(run.group, _OPERATION, staging.tidy)
-    run.history.add(staging.checkpoint / staging.data / directory.rank_name(run.rank), writer.stamps)
-    if run.switcher.window.received:
+    agree(job.group, _OPERATION, staging.tidy)
+    job.history.add(staging.checkpoint / staging.data / directory.rank_name(job.rank), writer.stamps)
+    if job.switcher.window.received:
         warn(
             "save_checkpoint was called in the middle of an accumulation window. The gradients received since the "
             "last step are not saved; a resume begins the window again"
         )
 
 
-def _write(run: Run, snapshot: _Snapshot, staging: Staging, tag: str) -> tuple[RankWriter, str]:
-    if run.rank != 0:
+def _write(job: Job, snapshot: _Snapshot, staging: Staging, tag: str) -> tuple[RankWriter, str]:
+    if job.rank != 0:
         staging.claim()
-        if staging.leads and not run.engine.use_node_local_storage():
+        if staging.leads and not job.engine.use_node_local_storage():
             raise CheckpointError(
                 f"{staging.directory} is not the folder that rank 0 saves to. Pass every rank the same one on a shared "
                 "file system, or set checkpoint.use_node_local_storage in the DeepSpeed config"
             )
-    sources = run.history.sources(directory.rank_directories(staging.directory, tag, run.rank))
-    writer = RankWriter(staging.rank_directory(run.rank), sources)
+    sources = job.history.sources(directory.rank_directories(staging.directory, tag, job.rank))
+    writer = RankWriter(staging.rank_directory(job.rank), sources)
     return writer, snapshot.write(writer)
 
 
@@ -100,16 +100,16 @@ def _describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
 class _Snapshot:
     """What this rank will write. It refers to the live tensors and copies none; making it touches no file."""
 
-    def __init__(self, run: Run, options: SaveOptions) -> None:
+    def __init__(self, job: Job, options: SaveOptions) -> None:
         if not isinstance(options.directory, str | os.PathLike) or not os.fspath(options.directory):
             raise CheckpointError(f"save_dir is the path of a folder, not {options.directory!r}")
         if not isinstance(options.client_state, Mapping | None):
             raise CheckpointError(f"client_state is a dict, not a {type(options.client_state).__name__}")
         directory.check_tag(options.tag)
-        run.check_partitioning()
-        self._run, self._options = run, options
+        job.check_partitioning()
+        self._job, self._options = job, options
         self.directory = Path(options.directory).absolute()
-        switcher = run.switcher
+        switcher = job.switcher
         self._store = switcher.state.store
         self._store.follow_edits()
         get_accelerator().synchronize()
@@ -117,19 +117,19 @@ class _Snapshot:
         # Buffers have a file of their own, because many never change.
         self._buffers, self._small = Encoder("buffer"), Encoder("value")
         self._values = {
-            "module": self._buffers.encode(other_state(run.engine.module), "the model's state_dict()"),
-            "engine": self._small.encode(engine_state.capture(run), "the engine's state"),
+            "module": self._buffers.encode(other_state(job.engine.module), "the model's state_dict()"),
+            "engine": self._small.encode(engine_state.capture(job), "the engine's state"),
             "client": self._small.encode(dict(options.client_state or {}), "client_state"),
         }
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
         self._with_frozen_state = self._store.frozen_rows().keys()
-        self._weights = {name: self._weight_arrays(shard) for name, shard in run.shards.items()}
+        self._weights = {name: self._weight_arrays(shard) for name, shard in job.shards.items()}
 
-        never_base = switcher.reached | hugging_face.adapter_names(run.engine.module)
+        never_base = switcher.reached | adapters.adapter_names(job.engine.module)
         self._base = {
-            name: run.base.fingerprint(shard) if options.exclude_base else 0
-            for name, shard in run.shards.items()
-            if name not in never_base and run.base.holds(shard, list(self._weights[name].values()))
+            name: job.base.fingerprint(shard) if options.exclude_base else 0
+            for name, shard in job.shards.items()
+            if name not in never_base and job.base.holds(shard, list(self._weights[name].values()))
         }
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
 
@@ -139,19 +139,19 @@ class _Snapshot:
             "the tag": options.tag,
             "save_latest": str(bool(options.latest)),
             "exclude_frozen_parameters": str(bool(options.exclude_base)),
-            "checkpoint.frozen_dtype": str(self._run.switcher.config.checkpoint.frozen_dtype),
+            "checkpoint.frozen_dtype": str(self._job.switcher.config.checkpoint.frozen_dtype),
         }
 
     def settle_base(self) -> None:
         """Collective: a tensor is the base model's if every shard of it is."""
         names = list(self._weights)
-        sums = self._run.add_up([n for name in names for n in (name not in self._base, self._base.get(name, 0))])
+        sums = self._job.add_up([n for name in names for n in (name not in self._base, self._base.get(name, 0))])
         totals = zip(names, sums[::2], sums[1::2], strict=True)
         self._base = {name: fingerprint for name, changed, fingerprint in totals if not changed}
 
     def write(self, writer: RankWriter) -> str:
-        active = self._run.switcher.state.active
-        numbers = file_numbers({name: shard.size for name, shard in self._run.shards.items()})
+        active = self._job.switcher.state.active
+        numbers = file_numbers({name: shard.size for name, shard in self._job.shards.items()})
         # What trains changes at every step, so it needs no more than one file.
         weights: dict[tuple[str, int], list[Array]] = defaultdict(list)
         for name, parts in self._weights.items():
@@ -179,7 +179,7 @@ class _Snapshot:
         return writer.finish(self._states, self._values)
 
     def manifest(self, data: str, indexes: list[str]) -> schema.Manifest:
-        run, switcher = self._run, self._run.switcher
+        job, switcher = self._job, self._job.switcher
         restrictions = switcher.marks.restrictions
         parameters = [
             schema.Parameter(
@@ -198,7 +198,7 @@ class _Snapshot:
                 restriction=restrictions.get(name),
                 group=switcher.planner.groups.get(name),
             )
-            for name, shard in run.shards.items()
+            for name, shard in job.shards.items()
         ]
         cohorts = [
             schema.Cohort(
@@ -212,22 +212,23 @@ class _Snapshot:
         ]
         return schema.Manifest(
             data=data,
-            world_size=run.world_size,
+            world_size=job.world_size,
             indexes=indexes,
-            counters=engine_state.counters(run),
-            optimizer=type(run.optimizer).__name__,
+            counters=engine_state.counters(job),
+            optimizer=type(job.optimizer).__name__,
             parameters=parameters,
             trainable=switcher.state.active,
-            configured=run.configured,
+            configured=job.configured,
             cohorts=cohorts,
-            hugging_face=_describe_for_export(run.engine.module),
+            active_adapters=adapters.active_adapters(job.engine.module),
+            hugging_face=_describe_for_export(job.engine.module),
         )
 
     def _omits(self, name: str) -> bool:
         return self._options.exclude_base and name in self._base
 
     def _weight_arrays(self, shard: Shard) -> dict[Rows, Array]:
-        switcher, dtype = self._run.switcher, shard.weights.dtype
+        switcher, dtype = self._job.switcher, shard.weights.dtype
         if dtype not in SAFETENSORS_NAMES:
             raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
         active = switcher.state.active.get(shard.name, NO_ROWS)

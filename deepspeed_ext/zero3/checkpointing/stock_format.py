@@ -15,7 +15,7 @@ from ...errors import CheckpointError
 from ...selection import Rows, TensorInfo
 from ..support import is_elementwise
 from . import engine_state
-from .run import Run
+from .job import Job
 
 _CHUNK = 1 << 22  # elements
 
@@ -64,12 +64,12 @@ class _RankFiles:
 
 
 class StockCheckpoint(Source):
-    def __init__(self, path: Path, run: Run) -> None:
+    def __init__(self, path: Path, job: Job) -> None:
         self.path = path
-        self._run = run
+        self._job = job
         self._ranks: dict[int, _RankFiles] = {}
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
-        first = self._files(run.rank if _model_file(path, run.rank).exists() else 0)
+        first = self._files(job.rank if _model_file(path, job.rank).exists() else 0)
         self.lacks_frozen = first.model.get("frozen_param_shapes") is None
         self._sub_groups: list[int] = []  # of each cohort
         with schema.decoding(first.path):
@@ -86,7 +86,7 @@ class StockCheckpoint(Source):
                 return {key: value for key, value in entries if key in buffers or key.endswith("_extra_state")}
             groups = [engine_state.group_options(g) for g in files.zero["optimizer_state_dict"]["param_groups"]]
             return {
-                "param_groups": self._spread(groups, [{} for _ in self._run.optimizer.param_groups]),
+                "param_groups": self._spread(groups, [{} for _ in self._job.optimizer.param_groups]),
                 "loss_scaler": engine_state.scaler_state(files.zero["loss_scaler"]),
                 "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
                 **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
@@ -115,7 +115,7 @@ class StockCheckpoint(Source):
         return self._ranks[rank]
 
     def _describe(self, files: _RankFiles) -> schema.Manifest:
-        model, run = files.model, self._run
+        model, job = files.model, self._job
         frozen = model.get("frozen_param_shapes") or {}
         parameters = {
             name: _parameter(name, shape, model["frozen_param_fragments"][name].dtype) for name, shape in frozen.items()
@@ -129,12 +129,12 @@ class StockCheckpoint(Source):
                 parameters[name].requires_grad = name not in frozen  # frozen by flag after initialize, it is in both
             steps = int(files.states[number].other.get("step", model["global_steps"] - model["skipped_steps"]))
             rows = {name: _all_rows(shape) for name, shape in shapes.items()}
-            for members in [rows] if is_elementwise(run.optimizer) else [{name: rows[name]} for name in rows]:
+            for members in [rows] if is_elementwise(job.optimizer) else [{name: rows[name]} for name in rows]:
                 cohorts.append(schema.Cohort(status="active", group=group, steps=steps, dtype=dtype, rows=members))
                 self._sub_groups.append(number)
         found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
-        trainable = {name: found[name] for name in run.shards if name in found} | found  # in the model's order
-        window = run.engine.gradient_accumulation_steps()
+        trainable = {name: found[name] for name in job.shards if name in found} | found  # in the model's order
+        window = job.engine.gradient_accumulation_steps()
         return schema.Manifest(
             data=f"data-{0:016x}",
             world_size=model["dp_world_size"],
@@ -147,16 +147,16 @@ class StockCheckpoint(Source):
             optimizer=None,
             parameters=list(parameters.values()),
             trainable=trainable,
-            configured=None if run.configured is None else trainable,
+            configured=None if job.configured is None else trainable,
             cohorts=cohorts,
         )
 
     def _map_groups(self, files: _RankFiles) -> dict[int, int] | None:
         """Stock deletes empty param groups. If it did, each saved group's members show which of ours it is."""
         count = len(files.zero["optimizer_state_dict"]["param_groups"])
-        if count >= len(self._run.optimizer.param_groups):
+        if count >= len(self._job.optimizer.param_groups):
             return None
-        known = self._run.switcher.planner.groups
+        known = self._job.switcher.planner.groups
         pairs = {(group, known[name]) for group, _, shapes in _sub_groups(files) for name in shapes if name in known}
         mapping = dict(pairs)
         return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
@@ -169,10 +169,10 @@ class StockCheckpoint(Source):
         return [moved.get(number, item) for number, item in enumerate(own)]
 
     def _scheduler_state(self, saved: Any) -> Any:
-        scheduler = self._run.engine.lr_scheduler
+        scheduler = self._job.engine.lr_scheduler
         if self._groups is None or scheduler is None or not isinstance(saved, dict):
             return saved
-        lengths = (len(self._groups), len(self._run.optimizer.param_groups))
+        lengths = (len(self._groups), len(self._job.optimizer.param_groups))
 
         def spread(theirs: Any, ours: Any) -> Any:
             if isinstance(theirs, dict) and isinstance(ours, dict):

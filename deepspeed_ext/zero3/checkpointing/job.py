@@ -1,4 +1,4 @@
-"""The training run as saves and loads see it, and what they remember from one call to the next."""
+"""The training job as saves and loads see it, and what they remember from one call to the next."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .base import BaseRecord
 T = TypeVar("T")
 
 
-class Run:
+class Job:
     def __init__(self, engine: Any, zero: Stock, switcher: Switcher) -> None:
         self.engine = engine
         self.zero = zero
@@ -34,7 +34,7 @@ class Run:
         self.base = BaseRecord()
         switcher.reach(made_by_libraries(engine.module))
         for name in self.shards.keys() - switcher.reached:
-            self.base.adopt(self.shards[name])
+            self.base.begin(self.shards[name])
         # Resolved now, since the selection may be a file that is gone by the first save. Start-up has warned already.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,0 +1,65 @@
+"""PEFT's adapters in a live model. They are recognized by their attributes, since PEFT need not be installed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from ..selection.catalog import TORCH_WRAPPERS
+
+
+def adapter_names(model: nn.Module) -> set[str]:
+    """The parameters that PEFT added, whether or not they train. No base model has them."""
+    roots = {
+        f"{path}.{child}" if path else child
+        for path, module in model.named_modules()
+        for child in vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
+    }
+    names = (name for name, _ in model.named_parameters())
+    return {name for name in names if "prompt_encoder" in name.split(".") or not roots.isdisjoint(_ancestors(name))}
+
+
+def active_adapters(model: nn.Module) -> dict[str, list[str]]:
+    """Those that a forward uses, by the path of each module that PEFT has wrapped or injected."""
+    return {path: _active(holder) for path, holder in _holders(model)}
+
+
+def activate(model: nn.Module, adapters: Mapping[str, list[str]]) -> None:
+    """Or a run that changed adapters would resume training one that its forward does not use."""
+    for path, holder in _holders(model):
+        names = adapters.get(path)
+        if not names or names == _active(holder) or not set(names) <= set(holder.peft_config):
+            continue
+        if _is_wrapper(holder) and len(names) == 1:
+            holder.set_adapter(names[0])
+        elif _is_wrapper(holder):  # a PeftModel takes one, and the tuner inside it several
+            holder.base_model.set_adapter(names)
+        else:
+            importlib.import_module("peft.functional").set_adapter(holder, names)
+
+
+def _holders(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    if _is_wrapper(module) or "peft_config" in vars(module):
+        yield ".".join(part for part in path if part not in TORCH_WRAPPERS), module
+    else:
+        for name, child in module.named_children():
+            yield from _holders(child, (*path, name))
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
+    return hasattr(type(module), "peft_config")
+
+
+def _active(holder: Any) -> list[str]:
+    layers = (module for module in holder.modules() if hasattr(type(module), "adapter_layer_names"))
+    return list(getattr(holder if _is_wrapper(holder) else next(layers, None), "active_adapters", []))
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
