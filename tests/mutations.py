@@ -23,7 +23,7 @@ MUTATIONS = {
         "zero3/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero3/test_parity.py"
     ),
     "a split cohort loses our step count": Mutation(
-        "zero3/cohort.py", "self.steps = source.steps", "pass", "zero3/test_api.py"
+        "zero3/cohort.py", "source.steps\n        if not self.", "0\n        if not self.", "zero3/test_api.py"
     ),
     "frozen rows are not masked": Mutation(
         "zero3/slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero3/test_parity.py"

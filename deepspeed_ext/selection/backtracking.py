@@ -25,7 +25,7 @@ def count_ways(regex: str) -> float:
 
 def _ways(sequence: Any) -> float:
     items = [(operator.name, argument) for operator, argument in sequence or ()]
-    pairs = itertools.pairwise([*items, None])
+    pairs = itertools.zip_longest(items, items[1:])
     return math.prod((_ways_of(*item) for item, after in pairs if not _ends_at_a_dot(item, after)), start=1.0)
 
 

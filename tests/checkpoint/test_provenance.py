@@ -89,7 +89,7 @@ def test_a_resume_activates_the_adapter_that_was_training(tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("place", ["wrapped", "injected", "wrapped inside"])
-def test_so_it_does_in_a_model_that_is_not_of_transformers(place, tmp_path):
+def test_a_resume_activates_the_adapter_of_a_plain_torch_model(place, tmp_path):
     def make():
         model, config = Net(), partial(peft.LoraConfig, r=2, target_modules=["linear"], init_lora_weights=False)
         if place == "injected":

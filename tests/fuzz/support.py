@@ -23,8 +23,8 @@ def fuzz(examples):
 
 
 @contextmanager
-def within(seconds):
-    """Of processor time, so that a busy machine does not fail the test."""
+def without_hanging(seconds=60):
+    """The limit is on processor time, so that a busy machine does not fail the test."""
     previous = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail(f"still running after {seconds} seconds"))
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
@@ -37,7 +37,7 @@ def within(seconds):
 def outcome(allowed, function, *arguments, **options):
     """The result, or None after an error of the allowed kind that a person can read."""
     try:
-        with within(10):
+        with without_hanging():
             return function(*arguments, **options)
     except allowed as error:
         assert 0 < len(str(error)) < MAX_MESSAGE

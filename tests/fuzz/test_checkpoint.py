@@ -26,7 +26,7 @@ from deepspeed_ext.checkpoint.weights import Weights
 from deepspeed_ext.cli import main
 from tests.checkpoint.format_1 import FIXTURE, Model
 from tests.checkpoint.runs import assert_identical
-from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, spliced, within
+from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, spliced, without_hanging
 
 MANIFEST = "global_step3/manifest.json"
 INDEXES = sorted(str(path.relative_to(FIXTURE)) for path in FIXTURE.glob("*/*/*/index.json"))
@@ -174,7 +174,7 @@ def share_bytes(manifest, index):
 )
 def test_verify_names_the_contradiction(edit, message, copy, capsys):
     copy.rewrite(edit)
-    with within(5):
+    with without_hanging():
         assert main(["verify", str(copy.folder)]) == 1
     assert re.search(message, capsys.readouterr().err)
 

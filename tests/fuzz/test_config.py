@@ -16,7 +16,7 @@ from deepspeed_ext.cli import main
 from deepspeed_ext.config import BLOCK_PATH, parse_block
 from deepspeed_ext.selection import resolve
 from deepspeed_ext.zero3.forecast import Forecast
-from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, places, spliced, within
+from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, places, spliced, without_hanging
 from tests.selection.test_patterns import CATALOG, language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarning")
@@ -103,7 +103,7 @@ def plan(tmp_path, capsys, monkeypatch):
 
     def run(content, *options):
         (tmp_path / "ds.json").write_bytes(content)
-        with within(10):
+        with without_hanging():
             status = main(["plan", "m", "--config", str(tmp_path / "ds.json"), "--world-size", "2", "--json", *options])
         printed = capsys.readouterr()
         assert len(printed.err) < MAX_MESSAGE

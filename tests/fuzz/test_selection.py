@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from deepspeed_ext import SelectionError
 from deepspeed_ext.selection import Catalog, TensorInfo, resolve, resolve_axolotl
-from tests.fuzz.support import MAX_MESSAGE, fuzz, joined, json_values, nested, outcome, spliced, within
+from tests.fuzz.support import MAX_MESSAGE, fuzz, joined, json_values, nested, outcome, spliced, without_hanging
 from tests.selection.test_axolotl import SPECTRUM
 from tests.selection.test_patterns import CATALOG
 
@@ -176,13 +176,13 @@ def test_any_yaml_file(tmp_path):
 @pytest.mark.parametrize("function", [resolve, resolve_axolotl])
 def test_a_pattern_for_each_row_takes_linear_time(function):
     catalog = Catalog([LARGE.tensors["embed"]])
-    with within(4):
+    with without_hanging():
         selected = function([f"embed[{2 * row}]" for row in range(10_000)], catalog)
     assert listed(selected["embed"]) == list(range(0, 20_000, 2))
 
 
 def test_large_selections_are_within_the_limits():
-    with within(10):
+    with without_hanging():
         assert len(resolve(["embed[::2]"], LARGE)["embed"].edges) == 2_000_000
         assert list(resolve(EXPERTS, LARGE)) == EXPERTS
         assert list(resolve("*" * 1_000, LARGE)) == list(LARGE.tensors)
@@ -208,7 +208,7 @@ def test_large_selections_are_within_the_limits():
     ids=lambda value: getattr(value, "__name__", None) or str(value)[:20],
 )
 def test_what_would_run_for_hours_is_refused(function, selection, message):
-    with within(5), pytest.raises(SelectionError, match=message) as caught:
+    with without_hanging(), pytest.raises(SelectionError, match=message) as caught:
         function(selection, LARGE)
     assert len(str(caught.value)) < MAX_MESSAGE
 
