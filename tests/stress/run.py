@@ -211,9 +211,8 @@ class Run:
             assert_same_bits(weight, whole[name], name)
         self.twin.resync()
 
-    def check(self):
-        """Same maths and frozen bits, by the twin; and that state exists for what trains or was kept, and no more."""
-        self.twin.check(moved=False)
+    def check_costs(self):
+        """Flags and state exist for what trains or was kept, and for no more."""
         names = {name for name, _ in self.reference.active}
         assert {name for name, param in self.model.named_parameters() if param.requires_grad} == names
         cohorts = self.engine.optimizer._switcher.state.store.cohorts
@@ -293,5 +292,7 @@ def act(action, arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # random actions earn every piece of advice
         getattr(_run, action)(*arguments)
-        _run.check()
+        if action not in ("step", "switch", "change_rows", "reset", "interrupt"):  # these end in the twin's check
+            _run.twin.check(moved=False)
+        _run.check_costs()
     return _run.changes
