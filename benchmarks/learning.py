@@ -19,7 +19,7 @@ LENGTH = 64
 TUNING, HELD_OUT = 16, 24  # sequences that choose a learning rate, and others that give the reported loss
 POINTS = 4
 RATES = [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
-FIRST_GUESS = {"full": 1e-4, "BAdam": 1e-3, "LISA": 3e-4, "LoRA": 3e-3}
+FIRST_GUESS = {"full": 1e-4, "BAdam": 1e-4, "LISA": 1e-4, "LoRA": 3e-3}
 LOW_RATE = 1e-5
 
 Result = dict[str, Any]

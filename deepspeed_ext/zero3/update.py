@@ -54,6 +54,10 @@ def _step(cohort: Cohort, gradient: torch.Tensor, scale: float) -> None:
             options["grad_scale"] = scale  # saves a pass over host memory
         else:
             gradient.mul_(scale)
+    if isinstance(optimizer, torch.optim.Adagrad) and not cohort.state:
+        # That of torch 2.10 makes state only in its constructor.
+        settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
+        cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
     # One tensor a call: FusedAdam would use the last tensor's step count for all.
     group = optimizer.param_groups[cohort.group]
     if "step" in group:  # apex and others count calls there, and we make one for each cohort

@@ -90,6 +90,7 @@ def test_500_switches_leave_nothing_behind():
         ["head.weight", "layers.0.norm"],
     ]
     engine = initialize(build(leaf_net), make_config({"trainable": sets[0]}, **BF16))
+    train_step(engine)  # so that the first switch, like the last, finds state to keep
     seen = []
     for switch in range(1, 502):
         dsx.set_trainable(engine, sets[switch % len(sets)])
@@ -97,7 +98,7 @@ def test_500_switches_leave_nothing_behind():
             train_step(engine)
         if switch in (1, 501):
             seen.append((live_tensor_bytes(), hook_count(engine.module), dsx.summary(engine).state_bytes))
-    assert seen[0] == seen[1]
+    assert seen[0] == seen[1], seen
 
 
 class Wide(nn.Sequential):

@@ -30,6 +30,15 @@ ROWS = [
 ]
 
 
+class LateAdagrad(torch.optim.Adagrad):
+    """Also in torch 2.10, it takes parameters that its constructor has not seen."""
+
+    def step(self):
+        for param in (param for group in self.param_groups for param in group["params"] if not self.state[param]):
+            self.state[param] = {"step": torch.tensor(0.0), "sum": torch.full_like(param, 0.01)}
+        super().step()
+
+
 def leaf_net():
     model = Net(experts=True)
     set_z3_leaf_modules(model, [Experts])
@@ -67,7 +76,10 @@ ONE_SIZE = {
     "FusedAdam": {"optimizer": partial(adamw, cls=FusedAdam), "reference_optimizer": adamw},
     "fused AdamW": {"optimizer": partial(adamw, cls=partial(torch.optim.AdamW, fused=True))},
     "NAdam": {"optimizer": partial(adamw, cls=torch.optim.NAdam), "block": {"on_freeze": "offload"}},
-    "Adagrad": {"optimizer": partial(adamw, cls=torch.optim.Adagrad)},
+    "Adagrad": {
+        "optimizer": partial(adamw, cls=partial(torch.optim.Adagrad, initial_accumulator_value=0.01)),
+        "reference_optimizer": partial(adamw, cls=LateAdagrad),
+    },
     "parameter offload": {"zero": OFFLOAD_PARAM, **BF16},
     "both offloads": {**CPU_ADAM, **FP16, "zero": OFFLOAD_OPTIMIZER | OFFLOAD_PARAM, "block": {"on_freeze": "offload"}},
     "AdamW on the host": {"zero": OFFLOAD_OPTIMIZER, "zero_force_ds_cpu_optimizer": False, **BF16},
