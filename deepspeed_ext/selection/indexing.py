@@ -45,6 +45,8 @@ def rows_from(value: object, count: int) -> Rows:
         if len(items) != count:
             raise SelectionError(f"a mask needs one entry for each of the {count} rows, and this one has {len(items)}")
         items = [index for index, chosen in enumerate(items) if chosen]
+    if set(map(type, items)) == {int} and -count <= min(items) and max(items) < count:  # there may be very many
+        return Rows.at(np.array(items, dtype=np.int64) % count)
     ranges = [_range(item, count) for item in items]
     stepped = [picked for picked in ranges if picked.step != 1]
     check_runs(sum(map(len, stepped)))  # before they are listed

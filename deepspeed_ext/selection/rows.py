@@ -33,6 +33,14 @@ class Rows:
                 edges += (start, stop)
         return cls(tuple(edges))
 
+    @classmethod
+    def at(cls, indices: NDArray[np.int64]) -> Rows:
+        """At least one index, in any order and with any repeats."""
+        ordered = np.sort(indices)
+        gaps = np.diff(ordered) > 1
+        starts, lasts = ordered[np.append(True, gaps)], ordered[np.append(gaps, True)]
+        return cls(tuple(np.stack([starts, lasts + 1], axis=1).ravel().tolist()))
+
     def intervals(self) -> list[tuple[int, int]]:
         return list(zip(self.edges[::2], self.edges[1::2], strict=True))
 
@@ -66,13 +74,16 @@ class Rows:
 
     def __str__(self) -> str:
         """The rows in the syntax of a pattern, shortened if there are many intervals."""
-        shown = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in self.intervals()[:7]]
+        first = Rows(self.edges[:14])
+        shown = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in first.intervals()]
         return "[" + ",".join([*shown[:6], "..."] if len(shown) > 6 else shown) + "]"
 
     def _combine(self, other: Rows, keep: Callable[[NDArray, NDArray], NDArray]) -> Rows:
-        points = np.union1d(self.edges, other.edges)
+        both = [np.array(rows.edges, dtype=np.int64) for rows in (self, other)]
+        # A stable sort merges the two in linear time, where np.union1d would hash. A repeated point changes nothing.
+        points = np.sort(np.concatenate(both), kind="stable")
         # A point lies inside a set if an odd number of its edges are at or below the point.
-        inside = keep(*(np.searchsorted(rows.edges, points, side="right") % 2 == 1 for rows in (self, other)))
+        inside = keep(*(np.searchsorted(edges, points, side="right") % 2 == 1 for edges in both))
         return Rows(tuple(points[np.diff(inside, prepend=False)].tolist()))
 
 

@@ -28,3 +28,9 @@ def test_runs_cover_the_rows_inside_a_shard(indices, row_size, start, size):
     covered = [np.arange(offset, offset + n) for offset, n in rows(indices).runs(row_size, start, start + size)]
     expected = [offset for offset in range(size) if (start + offset) // row_size in indices]
     assert np.concatenate([[], *covered]).tolist() == expected
+
+
+@seeded
+@given(st.lists(st.integers(0, 30), min_size=1))
+def test_rows_at_indices_in_any_order(indices):
+    assert Rows.at(np.array(indices)) == rows(indices)
