@@ -40,6 +40,7 @@ def rows_from(value: object, count: int) -> Rows:
         start, stop = _position(first, count), _position(last, count) + 1
         if first >= 0 or last < 0:  # unless it wraps around, it is a slice, and need not be listed
             value = slice(start, stop, abs(value.step))
+    items: list[Any]
     items = list(map(_plain, value)) if isinstance(value, list | tuple | range | set | frozenset) else [value]
     if items and all(isinstance(item, bool) for item in items):
         if len(items) != count:
