@@ -6,6 +6,7 @@ The marks live on the modules, so they outlast an engine: one stage's training i
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -40,8 +41,10 @@ def made_by_libraries(model: nn.Module) -> set[str]:
             changed.update(param for name, param in module.named_parameters() if "base_layer" in name.split("."))
     owner: Any = next((module for module in model.modules() if hasattr(type(module), "get_input_embeddings")), None)
     if owner is not None and _vocabulary_may_be_resized(getattr(owner, "config", None)):
-        for table in filter(None, (owner.get_input_embeddings(), owner.get_output_embeddings())):
-            changed.update(table.parameters())
+        for find in (owner.get_input_embeddings, owner.get_output_embeddings):
+            with suppress(NotImplementedError):  # a speech model has a vocabulary, and no table for its input
+                if isinstance(table := find(), nn.Module):
+                    changed.update(table.parameters())
     return {name for name, param in model.named_parameters() if param in changed}
 
 
@@ -51,9 +54,11 @@ def rewrites_base(adapter_config: dict[str, Any]) -> bool:
 
 
 def _vocabulary_may_be_resized(config: Any) -> bool:
-    if not getattr(config, "name_or_path", None) or not hasattr(config.get_text_config(), "vocab_size"):
+    if not getattr(config, "name_or_path", None):
         return False
     try:
+        if not hasattr(config.get_text_config(), "vocab_size"):
+            return False
         loaded = type(config).from_pretrained(config.name_or_path, local_files_only=True)
         return bool(loaded.get_text_config().vocab_size != config.get_text_config().vocab_size)
     except Exception:  # the files are gone, or came from a cache_dir, subfolder or revision that the config forgets

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict
+from deepspeed_ext.checkpoint.provenance import made_by_libraries
 from deepspeed_ext.cli import main
 from tests.checkpoint.runs import edit
 from tests.checkpoint.test_exclusion import kept
@@ -148,3 +149,10 @@ def test_fp32_buffers_are_neither_narrowed_nor_dropped_in_silence(tmp_path):
     with our_warnings() as messages:
         assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     assert "router_bias" in messages[0]
+
+
+def test_a_model_without_input_embeddings_whose_config_is_gone(tmp_path):
+    with torch.device("meta"):
+        model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=1))
+    model.config.name_or_path = str(tmp_path / "gone")
+    assert made_by_libraries(model) <= {"lm_head.weight", "lm_head.bias"}
