@@ -7,6 +7,9 @@ listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; 
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
+from . import zero3 as _zero3  # noqa: F401  # first, since it imports DeepSpeed quietly
+from .api.summary import Summary, TensorSummary, summary
+from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
 from .errors import (
     CheckpointError,
     ConfigError,
@@ -17,13 +20,11 @@ from .errors import (
     SwitchError,
     UnsupportedError,
 )
+from .patches.deepspeed_engine import install as _install
 from .selection import full_shape
-from .zero3.api import reset_optimizer_state, set_schedule, set_trainable
-from .zero3.install import install as _install
+from .switching.plan import Change
+from .unsharded.state_dict import full_state_dict, load_full_state_dict, num_parameters
 from .zero3.optimizer import DynamicStage3Optimizer
-from .zero3.plan import Change
-from .zero3.summary import Summary, TensorSummary, summary
-from .zero3.whole import full_state_dict, load_full_state_dict, num_parameters
 
 __all__ = [
     "Change",

@@ -20,32 +20,34 @@ class Mutation(NamedTuple):
 
 MUTATIONS = {
     "a split cohort loses the optimizer's step count": Mutation(
-        "zero3/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero3/test_parity.py"
+        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero3/test_parity.py"
     ),
     "a split cohort loses our step count": Mutation(
-        "zero3/cohort.py", "source.steps\n        if not self.", "0\n        if not self.", "zero3/test_api.py"
+        "state/cohort.py", "source.steps\n        if not self.", "0\n        if not self.", "api/test_trainable.py"
     ),
     "frozen rows are not masked": Mutation(
-        "zero3/slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero3/test_parity.py"
+        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero3/test_parity.py"
     ),
     "masters are not copied back": Mutation(
-        "zero3/update.py", "cohort.write_weights()", "pass", "zero3/test_parity.py"
+        "state/update.py", "cohort.write_weights()", "pass", "zero3/test_parity.py"
     ),
     "a switch keeps the trace": Mutation(
-        "zero3/stock.py", "coordinator._invalidate_trace()", "pass", "zero3/test_costs.py"
+        "zero3/backend.py", "coordinator._invalidate_trace()", "pass", "zero3/test_costs.py"
     ),
-    "the index of the trace outlives it": Mutation("zero3/reuse.py", "cache.clear()", "pass", "zero3/test_reuse.py"),
+    "the index of the trace outlives it": Mutation(
+        "zero3/reuse_distance.py", "cache.clear()", "pass", "zero3/test_reuse_distance.py"
+    ),
     "a changed shard counts as unchanged": Mutation(
-        "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "checkpoint/test_links.py"
+        "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "save_load/test_links.py"
     ),
     "a file is linked unread": Mutation(
-        "checkpoint/writer.py", "or content.is_in(path)", "or True", "checkpoint/test_links.py"
+        "checkpoint/writer.py", "or content.is_in(path)", "or True", "save_load/test_links.py"
     ),
     "a modified file is still trusted": Mutation(
         "checkpoint/writer.py",
         "_stamp(path) == sound.get(content.name)",
         "content.name in sound",
-        "checkpoint/test_links.py",
+        "save_load/test_links.py",
     ),
 }
 

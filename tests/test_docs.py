@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
 from deepspeed_ext.config import ExtConfig
-from tests.checkpoint.runs import on_first_rank
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import build
+from tests.support.runs import on_first_rank
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 
 ROOT = Path(__file__).parent.parent

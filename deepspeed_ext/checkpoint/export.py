@@ -14,10 +14,10 @@ import torch
 from ..errors import CheckpointError, name_some, warn
 from .dtypes import dtype_name
 from .hugging_face import exported_name, with_dtype
+from .output_files import SAFETENSORS, Item, output_folder, write_json, write_shards
 from .provenance import rewrites_base
 from .reader import Advance
 from .schema import HuggingFace, Parameter
-from .shards import SAFETENSORS, Item, output_folder, write_json, write_shards
 from .weights import Weights
 
 

@@ -19,8 +19,8 @@ from . import files
 from .directory import StrPath, check_tag, latest_tag, read_manifest
 from .dtypes import FLOAT_NAMES, requested_dtype
 from .export import items_of
+from .output_files import PICKLE, SAFETENSORS, Item, output_folder, parse_size, write_shards
 from .reader import Reader
-from .shards import PICKLE, SAFETENSORS, Item, output_folder, parse_size, write_shards
 from .weights import Weights
 
 # Scripts in old checkpoints import these names, so they must stay.

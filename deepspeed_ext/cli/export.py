@@ -9,9 +9,9 @@ from pathlib import Path
 from deepspeed_ext.checkpoint.base_model import BaseWeights
 from deepspeed_ext.checkpoint.dtypes import FLOAT_NAMES, requested_dtype
 from deepspeed_ext.checkpoint.export import Export
+from deepspeed_ext.checkpoint.output_files import parse_size
 from deepspeed_ext.checkpoint.progress import progress_bar
 from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.shards import parse_size
 from deepspeed_ext.checkpoint.weights import Weights
 
 

@@ -15,11 +15,11 @@ from rich.text import Text
 
 from deepspeed_ext.checkpoint.schema import MAX_RANKS
 from deepspeed_ext.cli.config_file import read_config
+from deepspeed_ext.cli.forecast import DTYPES, Forecast
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
 from deepspeed_ext.selection.patterns import pattern_list
-from deepspeed_ext.zero3.forecast import DTYPES, Forecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000

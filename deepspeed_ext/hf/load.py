@@ -25,11 +25,11 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
 from ..checkpoint.provenance import mark_created
+from ..distributed.agreement import Facts, digest
 from ..errors import ConfigError, UnsupportedError, warn
-from ..zero3.consensus import Facts, digest
-from ..zero3.sharded import agree_natively, cut, gather_parts
-from ..zero3.stand_in import StandIn
-from ..zero3.zero_init import Init, enclosing_init, named_for_fp32, shard_model
+from ..unsharded.model_access import agree_natively, cut, gather_parts
+from ..unsharded.stand_in import StandIn
+from ..unsharded.zero_init import Init, enclosing_init, named_for_fp32, shard_model
 from .plain import without_zero3
 
 _OTHER_PLACEMENTS = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")

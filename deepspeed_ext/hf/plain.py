@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed as integration
 
 from ..errors import DeepSpeedExtError
-from ..zero3.zero_init import outside_init
+from ..unsharded.zero_init import outside_init
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

@@ -16,11 +16,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..distributed.agreement import Facts
 from ..errors import ConfigError, UnsupportedError
 from ..selection import full_shape
-from ..zero3.consensus import Facts
-from ..zero3.resize import check_resize, resize
-from ..zero3.sharded import ShardedModule, gather
+from ..unsharded.model_access import ShardedModule, gather
+from ..unsharded.resize import check_resize, resize
 from .plain import is_peft_model, replica, transformers_model, without_zero3
 
 _LAYER_SIZES = ("num_embeddings", "padding_idx", "in_features", "out_features")

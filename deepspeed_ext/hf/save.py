@@ -17,11 +17,11 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ..checkpoint.shards import SAFETENSORS, Item, output_folder, parse_size, write_json, write_shards
+from ..checkpoint.output_files import SAFETENSORS, Item, output_folder, parse_size, write_json, write_shards
 from ..errors import CheckpointError, ConfigError, UnsupportedError
-from ..zero3.sharded import ShardedModule
-from ..zero3.stand_in import StandIn
-from ..zero3.whole import Fetch, with_whole_parameters
+from ..unsharded.model_access import ShardedModule
+from ..unsharded.stand_in import StandIn
+from ..unsharded.state_dict import Fetch, with_whole_parameters
 from .plain import is_peft_model, replica, transformers_model, without_zero3
 
 Tensors = dict[str, torch.Tensor]

@@ -12,16 +12,16 @@ from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER, DeepSpeedZeroOpt
 
 from ..config import OnFreeze
 from ..errors import UnsupportedError
-from . import stock
-from .checkpointing import Checkpointer
-from .follower import Follower
-from .fragments import Fragments
-from .gathered import Gathered
-from .marks import clear_requests
-from .plan import Change, GroupOf
-from .reuse import ReuseIndex
-from .startup import Startup
-from .switcher import Switcher, Window
+from ..save_load.checkpointer import Checkpointer
+from ..switching.auto_refresh import Follower
+from ..switching.plan import Change, GroupOf
+from ..switching.row_restrictions import clear_requests
+from ..switching.startup import Startup
+from ..switching.switcher import Switcher, Window
+from ..unsharded.tensor_access import Fragments
+from . import backend as stock
+from .resident_parameters import Gathered
+from .reuse_distance import ReuseIndex
 
 
 class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):

@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint.reader import Reader
-from tests.checkpoint.runs import (
+from tests.support.engines import FP16, adamw, initialize, make_config, our_warnings, raises_everywhere
+from tests.support.models import TwoLayers, build
+from tests.support.runs import (
     Counting,
     advance,
     assert_identical,
@@ -23,8 +25,6 @@ from tests.checkpoint.runs import (
     start,
     step,
 )
-from tests.support.engines import FP16, adamw, initialize, make_config, our_warnings, raises_everywhere
-from tests.support.models import TwoLayers, build
 
 
 def refused(engine, directory, match, **arguments):

@@ -17,8 +17,8 @@ from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.weights import Weights
 from deepspeed_ext.cli import main
-from tests.checkpoint.runs import assert_identical
 from tests.support.engines import BF16, adamw, device, initialize, make_config
+from tests.support.runs import assert_identical
 from tests.support.twin import TIGHT
 
 TOKENS = torch.arange(12).view(2, 6) + 3

@@ -18,11 +18,11 @@ from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.fingerprint import fingerprint_text, partial_fingerprint
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.values import Encoder, decode
-from deepspeed_ext.zero3.checkpointing.packing import file_numbers
+from deepspeed_ext.save_load.file_layout import file_numbers
 from tests.checkpoint import format_1
 from tests.checkpoint.format_1 import FIXTURE
-from tests.checkpoint.runs import assert_identical
 from tests.support.engines import trainable_names
+from tests.support.runs import assert_identical
 
 TAG = FIXTURE / "global_step3"
 EXPECTED = load_file(FIXTURE / "expected.safetensors")

@@ -15,9 +15,9 @@ from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_
 from deepspeed_ext.cli import main
 from tests.checkpoint import format_1
 from tests.checkpoint.format_1 import FIXTURE
-from tests.checkpoint.runs import Counting, assert_identical, edit, file_of, flip_byte, start, step, two_groups
 from tests.support.engines import BF16, adamw, initialize, make_config
 from tests.support.models import Net, build
+from tests.support.runs import Counting, assert_identical, edit, file_of, flip_byte, start, step, two_groups
 
 
 def run(*arguments):

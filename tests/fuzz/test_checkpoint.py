@@ -25,8 +25,8 @@ from deepspeed_ext.checkpoint.values import decode
 from deepspeed_ext.checkpoint.weights import Weights
 from deepspeed_ext.cli import main
 from tests.checkpoint.format_1 import FIXTURE, Model
-from tests.checkpoint.runs import assert_identical
 from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, spliced, without_hanging
+from tests.support.runs import assert_identical
 
 MANIFEST = "global_step3/manifest.json"
 INDEXES = sorted(str(path.relative_to(FIXTURE)) for path in FIXTURE.glob("*/*/*/index.json"))

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from deepspeed_ext import ConfigError, DeepSpeedExtError
 from deepspeed_ext.cli import main
+from deepspeed_ext.cli.forecast import Forecast
 from deepspeed_ext.config import BLOCK_PATH, parse_block
 from deepspeed_ext.selection import resolve
-from deepspeed_ext.zero3.forecast import Forecast
 from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, places, spliced, without_hanging
 from tests.selection.test_patterns import CATALOG, language_model
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint import shards
-from deepspeed_ext.zero3 import whole
+from deepspeed_ext.checkpoint import output_files as shards
+from deepspeed_ext.unsharded import state_dict as whole
 from tests.hf import zoo
 from tests.support.engines import initialize, make_config, raises_everywhere
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from deepspeed_ext.zero3.memory import StateMemory
+from deepspeed_ext.state.memory import StateMemory
 from tests.support.engines import (
     FP16,
     adamw,
@@ -21,7 +21,7 @@ from tests.support.engines import (
 )
 from tests.support.models import WIDTH, TwoLayers, build
 from tests.support.twin import TIGHT, Twin
-from tests.zero3.test_windows import bypass_root
+from tests.switching.test_windows import bypass_root
 
 ASCENDING = {"type": "badam", "every": 2, "order": "ascending"}
 

@@ -16,11 +16,11 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.checkpoint.runs import assert_identical, local_state
 from tests.stress.model import Model
 from tests.support import engines
 from tests.support.engines import adamw, assert_same_bits, device, raises_everywhere, weights
 from tests.support.reference import as_rows, pick
+from tests.support.runs import assert_identical, local_state
 from tests.support.twin import Twin
 
 PRECISIONS = {

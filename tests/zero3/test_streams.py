@@ -10,7 +10,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from deepspeed_ext import ops
-from deepspeed_ext.zero3.memory import StateMemory
+from deepspeed_ext.state.memory import StateMemory
 from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, destroy_engines
 from tests.support.twin import Twin
 from tests.zero3.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run

@@ -1,0 +1,149 @@
+"""What trains, and what it costs on this rank."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from ..errors import name_some
+from ..selection import Catalog, Rows, RowsByName
+from ..state.cohort_store import Status
+from ..state.trainable_state import TrainableState
+from ..switching.row_restrictions import Marks
+from .engine_lookup import find_target
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    name: str
+    shape: tuple[int, ...]
+    rows: tuple[tuple[int, int], ...] | None
+    """Half-open intervals, or None for the whole tensor."""
+    elements: int
+    """Trainable elements, over all ranks."""
+    group: int | None = None
+    steps: tuple[int, ...] = ()
+    """Its optimizer step counts; several if its rows joined at different times."""
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Byte counts are this rank's. Moments are allocated by their first step."""
+
+    trainable: tuple[TensorSummary, ...]
+    total_elements: int
+    weight_bytes: int
+    gradient_bytes: int = 0
+    master_bytes: int = 0
+    moment_bytes: int = 0
+    kept_bytes: int = 0
+    """Masters and moments of what is frozen under ``on_freeze="keep"``."""
+    parked_bytes: int = 0
+    """The same in host memory, under ``on_freeze="offload"``."""
+    switches: int = 0
+    switch_seconds: float = 0.0
+    """The time that all switches since ``initialize`` took to apply, on this rank."""
+
+    @property
+    def trainable_elements(self) -> int:
+        return sum(tensor.elements for tensor in self.trainable)
+
+    @property
+    def state_bytes(self) -> int:
+        """Everything but the weights."""
+        return self.gradient_bytes + self.master_bytes + self.moment_bytes + self.kept_bytes + self.parked_bytes
+
+    def __rich__(self) -> Table:
+        share = self.trainable_elements / max(self.total_elements, 1)
+        parts = {
+            "weights": self.weight_bytes,
+            "gradients": self.gradient_bytes,
+            "masters": self.master_bytes,
+            "moments": self.moment_bytes,
+            "kept": self.kept_bytes,
+            "parked": self.parked_bytes,
+        }
+        table = Table(
+            *("Parameter", "Shape", "Rows", "Elements", "Group", "Steps"),
+            title=f"{self.trainable_elements:,} of {self.total_elements:,} elements train ({share:.2%})",
+            caption="On this rank: " + ", ".join(f"{part} {decimal(size)}" for part, size in parts.items() if size),
+            box=box.SIMPLE_HEAD,
+        )
+        for tensor in self.trainable:
+            rows = "all" if tensor.rows is None else str(Rows.of(tensor.rows))
+            group = "" if tensor.group is None else str(tensor.group)
+            cells = (tensor.name, str(list(tensor.shape)), rows, f"{tensor.elements:,}", group)
+            table.add_row(*map(Text, cells), name_some(map(str, tensor.steps), limit=4))
+        return table
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=160, force_jupyter=False, color_system=None).print(self)
+        return text.getvalue()
+
+
+def summary(target: Any) -> Summary:
+    """Describe the whole model behind ``target``. It does not communicate, so one rank may call it alone.
+
+    After ``initialize`` it shows what the optimizer trains, which lags behind flags that are yet to be followed.
+    """
+    module, switcher = find_target(target)
+    if switcher is None:
+        catalog, params = Catalog.of(module), dict(module.named_parameters())
+        weights = (getattr(param, "ds_tensor", param) for param in params.values())
+        return Summary(_tensors(catalog, Marks(module, catalog, params).read(), None), _total(catalog), _bytes(weights))
+    catalog, state = switcher.planner.catalog, switcher.state
+    masters: dict[Status, int] = defaultdict(int)
+    moments: dict[Status, int] = defaultdict(int)
+    for cohort, status in state.store.cohorts.items():
+        masters[status] += cohort.master.nbytes
+        moments[status] += _bytes(value for value in cohort.state.values() if torch.is_tensor(value) and value.dim())
+    return Summary(
+        trainable=_tensors(catalog, state.active, state),
+        total_elements=_total(catalog),
+        weight_bytes=_bytes(shard.weights for shard in state.shards.values()),
+        gradient_bytes=_bytes([*state.slots.buffers.values(), state.updater.scratch]),
+        master_bytes=masters[Status.ACTIVE],
+        moment_bytes=moments[Status.ACTIVE],
+        kept_bytes=masters[Status.KEPT] + moments[Status.KEPT],
+        parked_bytes=masters[Status.PARKED] + moments[Status.PARKED],
+        switches=switcher.switches,
+        switch_seconds=switcher.switch_seconds,
+    )
+
+
+def _tensors(catalog: Catalog, selected: RowsByName, state: TrainableState | None) -> tuple[TensorSummary, ...]:
+    groups, steps = {}, defaultdict(set)
+    for cohort in state.store.active if state else ():
+        for shard in cohort.pieces:
+            groups[shard.name] = cohort.group
+            steps[shard.name].add(cohort.steps)
+    return tuple(
+        TensorSummary(
+            name=name,
+            shape=catalog.tensors[name].shape,
+            rows=None if rows == catalog.tensors[name].all_rows else tuple(rows.intervals()),
+            elements=len(rows) * catalog.tensors[name].row_size,
+            group=groups.get(name),
+            steps=tuple(sorted(steps[name], reverse=True)),
+        )
+        for name, rows in selected.items()
+    )
+
+
+def _total(catalog: Catalog) -> int:
+    return sum(len(tensor.all_rows) * tensor.row_size for tensor in catalog.tensors.values())
+
+
+def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

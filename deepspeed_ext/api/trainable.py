@@ -1,0 +1,95 @@
+"""The public functions that change what trains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..config import OnFreeze, check_on_freeze, parse_schedule
+from ..errors import SwitchError
+from ..patches.peft import install_for_peft
+from ..schedules import ScheduleSource, bind
+from ..selection import Catalog, Selection, resolve
+from ..switching.plan import Change, GroupOf, Plan
+from ..switching.row_restrictions import Marks, Request, check_schedule_scope, find_request, leave_request
+from ..switching.switcher import Choice, Switcher, schedule_in_the_way
+from .engine_lookup import find_target
+
+
+def set_trainable(
+    target: Any, selection: Selection, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None
+) -> Change:
+    """Make exactly ``selection`` trainable, and return what changed.
+
+    ``target`` is an engine, its optimizer or the model, before or after ``deepspeed.initialize``. Given a submodule,
+    names are relative to it and the rest of the model stays as it is. See ``refresh_trainable`` for the other
+    arguments.
+
+    After ``initialize``, call it on every rank, between optimizer steps. If it raises, it does so on every rank and
+    has changed nothing.
+    """
+    module, switcher = find_target(target)
+    if switcher is not None:
+        return switcher.select(lambda: _choose(module, switcher, selection), on_freeze, group_of)
+    if on_freeze is not None:
+        check_on_freeze(on_freeze)
+    if (request := find_request(module)) and request.schedule is not None:
+        raise schedule_in_the_way()
+    catalog = Catalog.of(module)
+    selected = resolve(selection, catalog)
+    marks = Marks(module, catalog, dict(module.named_parameters()))
+    before = marks.read(check_sizes=False)
+    marks.write(selected)
+    install_for_peft()
+    leave_request(module, Request(selected=True, group_of=group_of))
+    return Plan.between(before, selected).change(catalog)
+
+
+def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Selection] | None) -> Change:
+    """Let a schedule decide what trains from now on, and return what changed.
+
+    ``schedule`` is what the config's key of that name takes, or a pure function from the count of optimizer steps to a
+    selection. ``None`` ends the schedule and leaves its present selection trainable. Before ``deepspeed.initialize``
+    the schedule is only checked, and waits for the engine; afterwards, call it on every rank, between optimizer steps.
+    """
+    module, switcher = find_target(target)
+    if switcher is not None:
+
+        def parse() -> ScheduleSource | None:
+            check_schedule_scope(module, switcher.planner.model)
+            return parse_schedule(schedule)
+
+        return switcher.set_schedule(parse)
+    source = parse_schedule(schedule)
+    if source is not None:
+        catalog = Catalog.of(module)
+        bind(source, module, catalog, Marks(module, catalog, dict(module.named_parameters())).read()).at(0)
+    leave_request(module, replace(find_request(module) or Request(), schedule=source))
+    return Change()
+
+
+def reset_optimizer_state(target: Any, selection: Selection) -> None:
+    """Give ``selection`` fresh moments and a fresh step count, as ReLoRA needs. The master weights stay.
+
+    Call it on every rank, between optimizer steps. Kept and parked state is reset too; what has none is passed over.
+    """
+    module, switcher = find_target(target)
+    if switcher is None:
+        resolve(selection, Catalog.of(module))  # there is no state yet, but a wrong pattern is still wrong
+    else:
+        switcher.reset(lambda: _choose(module, switcher, selection))
+
+
+def _choose(module: nn.Module, switcher: Switcher, selection: Selection) -> Choice:
+    planner = switcher.planner
+    if module is planner.model:
+        return Choice(resolve(selection, planner.catalog))
+    known = {param: name for name, param in planner.params.items()}
+    names = {name: known.get(param, "") for name, param in module.named_parameters()}
+    selected = resolve(selection, Catalog.of(module))
+    if outside := [name for name in selected if not names[name]]:
+        raise SwitchError(f"{outside[0]} is not a parameter of the engine's model")
+    return Choice({names[name]: rows for name, rows in selected.items()}, scope=set(names.values()))

@@ -1,0 +1,110 @@
+"""What is refused at start-up, by name and with what to do instead, and which optimizers can train rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from packaging.specifiers import SpecifierSet
+
+from .errors import UnsupportedError
+
+SUPPORTED_DEEPSPEED = ">=0.20.3,<0.21"
+
+_ELEMENTWISE = {
+    "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
+    "deepspeed": {"DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
+}
+
+
+def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an element's update depends on that element alone. A subclass with its own ``step`` has to say so."""
+    declared = getattr(optimizer, "elementwise_update", None)
+    if declared is not None:
+        return bool(declared)
+    return _known_name(optimizer) is not None
+
+
+def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether elements of one param group and step count are sure to share all the state that is not their own."""
+    # NAdam and ASGD remember past hyperparameters, and with dampening a missing momentum is not one of zero.
+    dampened = any(group.get("dampening") for group in optimizer.param_groups)
+    return is_elementwise(optimizer) and _known_name(optimizer) not in (None, "NAdam", "ASGD") and not dampened
+
+
+def _known_name(optimizer: torch.optim.Optimizer) -> str | None:
+    # torch wraps `step` again on each subclass, so the author of the code is found through the wrappers.
+    step = type(optimizer).step
+    package, owner = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
+    return owner if owner in _ELEMENTWISE.get(package, ()) else None
+
+
+def check_version() -> None:
+    if not SpecifierSet(SUPPORTED_DEEPSPEED).contains(deepspeed.__version__, prereleases=True):
+        raise UnsupportedError(
+            f"deepspeed_ext does not support DeepSpeed {deepspeed.__version__}; "
+            f"run pip install 'deepspeed{SUPPORTED_DEEPSPEED}'"
+        )
+
+
+def check_engine(engine: Any) -> None:
+    """Call it before the engine changes the model."""
+    _refuse([(feature, instead) for used, feature, instead in _features(engine) if used])
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    for cls in type(optimizer).__mro__:
+        if cls.__module__.partition(".")[0] == "badam":
+            _refuse([(f"badam.{cls.__name__}", "pass a plain AdamW, and use the schedule of type 'badam'")])
+        if "muon" in cls.__name__.lower():
+            _refuse([("Muon", "use AdamW")])
+
+
+def _refuse(found: list[tuple[str, str]]) -> None:
+    if found:
+        raise UnsupportedError("; ".join(f"deepspeed_ext does not support {what}: {fix}" for what, fix in found))
+
+
+def _features(engine: Any) -> Iterator[tuple[object, str, str]]:
+    config = engine._config
+    zero = config.zero_config
+    optimizer, weights = zero.offload_optimizer, zero.offload_param
+    offloads = optimizer is not None and optimizer.device != "none"
+    yield zero.stage != 3, f"ZeRO stage {int(zero.stage)}", "set zero_optimization.stage to 3"
+    yield optimizer and optimizer.device == "nvme", "NVMe offload", "set offload_optimizer.device to 'cpu'"
+    yield weights and weights.device == "nvme", "NVMe offload", "set offload_param.device to 'cpu'"
+    yield offloads and optimizer.ratio < 1, "an optimizer offload ratio below 1", "set offload_optimizer.ratio to 1"
+    yield optimizer and optimizer.super_offload, "SuperOffload", "remove offload_optimizer.super_offload"
+    yield zero.zenflow is not None, "ZenFlow", "remove zenflow and use plain CPU offload"
+    yield zero.reflow is not None, "Reflow", "remove reflow and use plain CPU offload"
+    yield config.optimizer_name == "muon", "Muon", "use AdamW"
+    yield config.compile_config.deepcompile, "DeepCompile", "remove compile.deepcompile"
+    yield (
+        zero.zero_quantized_nontrainable_weights,
+        "quantized frozen weights",
+        "remove zero_quantized_nontrainable_weights",
+    )
+    yield zero.zero_quantized_weights, "quantized all-gathers", "remove zero_quantized_weights"
+    yield zero.zero_quantized_gradients, "quantized gradients", "remove zero_quantized_gradients"
+    yield config.quantization_config.subchannel.enabled, "subchannel quantization", "remove quantization.subchannel"
+    yield engine.autotp_size() > 1, "AutoTP", "remove tensor_parallel.autotp_size"
+    yield config.expert_parallel_config.enabled, "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
+    yield config.hybrid_engine.enabled, "the hybrid engine", "remove hybrid_engine and call generate on the model"
+    yield engine.pipeline_parallelism, "pipeline parallelism", "pass a plain nn.Module"
+    yield _model_parallel_size(engine.mpu) > 1, "model parallelism", "leave out mpu"
+    yield zero.elastic_checkpoint, "elastic_checkpoint", "remove it; checkpoints load at any world size anyway"
+    yield config.load_universal_checkpoint, "universal checkpoints", "remove checkpoint.load_universal"
+    yield (
+        config.torch_autocast_enabled and config.torch_autocast_dtype == torch.float16,
+        "torch_autocast in float16",
+        "use bfloat16, or the fp16 block",
+    )
+
+
+def _model_parallel_size(mpu: Any) -> int:
+    # Ulysses passes its sequence-parallel groups as an mpu, but there every rank has the same parameters.
+    if mpu is None or hasattr(mpu, "initialize_sequence_parallel"):
+        return 1
+    return torch.distributed.get_world_size(mpu.get_model_parallel_group())

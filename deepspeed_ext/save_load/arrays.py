@@ -1,0 +1,61 @@
+"""Between shards and a checkpoint's arrays, a bounded stretch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from .. import ops
+from ..checkpoint.dtypes import convert
+from ..checkpoint.schema import WEIGHT, array_key
+from ..checkpoint.writer import Array
+from ..selection import Rows
+from ..state.shard import Shard, cut_runs
+
+Chunks = Iterable[tuple[int, torch.Tensor]]
+"""Consecutive parts of an array, each with its offset."""
+
+
+class PackedRows:
+    """The runs of a flat tensor, addressed as if they lay end to end."""
+
+    def __init__(self, flat: torch.Tensor, table: ops.RunTable) -> None:
+        self._flat = flat.detach()
+        self.count = table.numel
+        self._runs = table.runs
+        self._ends = np.cumsum(table.runs[:, 1])
+
+    def get(self, start: int, stop: int) -> torch.Tensor:
+        if len(self._runs) == 1:
+            return self._flat.narrow(0, int(self._runs[0, 0]) + start, stop - start)
+        packed = self._flat.new_empty(stop - start)
+        ops.gather(self._flat, self._table(start, stop), packed)
+        return packed
+
+    def fill(self, chunks: Chunks) -> None:
+        # The copies block, because the next chunk is read into the same memory.
+        for offset, chunk in chunks:
+            if len(self._runs) == 1:
+                self.get(offset, offset + len(chunk)).copy_(chunk)
+            else:
+                ops.scatter(chunk.to(self._flat.device), self._table(offset, offset + len(chunk)), self._flat)
+
+    def _table(self, start: int, stop: int) -> ops.RunTable:
+        return ops.RunTable(cut_runs(self._runs, self._ends, start, stop))
+
+
+def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
+    table = shard.table(rows)
+    packed = PackedRows(shard.weights, table)
+
+    def fetch(start: int, stop: int) -> torch.Tensor:
+        return convert(packed.get(start, stop), dtype, shard.name)
+
+    return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, fetch)
+
+
+def fill(flat: torch.Tensor, chunks: Chunks) -> None:
+    for offset, chunk in chunks:
+        flat.narrow(0, offset, len(chunk)).copy_(chunk)

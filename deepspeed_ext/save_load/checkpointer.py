@@ -1,0 +1,55 @@
+"""The engine's side of checkpoints. The files are the business of ``deepspeed_ext.checkpoint``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..checkpoint.directory import StrPath
+from ..switching.switcher import Switcher
+from ..zero3.backend import Stock
+from .context import Job
+from .load import LoadOptions, load
+from .save import SaveOptions, save
+
+
+class Checkpointer:
+    """``engine.save_checkpoint`` and ``engine.load_checkpoint``, with stock's arguments and return values.
+
+    Call them on every rank. They raise the same error on every rank, or on none.
+    """
+
+    def __init__(self, engine: Any, zero: Stock, switcher: Switcher) -> None:
+        """The frozen weights as they are now count as the base model."""
+        self._job = Job(engine, zero, switcher)
+
+    def save(
+        self,
+        save_dir: StrPath,
+        tag: object = None,
+        client_state: dict[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        tag = f"global_step{self._job.engine.global_steps}" if tag is None else tag
+        save(self._job, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
+        return True
+
+    def load(
+        self,
+        load_dir: StrPath,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., object] | None = None,
+    ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+        options = LoadOptions(
+            strict=bool(load_module_strict),
+            optimizer=bool(load_optimizer_states) and not load_module_only,
+            scheduler=bool(load_lr_scheduler_states) and not load_module_only,
+            progress=not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        return load(self._job, load_dir, None if tag is None else str(tag), options)

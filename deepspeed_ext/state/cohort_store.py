@@ -1,0 +1,181 @@
+"""The owner of all cohorts: those that train, and those kept or parked for a later thaw."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
+
+import torch
+
+from ..config import OnFreeze
+from ..refusals import can_merge_state
+from ..selection import NO_ROWS, Rows, RowsByName
+from .cohort import Cohort, Piece, RowsByShard, lay_out
+from .memory import StateMemory
+from .shard import Shard
+
+
+class Status(Enum):
+    ACTIVE = auto()
+    KEPT = auto()
+    """Frozen, with its state left in place."""
+    PARKED = auto()
+    """Frozen, with its state in pageable host memory."""
+
+
+class CohortStore:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, memory: StateMemory, master_dtype: torch.dtype, size_limit: int
+    ) -> None:
+        """A new cohort is closed once its shards reach ``size_limit`` elements; 0 gives each tensor its own."""
+        self.optimizer = optimizer
+        self.memory = memory
+        self.master_dtype = master_dtype
+        self.size_limit = size_limit
+        self.cohorts: dict[Cohort, Status] = {}
+
+    @property
+    def active(self) -> list[Cohort]:
+        return [cohort for cohort, status in self.cohorts.items() if status is Status.ACTIVE]
+
+    def frozen_rows(self) -> RowsByName:
+        """What is frozen and still has state."""
+        intervals: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for cohort, status in self.cohorts.items():
+            if status is not Status.ACTIVE:
+                for shard, piece in cohort.pieces.items():
+                    intervals[shard.name] += piece.rows.intervals()
+        return {name: Rows.of(spans) for name, spans in intervals.items()}
+
+    def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
+        return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
+
+    def join(self, rows: RowsByShard, groups: Mapping[str, int]) -> None:
+        """Give fresh state to rows that have none."""
+        batches: dict[int, list[dict[Shard, Rows]]] = defaultdict(list)
+        room: dict[int, int] = defaultdict(int)
+        for shard, picked in rows.items():
+            group = groups[shard.name]
+            if room[group] <= 0:
+                batches[group].append({})
+                room[group] = self.size_limit
+            batches[group][-1][shard] = picked
+            room[group] -= _size({shard: picked})
+        for group, batch in batches.items():
+            for members in batch:
+                self.add(members, group, Status.ACTIVE).read_weights()
+
+    def leave(self, rows: RowsByShard, on_freeze: OnFreeze) -> None:
+        """The weights already hold the rounded masters, so they are not touched."""
+        for cohort in self._isolate(rows, discard=on_freeze == "drop"):
+            if on_freeze == "offload":
+                self._move(cohort, Status.PARKED)
+            else:
+                self.cohorts[cohort] = Status.KEPT
+
+    def resume(self, rows: RowsByShard) -> None:
+        for cohort in self._isolate(rows):
+            if self.cohorts[cohort] is Status.PARKED:
+                self._move(cohort, Status.ACTIVE)
+            self.cohorts[cohort] = Status.ACTIVE
+            for piece in cohort.pieces.values():
+                cohort.follow_weights(piece)
+
+    def reset(self, rows: RowsByShard) -> None:
+        """Forget moments and step counts, and keep the masters."""
+        for cohort in self._isolate(rows):
+            cohort.forget_state()
+
+    def merge_fragments(self) -> None:
+        """Unite cohorts that have rows of the same tensor and have come to the same step count.
+
+        Every change of rows splits cohorts, and kept ones stay, so there would be one for each row in the end.
+        """
+        if not can_merge_state(self.optimizer):
+            return
+        batches: dict[tuple[int, Status, int, Shard], list[Cohort]] = {}
+        room: dict[Cohort, int] = {}  # by the first of each batch
+        for cohort, status in self.cohorts.items():
+            keys, size = [(cohort.group, status, cohort.steps, shard) for shard in cohort.pieces], _size(cohort.rows)
+            near = (batches[key] for key in keys if key in batches)
+            batch = next((batch for batch in near if room[batch[0]] >= size), [])
+            batch.append(cohort)
+            room[batch[0]] = room.get(batch[0], self.size_limit) - size
+            batches.update(dict.fromkeys(keys, batch))
+        for batch in {batch[0]: batch for batch in batches.values() if len(batch) > 1}.values():
+            rows: dict[Shard, Rows] = {}
+            for cohort in batch:
+                rows |= {shard: own | rows.get(shard, NO_ROWS) for shard, own in cohort.rows.items()}
+            merged = self.add(rows, batch[0].group, self.cohorts[batch[0]])
+            for cohort in batch:
+                merged.absorb(cohort)
+                self._remove(cohort)
+
+    def follow_edits(self, shard: Shard | None = None) -> None:
+        """Bring the active masters, or those of one shard, up to date with weights that were edited by hand."""
+        followed = []
+        for cohort in self.active:
+            for piece in cohort.pieces.values():
+                if shard in (None, piece.shard) and (piece.shard.edited or self._stock_would_alias(piece.shard)):
+                    cohort.follow_weights(piece)
+                    followed.append(piece.shard)
+        for seen in followed:
+            seen.mark_seen()
+
+    def add(self, rows: RowsByShard, group: int, status: Status) -> Cohort:
+        """A cohort with no state and an unfilled master."""
+        pieces, numel = lay_out(rows)
+        cohort = Cohort(self.optimizer, group, pieces, self._allocate(numel, status))
+        self.cohorts[cohort] = status
+        return cohort
+
+    def clear(self) -> None:
+        for cohort in list(self.cohorts):
+            self._remove(cohort)
+
+    def _stock_would_alias(self, shard: Shard) -> bool:
+        # There the master is the weight itself, so even a write through `.data`, which leaves no trace, must count.
+        return shard.weights.dtype == self.master_dtype and shard.weights.device == self.memory.device
+
+    def _isolate(self, rows: RowsByShard, discard: bool = False) -> list[Cohort]:
+        """Split cohorts until each lies inside or outside ``rows``, and return, or discard, those inside."""
+        found = []
+        for cohort, status in list(self.cohorts.items()) if rows else ():
+            own = cohort.rows
+            inside = {shard: both for shard, had in own.items() if (both := had & rows.get(shard, NO_ROWS))}
+            if not inside:
+                continue
+            if inside == own and not discard:
+                found.append(cohort)
+                continue
+            # Copies, since a surviving view would keep the whole old buffer alive.
+            if outside := {shard: rest for shard, had in own.items() if (rest := had - inside.get(shard, NO_ROWS))}:
+                self.add(outside, cohort.group, status).copy_from(cohort)
+            if not discard:
+                found.append(self.add(inside, cohort.group, status))
+                found[-1].copy_from(cohort)
+            self._remove(cohort)
+        return found
+
+    def _allocate(self, numel: int, status: Status) -> torch.Tensor:
+        if status is Status.PARKED:
+            return torch.empty(numel, dtype=self.master_dtype, device="cpu")
+        return self.memory.empty(numel, self.master_dtype)
+
+    def _move(self, cohort: Cohort, status: Status) -> None:
+        old = cohort.allocation
+        cohort.move_to(self._allocate(old.numel(), status))
+        if self.cohorts[cohort] is not Status.PARKED:
+            self.memory.release(old)
+        self.cohorts[cohort] = status
+
+    def _remove(self, cohort: Cohort) -> None:
+        cohort.forget_state()
+        if self.cohorts.pop(cohort) is not Status.PARKED:
+            self.memory.release(cohort.allocation)
+
+
+def _size(rows: RowsByShard) -> int:
+    """About a rank's elements, and the same number on every rank."""
+    return sum(shard.size * len(picked) // len(shard.info.all_rows) for shard, picked in rows.items())

@@ -1,0 +1,150 @@
+"""A switch as plain data. Making one changes nothing and needs no process group."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ..config import OnFreeze
+from ..distributed.agreement import Facts, digest
+from ..errors import SwitchError, UnsupportedError
+from ..refusals import is_elementwise
+from ..selection import Catalog, RowsByName, full_shape, intersect, subtract
+
+GroupOf = Callable[[str, nn.Parameter], int | None]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a switch did, as parameter names, with rows in brackets. False if it did nothing."""
+
+    joined: tuple[str, ...] = ()
+    """Now trainable, with fresh state."""
+    resumed: tuple[str, ...] = ()
+    """Now trainable, with the state that was kept or parked."""
+    left: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.joined or self.resumed or self.left)
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: RowsByName
+    on_freeze: OnFreeze = "drop"
+    leaving: RowsByName = field(default_factory=dict)
+    resuming: RowsByName = field(default_factory=dict)
+    joining: RowsByName = field(default_factory=dict)
+    groups: Mapping[str, int] = field(default_factory=dict)
+    """The param group of each joiner."""
+
+    @classmethod
+    def between(cls, before: RowsByName, target: RowsByName) -> Plan:
+        """The bare difference, for a model that has no optimizer yet."""
+        return cls(target, leaving=subtract(before, target), joining=subtract(target, before))
+
+    def __bool__(self) -> bool:
+        return bool(self.leaving or self.resuming or self.joining)
+
+    def change(self, catalog: Catalog) -> Change:
+        return Change(*(tuple(catalog.labels(part)) for part in (self.joining, self.resuming, self.leaving)))
+
+    def facts(self, catalog: Catalog) -> Facts:
+        return {
+            **row_facts(catalog, self.leaving, f"freeze and {self.on_freeze}"),
+            **row_facts(catalog, self.resuming, "train"),
+            **{
+                subject: f"train in group {self.groups[name]}"
+                for name, subject in zip(self.joining, row_facts(catalog, self.joining, ""), strict=True)
+            },
+        }
+
+
+def row_facts(catalog: Catalog, selected: RowsByName, fate: str) -> Facts:
+    labels = catalog.labels(selected)
+    # A shortened label does not tell all rows.
+    return {
+        f"{label}#{digest(rows.edges)}" if label.endswith("...]") else label: fate
+        for label, rows in zip(labels, selected.values(), strict=True)
+    }
+
+
+class Planner:
+    """Knows the model's tensors and which param group each belongs to."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Call it while the optimizer's groups still list their parameters."""
+        self.model = model
+        self.catalog = Catalog.of(model)
+        self.params = dict(model.named_parameters())
+        self.optimizer = optimizer
+        names = {param: name for name, param in self.params.items()}
+        self.groups: dict[str, int] = {}
+        for index, group in enumerate(optimizer.param_groups):
+            for param in group["params"]:
+                if param not in names:
+                    raise UnsupportedError(
+                        f"param group {index} holds a tensor of shape {tuple(full_shape(param))} that is not a "
+                        "parameter of the model; build the optimizer after the last change to the model's modules"
+                    )
+                self.groups[names[param]] = index
+
+    def reread(self) -> dict[str, str]:
+        """Follow changes to the model. Returns the present name of each parameter that stays, by its old name."""
+        self.catalog, before, self.params = Catalog.of(self.model), self.params, dict(self.model.named_parameters())
+        names = {param: name for name, param in self.params.items()}
+        renamed = {name: names[param] for name, param in before.items() if param in names}
+        # A replacement takes over the group of the parameter whose name it has.
+        self.groups = {name: group for name, group in self.groups.items() if name in self.params} | {
+            renamed[name]: group for name, group in self.groups.items() if name in renamed
+        }
+        return renamed
+
+    def plan(
+        self,
+        target: RowsByName,
+        active: RowsByName,
+        frozen_with_state: RowsByName,
+        on_freeze: OnFreeze,
+        group_of: GroupOf | None = None,
+    ) -> Plan:
+        if not target:
+            frozen = f", since it freezes {self.catalog.describe(active)}" if active else ""
+            raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
+        thawing = subtract(target, active)
+        joining = subtract(thawing, frozen_with_state)
+        self.check_rows(target)
+        return Plan(
+            target=target,
+            on_freeze=on_freeze,
+            leaving=subtract(active, target),
+            resuming=intersect(thawing, frozen_with_state),
+            joining=joining,
+            groups={name: self._group(name, group_of) for name in joining},
+        )
+
+    def check_rows(self, target: RowsByName) -> None:
+        partial = {name: rows for name, rows in target.items() if rows != self.catalog.tensors[name].all_rows}
+        if partial and not is_elementwise(self.optimizer):
+            raise UnsupportedError(
+                f"training rows ({self.catalog.describe(partial)}) needs an optimizer that updates each element on "
+                f"its own, such as AdamW or SGD, and {type(self.optimizer).__name__} is not known to. If it does, "
+                "give it the attribute `elementwise_update = True`"
+            )
+
+    def _group(self, name: str, group_of: GroupOf | None) -> int:
+        if name in self.groups:
+            return self.groups[name]
+        groups = self.optimizer.param_groups
+        chosen = group_of(name, self.params[name]) if group_of else None
+        if chosen is not None:
+            if isinstance(chosen, bool) or not hasattr(chosen, "__index__") or not 0 <= chosen < len(groups):
+                raise SwitchError(f"group_of gave {chosen!r:.80} for {name}; the groups are 0 to {len(groups) - 1}")
+            return operator.index(chosen)
+        if len(self.catalog.tensors[name].shape) > 1:
+            return 0
+        return next((index for index, group in enumerate(groups) if not group.get("weight_decay")), 0)

@@ -1,0 +1,78 @@
+"""A schedule at work in an engine: its place in time, and its reports."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..distributed.agreement import Facts, digest
+from ..schedules import Phase, Schedule, ScheduleSource, bind
+from ..selection import RowsByName, TensorInfo
+from .plan import Planner
+
+# With a handler of its own, because Trainer turns DeepSpeed's logger down and most scripts configure no other.
+logger = logging.getLogger("deepspeed_ext")
+if not logger.handlers:
+    logger.addHandler(logging.StreamHandler())
+    logger.handlers[0].setFormatter(logging.Formatter("[deepspeed_ext] %(message)s"))
+    logger.setLevel(logger.level or logging.INFO)
+    logger.propagate = False
+
+
+@dataclass
+class Scheduler:
+    source: ScheduleSource
+    baseline: RowsByName
+    """What was trainable before the schedule applied."""
+    planner: Planner
+    reach: set[str] = field(default_factory=set)
+    _bound: Schedule | None = None
+    _latest: tuple[int, Phase] | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        """Bound on first use, where an error reaches every rank."""
+        if self._bound is None:
+            schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline)
+            for part in schedule.parts():
+                self.planner.check_rows(part.selected)
+            self._bound, self.reach = schedule, schedule.reach()
+        return self._bound
+
+    def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
+        """Follow changes to the model. What was trainable as a whole stays so at its new size."""
+        baseline = {}
+        for name in self.baseline.keys() & renamed.keys():
+            rows, now = self.baseline[name], self.planner.catalog.tensors[renamed[name]]
+            if kept := now.all_rows if rows == before[name].all_rows else rows & now.all_rows:
+                baseline[now.name] = kept
+        self.baseline = self.planner.catalog.ordered(baseline)
+        self._bound = self._latest = None
+
+    def at(self, step: int) -> Phase:
+        if self._latest is None or self._latest[0] != step:
+            self._latest = (step, self.schedule.at(step))
+        return self._latest[1]
+
+    def facts(self) -> Facts:
+        """So that ranks whose schedules part at step 5,000 find out now."""
+        settings = "" if callable(self.source) else self.source.model_dump_json(exclude={"blocks", "always", "stages"})
+        starts = [stage.step for stage in getattr(self.source, "stages", ())]
+        blocks = digest((starts, [part.selected for part in self.schedule.parts()]))
+        return {"the schedule": f"{settings} over blocks #{blocks}"}
+
+    def report(self, engine: Any, step: int, seconds: float) -> None:
+        """One line and a few monitor events, on rank 0."""
+        if engine.global_rank != 0:
+            return
+        phase, tensors = self.at(step), self.planner.catalog.tensors
+        elements = sum(len(rows) * tensors[name].row_size for name, rows in phase.selected.items())
+        logger.info("step %d: training %s (%s elements, %.1f ms)", step, phase.label, f"{elements:,}", seconds * 1e3)
+        if engine.monitor.enabled:
+            values = {"elements": elements, "switch_ms": seconds * 1e3}
+            values |= {f"block_{position}": index for position, index in enumerate(phase.indices)}
+            engine.monitor.write_events(
+                [(f"Train/Trainable/{key}", value, engine.global_samples) for key, value in values.items()]
+            )

@@ -1,0 +1,69 @@
+"""The first trainable set. It is planned and agreed before the model is partitioned, so a mistake costs nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..config import BLOCK_PATH, ExtConfig
+from ..distributed.agreement import Facts, agree
+from ..errors import ConfigError, name_some, warn
+from ..refusals import check_optimizer
+from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
+from .plan import Plan, Planner
+from .row_restrictions import Marks, Request, check_waiting_schedules, find_request
+from .running_schedule import Scheduler
+
+
+@dataclass(frozen=True)
+class Startup:
+    config: ExtConfig
+    planner: Planner
+    marks: Marks
+    scheduler: Scheduler | None
+    plan: Plan
+
+
+def plan_startup(engine: Any, optimizer: torch.optim.Optimizer, config: ExtConfig) -> Startup:
+    request = find_request(engine.module) or Request()
+    source = config.schedule or request.schedule
+
+    def prepare() -> Startup:
+        check_optimizer(optimizer)
+        check_waiting_schedules(engine.module)
+        if request != Request() and config.selection_keys:
+            raise ConfigError(
+                f"{'set_trainable' if request.selected else 'set_schedule'} was called before initialize, and "
+                f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
+            )
+        planner = Planner(engine.module, optimizer)
+        marks = Marks(engine.module, planner.catalog, planner.params)
+        scheduler = None if source is None else Scheduler(source, marks.read(), planner)
+        target = scheduler.at(0).selected if scheduler else configured_selection(config, planner.catalog)
+        plan = planner.plan(marks.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
+        return Startup(config, planner, marks, scheduler, plan)
+
+    def facts(startup: Startup) -> Facts:
+        settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh"})
+        schedule = startup.scheduler.facts() if startup.scheduler else {}
+        return {**startup.plan.facts(startup.planner.catalog), **schedule, "the settings": settings}
+
+    startup = agree(engine.seq_data_parallel_group, "initialize", prepare, facts)
+    unlisted = [name for name in startup.plan.target if name not in startup.planner.groups]
+    if unlisted and request == Request() and not config.selection_keys:
+        warn(
+            f"{name_some(unlisted)} require a gradient but were not given to the optimizer. Unlike in stock DeepSpeed "
+            "they will train; to freeze them, set requires_grad to False"
+        )
+    return startup
+
+
+def configured_selection(config: ExtConfig, catalog: Catalog) -> RowsByName | None:
+    """What the config selects, or None if it leaves that to the flags."""
+    if config.trainable is not None:
+        return resolve(config.trainable, catalog)
+    if config.unfrozen_parameters is not None:
+        return resolve_axolotl(config.unfrozen_parameters, catalog)
+    return None

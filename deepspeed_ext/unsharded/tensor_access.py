@@ -1,0 +1,128 @@
+"""One parameter's gradient, master or moment in the shape of its shard, for DeepSpeed's ``safe_*`` functions.
+
+Getters return copies. A frozen row reads as its weight, or as zeros, and a write to it is ignored, just as stock
+ignores a write to a frozen parameter.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from .. import ops
+from ..distributed.agreement import agree
+from ..errors import DeepSpeedExtError
+from ..state.cohort import Cohort, Piece
+from ..state.cohort_store import Status
+from ..state.shard import Shard, pack, unpack
+from ..switching.switcher import Switcher
+from ..zero3 import backend as stock
+
+
+class Fragments:
+    def __init__(self, zero: stock.Stock, switcher: Switcher) -> None:
+        self._zero = zero
+        self._switcher = switcher
+        self._state = switcher.state
+
+    def local_gradient(self, param: Any) -> torch.Tensor | None:
+        shard = self._shard(param)
+        if not param.requires_grad or shard.name not in self._state.active:
+            return None
+        stock.wait_for_gradients(self._zero)
+        gradient = self._state.slots[shard].to(_device(), torch.float32, copy=True)
+        if (rows := self._state.active[shard.name]) != shard.info.all_rows:
+            ops.mask(gradient, shard.table(rows))
+        return gradient
+
+    def full_gradient(self, param: Any) -> torch.Tensor | None:
+        gradient = self.local_gradient(param)
+        return None if gradient is None else _all_gather(param, gradient)
+
+    def set_gradient(self, param: Any, value: torch.Tensor, full: bool) -> None:
+        if not param.requires_grad:
+            return
+        shard, value = self._writable(param, value, full)
+        stock.wait_for_gradients(self._zero)
+        real = shard.stop - shard.start
+        self._state.slots[shard][:real].copy_(value[:real])
+        stock.written_slots(self._zero).add(shard.id)
+        if full:  # a local write may be made on one rank alone, and the window must be the same on all
+            self._switcher.window.received.add(shard.id)
+
+    def local_state(self, param: Any, key: str | None) -> torch.Tensor | None:
+        """The master if ``key`` is None. A moment is zero before its first step."""
+        if not param.requires_grad:
+            return None
+        shard, store = self._shard(param), self._state.store
+        if key is None:
+            store.follow_edits(shard)
+            values = shard.weights.to(_device(), store.master_dtype, copy=True)
+        else:
+            values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
+        for cohort, piece in self._pieces(shard):
+            if key is None or cohort.steps:
+                ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
+        return values
+
+    def full_state(self, param: Any, key: str | None) -> torch.Tensor | None:
+        # A rank that holds none of the rows cannot tell that the key is wrong.
+        values = agree(self._switcher.group, "reading optimizer state", lambda: self.local_state(param, key))
+        return None if values is None else _all_gather(param, values)
+
+    def set_state(self, param: Any, value: torch.Tensor, key: str | None, full: bool) -> None:
+        if not param.requires_grad:
+            return
+        shard, value = self._writable(param, value, full)
+        store = self._state.store
+        if key is not None and any(
+            store.cohorts[c] is Status.ACTIVE and not c.steps for c, _ in store.pieces_of(shard)
+        ):
+            raise DeepSpeedExtError(f"{shard.name} has no {key!r} to set before its first optimizer step")
+        targets = [(piece, piece.of(_flat(cohort, key, shard))) for cohort, piece in self._pieces(shard)]
+        for piece, target in targets:
+            pack(value, piece.table, target)
+            if key is None:
+                # Written through, or the next look at the weights would take the old ones for an edit.
+                unpack(target, piece.table, shard.weights)
+        get_accelerator().synchronize()
+        if key is None and full:
+            shard.forget_copies()
+
+    def _pieces(self, shard: Shard) -> list[tuple[Cohort, Piece]]:
+        store = self._state.store
+        return [(c, piece) for c, piece in store.pieces_of(shard) if store.cohorts[c] is Status.ACTIVE and piece.table]
+
+    def _shard(self, param: Any) -> Shard:
+        return self._state.shards[self._zero.param_names[param]]
+
+    def _writable(self, param: Any, value: torch.Tensor, full: bool) -> tuple[Shard, torch.Tensor]:
+        shard = self._shard(param)
+        if shard.name not in self._state.active:
+            raise DeepSpeedExtError(f"{shard.name} has no optimizer state yet; call refresh_trainable() first")
+        expected = param.ds_numel if full else shard.size
+        if value.numel() != expected:
+            raise DeepSpeedExtError(f"the value for {shard.name} has {value.numel()} elements and needs {expected}")
+        return shard, shard.cut(value.detach()) if full else value.detach().reshape(-1).contiguous()
+
+
+def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
+    if key is None:
+        return cohort.master
+    moments = cohort.moments()
+    if key not in moments:
+        raise DeepSpeedExtError(f"the optimizer keeps no {key!r} for each element of {shard.name}, only {[*moments]}")
+    return moments[key]
+
+
+def _all_gather(param: Any, local: torch.Tensor) -> torch.Tensor:
+    whole = local.new_empty(local.numel() * param.ds_zero_partition_world_size)
+    dist.all_gather(list(whole.chunk(param.ds_zero_partition_world_size)), local, group=param.ds_process_group)
+    return whole[: param.ds_numel].view(param.ds_shape)
+
+
+def _device() -> str:
+    return get_accelerator().current_device_name()

@@ -1,0 +1,139 @@
+"""Frozen weights are stored in the model's dtype, and only when their content is new."""
+
+import errno
+import os
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import deepspeed_ext as dsx
+from deepspeed_ext.checkpoint import read_state_dict
+from deepspeed_ext.checkpoint.audit import find_damage
+from deepspeed_ext.checkpoint.reader import Reader
+from tests.support.engines import BF16, raises_everywhere
+from tests.support.runs import (
+    assert_identical,
+    edit,
+    file_of,
+    flip_byte,
+    host_weights,
+    local_state,
+    on_first_rank,
+    start,
+    step,
+)
+
+
+def stored(directory, new_only=False):
+    """This rank's arrays, as the safetensors library reads them; or those in files that no other checkpoint has."""
+    paths = Reader.open(directory).folder(dist.get_rank()).glob("*.safetensors")
+    chosen = [path for path in paths if not new_only or path.stat().st_nlink == 1]
+    return {key: tensor for path in chosen for key, tensor in load_file(path).items()}
+
+
+def written(engine, directory):
+    """The modules of whose tensors a save writes anything on this rank."""
+    engine.save_checkpoint(directory)
+    names = [key.split("/")[2] for key in stored(directory, new_only=True) if not key.startswith("buffer")]
+    return sorted({".".join(name.split(".")[: 2 if name.startswith("layers") else 1]) for name in names})
+
+
+@pytest.mark.ranks(2)
+def test_only_what_changed_is_written_again(tmp_path):
+    engine = start(["layers.1"], block={"on_freeze": "keep"}, **BF16)
+    engine.save_checkpoint(tmp_path / "0")
+    assert written(engine, tmp_path / "1") == []
+    step(engine)
+    assert written(engine, tmp_path / "2") == ["layers.1"]
+    dsx.set_trainable(engine, ["layers.2"])
+    step(engine)
+    assert written(engine, tmp_path / "3") == ["layers.1", "layers.2"]
+    step(engine)
+    assert written(engine, tmp_path / "4") == ["layers.2"]  # kept state is linked too
+
+    engine.module.head.weight.ds_tensor.data[3] += dist.get_rank()  # an edit that no version counter sees
+    assert written(engine, tmp_path / "5") == ["head"] * dist.get_rank()
+    on_first_rank(lambda: [shutil.rmtree(tmp_path / str(number)) for number in range(5)])
+    resumed = start(seed=1, **BF16)
+    resumed.load_checkpoint(tmp_path / "5")
+    assert_identical(local_state(resumed), local_state(engine))
+    step(resumed)
+    assert written(resumed, tmp_path / "6") == ["layers.2"]
+
+
+@pytest.mark.ranks(2)
+def test_the_frozen_rows_of_a_trainable_tensor_are_not_written_again(tmp_path):
+    engine = start(["embed.weight[5:8]"], **BF16)
+    for name in "ab":
+        step(engine)
+        engine.save_checkpoint(tmp_path / name)
+    sizes = {key: len(tensor) for key, tensor in stored(tmp_path / "b", new_only=True).items() if "embed" in key}
+    fields = ("weight", "master", "state.exp_avg", "state.exp_avg_sq")
+    assert sizes == {f"{field}/5/embed.weight": [11, 10][dist.get_rank()] for field in fields}
+
+
+@pytest.mark.ranks(2)
+def test_a_damaged_file_is_not_linked(tmp_path):
+    engine = start(["layers.1"])
+    engine.save_checkpoint(tmp_path / "a")
+    other = start(seed=1)
+    other.load_checkpoint(tmp_path / "a")
+    path = file_of(tmp_path / "a", "weight/0/embed.weight", dist.get_rank())
+    status = path.stat()
+    flip_byte(path)
+    assert written(engine, tmp_path / "b") == ["embed"]  # its own file, which it sees was written to
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert written(other, tmp_path / "c") == ["embed"]  # another's file, with nothing to show but its content
+    assert [find_damage(Reader.open(tmp_path / name)) for name in "bc"] == [[], []]
+
+
+@pytest.mark.ranks(2)
+def test_a_new_process_links_to_the_latest_checkpoint_and_copies_where_links_fail(tmp_path):
+    start().save_checkpoint(tmp_path, "first")
+    engine = start()
+    engine.save_checkpoint(tmp_path, "second")
+    assert stored(tmp_path, new_only=True) == {}
+
+    def no_links(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "link", no_links)
+        engine.save_checkpoint(tmp_path, "third")
+    assert stored(tmp_path, new_only=True).keys() == stored(tmp_path / "first").keys()
+    assert find_damage(Reader.open(tmp_path)) == []
+
+
+@pytest.mark.ranks(2)
+def test_shards_are_stored_once_in_the_models_dtype(tmp_path):
+    for options, narrow, dtype in [
+        ({}, None, torch.float32),
+        ({}, "bf16", torch.bfloat16),
+        (BF16, "fp16", torch.bfloat16),
+    ]:
+        engine = start(["embed.weight[:2]"], block={"checkpoint": {"frozen_dtype": narrow}}, **options)
+        shard = engine.module.head.weight.ds_tensor
+        shard.data = torch.cat([shard, shard.new_zeros(10_000)])[: len(shard)]  # a view of a much larger storage
+        engine.save_checkpoint(tmp_path)
+        array = stored(tmp_path)["weight/0/head.weight"]
+        assert_identical(array, shard[: [46, 45][dist.get_rank()]].to("cpu", dtype))
+        assert file_of(tmp_path, "weight/0/head.weight").stat().st_size < 1_000
+        assert ("master/0/embed.weight" in stored(tmp_path)) == (options is BF16 and dist.get_rank() == 0)
+
+        expected = host_weights(engine)["embed.weight"]
+        expected[2:] = expected[2:].to(dtype)
+        assert_identical(read_state_dict(tmp_path)["embed.weight"], expected)
+        engine.load_checkpoint(tmp_path)
+        assert_identical(host_weights(engine)["embed.weight"], expected)
+
+
+@pytest.mark.ranks(2)
+def test_narrowing_refuses_a_value_that_would_overflow(tmp_path):
+    engine = start(block={"checkpoint": {"frozen_dtype": "fp16"}})
+    edit(engine, "embed.weight", lambda weight: weight[-1, -1].fill_(70_000))
+    with raises_everywhere(dsx.CheckpointError, "on rank 1: embed.weight holds the value 70000, which overflows"):
+        engine.save_checkpoint(tmp_path)
+    assert list(tmp_path.iterdir()) == []

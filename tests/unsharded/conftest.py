@@ -1,0 +1,3 @@
+from tests.hf.conftest import saved
+
+__all__ = ["saved"]
