@@ -5,11 +5,9 @@ listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; 
 """
 
 from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING, Any
 
-from . import zero3 as _zero3  # noqa: F401  # first, since it imports DeepSpeed quietly
-from .api.summary import Summary, TensorSummary, summary
-from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
+from .compat import full_shape
 from .errors import (
     CheckpointError,
     ConfigError,
@@ -20,11 +18,14 @@ from .errors import (
     SwitchError,
     UnsupportedError,
 )
-from .patches.deepspeed_engine import install as _install
-from .selection import full_shape
-from .switching.plan import Change
-from .unsharded.state_dict import full_state_dict, load_full_state_dict, num_parameters
-from .zero3.optimizer import DynamicStage3Optimizer
+from .patches.table import install as _install
+
+if TYPE_CHECKING:
+    from .api.full_state import full_state_dict, load_full_state_dict, num_parameters
+    from .api.summary import Summary, TensorSummary, summary
+    from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
+    from .switching.plan import Change
+    from .zero3.optimizer import DynamicStage3Optimizer
 
 __all__ = [
     "Change",
@@ -49,11 +50,26 @@ __all__ = [
     "summary",
 ]
 
+# These are imported on first use. Reading a checkpoint needs neither DeepSpeed nor transformers, and both are slow.
+_SUBPACKAGES = ("checkpoint", "hf")
+_MODULE_OF = {
+    **dict.fromkeys(["full_state_dict", "load_full_state_dict", "num_parameters"], "api.full_state"),
+    **dict.fromkeys(["Summary", "TensorSummary", "summary"], "api.summary"),
+    **dict.fromkeys(["reset_optimizer_state", "set_schedule", "set_trainable"], "api.trainable"),
+    "Change": "switching.plan",
+    "DynamicStage3Optimizer": "zero3.optimizer",
+}
+
 _install()
 
 
-def __getattr__(name: str) -> _ModuleType:
-    # On first use, because only `hf` needs transformers.
-    if name in ("checkpoint", "hf"):
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
         return _import_module(f"{__name__}.{name}")
+    if name in _MODULE_OF:
+        return getattr(_import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

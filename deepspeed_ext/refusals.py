@@ -1,4 +1,4 @@
-"""What is refused at start-up, by name and with what to do instead, and which optimizers can train rows."""
+"""What is refused at start-up, by name and with what to do instead."""
 
 from __future__ import annotations
 
@@ -9,36 +9,8 @@ import deepspeed
 import torch
 from packaging.specifiers import SpecifierSet
 
+from .compat import SUPPORTED_DEEPSPEED, Engine, config_of
 from .errors import UnsupportedError
-
-SUPPORTED_DEEPSPEED = ">=0.20.3,<0.21"
-
-_ELEMENTWISE = {
-    "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
-    "deepspeed": {"DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
-}
-
-
-def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether an element's update depends on that element alone. A subclass with its own ``step`` has to say so."""
-    declared = getattr(optimizer, "elementwise_update", None)
-    if declared is not None:
-        return bool(declared)
-    return _known_name(optimizer) is not None
-
-
-def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether elements of one param group and step count are sure to share all the state that is not their own."""
-    # NAdam and ASGD remember past hyperparameters, and with dampening a missing momentum is not one of zero.
-    dampened = any(group.get("dampening") for group in optimizer.param_groups)
-    return is_elementwise(optimizer) and _known_name(optimizer) not in (None, "NAdam", "ASGD") and not dampened
-
-
-def _known_name(optimizer: torch.optim.Optimizer) -> str | None:
-    # torch wraps `step` again on each subclass, so the author of the code is found through the wrappers.
-    step = type(optimizer).step
-    package, owner = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
-    return owner if owner in _ELEMENTWISE.get(package, ()) else None
 
 
 def check_version() -> None:
@@ -49,7 +21,7 @@ def check_version() -> None:
         )
 
 
-def check_engine(engine: Any) -> None:
+def check_engine(engine: Engine) -> None:
     """Call it before the engine changes the model."""
     _refuse([(feature, instead) for used, feature, instead in _features(engine) if used])
 
@@ -67,8 +39,8 @@ def _refuse(found: list[tuple[str, str]]) -> None:
         raise UnsupportedError("; ".join(f"deepspeed_ext does not support {what}: {fix}" for what, fix in found))
 
 
-def _features(engine: Any) -> Iterator[tuple[object, str, str]]:
-    config = engine._config
+def _features(engine: Engine) -> Iterator[tuple[object, str, str]]:
+    config = config_of(engine)
     zero = config.zero_config
     optimizer, weights = zero.offload_optimizer, zero.offload_param
     offloads = optimizer is not None and optimizer.device != "none"

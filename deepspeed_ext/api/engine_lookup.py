@@ -1,48 +1,55 @@
-"""Finding the model and the optimizer behind whatever a user passes as ``target``."""
+"""Answers which model, and which engine, are behind whatever a user passes as ``target``."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from torch import nn
 
+from .. import compat
 from ..config import BLOCK_PATH
 from ..errors import ConfigError, DeepSpeedExtError
-from ..switching.switcher import Switcher
-from ..zero3.optimizer import DynamicStage3Optimizer
+from ..switching.job import TrainingJob, job_of
+from ..unsharded.model_access import ModelAccess
 
 
-class Target(NamedTuple):
+class Found(NamedTuple):
     module: nn.Module
-    """Patterns are relative to it. It may be a part of the engine's model."""
-    switcher: Switcher | None
-    """None before ``initialize``, and in an engine with no optimizer."""
+    """Names are relative to it. It may be a part of the engine's model."""
+    optimizer: object
+    """The engine's. It is None before ``initialize``."""
+
+    def job(self) -> TrainingJob | None:
+        """None before ``initialize``, and in an engine with no optimizer. It raises for an engine without our block."""
+        job = job_of(self.optimizer)
+        if job is None and _trains(self.optimizer):
+            raise _no_block()
+        return job
+
+    def access(self) -> ModelAccess:
+        return ModelAccess(self.module, self.optimizer)
 
 
-def find_target(target: Any) -> Target:
-    if isinstance(target, DynamicStage3Optimizer):
-        return Target(target.module, target._switcher)
-    if isinstance(target, DeepSpeedEngine):
-        trains = target.optimizer is not None and not isinstance(target.optimizer, DeepSpeedZeRoOffload)
-        if trains and not isinstance(target.optimizer, DynamicStage3Optimizer):
-            raise _not_ours()
-        return find_target(target.optimizer if trains else target.module)
-    if isinstance(target, DeepSpeedOptimizer):
-        raise _not_ours()
+def look_up(target: Any) -> Found:
+    """``target`` is an engine, its optimizer, a model or a part of one, or Accelerate's wrapper around one of them."""
+    if compat.is_engine(target):
+        own = target.optimizer
+        return Found(target.module, own if _trains(own) else compat.optimizer_of(target.module) or own)
     if isinstance(target, nn.Module):
-        # Not just the first parameter, which may be one that the engine has yet to take in.
-        zero = next(filter(None, (getattr(param, "_z3_optimizer", None) for param in target.parameters())), None)
-        if zero is not None and not isinstance(zero, DynamicStage3Optimizer):
-            raise _not_ours()
-        return Target(target, None if zero is None else zero._switcher)
-    for wrapped in ("engine", "optimizer"):  # Accelerate's wrappers
+        return Found(target, compat.optimizer_of(target))
+    if zero := compat.as_stage3_optimizer(target):
+        return Found(zero.module, zero)
+    if compat.is_optimizer_wrapper(target):  # below stage 3 it does not know its model
+        raise _no_block()
+    for wrapped in ("engine", "optimizer"):
         if hasattr(target, wrapped):
-            return find_target(getattr(target, wrapped))
+            return look_up(getattr(target, wrapped))
     raise DeepSpeedExtError(f"expected an engine, its optimizer or a model, and got {type(target).__name__}")
 
 
-def _not_ours() -> ConfigError:
+def _trains(optimizer: object) -> bool:
+    return optimizer is not None and not compat.is_inference_only(optimizer)
+
+
+def _no_block() -> ConfigError:
     return ConfigError(f"this engine's trainable set is fixed, because its config has no {BLOCK_PATH} block")

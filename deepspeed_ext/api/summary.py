@@ -15,16 +15,19 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from ..compat import local_weights
 from ..errors import name_some
 from ..selection import Catalog, Rows, RowsByName
 from ..state.cohort_store import Status
 from ..state.trainable_state import TrainableState
-from ..switching.row_restrictions import Marks
-from .engine_lookup import find_target
+from ..switching.row_restrictions import RecordedSelection
+from .engine_lookup import look_up
 
 
 @dataclass(frozen=True)
 class TensorSummary:
+    """One tensor that trains, whole or in part."""
+
     name: str
     shape: tuple[int, ...]
     rows: tuple[tuple[int, int], ...] | None
@@ -38,7 +41,7 @@ class TensorSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Byte counts are this rank's. Moments are allocated by their first step."""
+    """What trains, and what it costs. Byte counts are this rank's. Moments are allocated by their first step."""
 
     trainable: tuple[TensorSummary, ...]
     total_elements: int
@@ -97,12 +100,13 @@ def summary(target: Any) -> Summary:
 
     After ``initialize`` it shows what the optimizer trains, which lags behind flags that are yet to be followed.
     """
-    module, switcher = find_target(target)
-    if switcher is None:
-        catalog, params = Catalog.of(module), dict(module.named_parameters())
-        weights = (getattr(param, "ds_tensor", param) for param in params.values())
-        return Summary(_tensors(catalog, Marks(module, catalog, params).read(), None), _total(catalog), _bytes(weights))
-    catalog, state = switcher.planner.catalog, switcher.state
+    found = look_up(target)
+    module, job = found.module, found.job()
+    if job is None:
+        catalog, weights = Catalog.of(module), map(local_weights, module.parameters())
+        return Summary(_tensors(catalog, RecordedSelection.of(module).read(), None), _total(catalog), _bytes(weights))
+    switcher, state = job.switcher, job.state
+    catalog = switcher.catalog
     masters: dict[Status, int] = defaultdict(int)
     moments: dict[Status, int] = defaultdict(int)
     for cohort, status in state.store.cohorts.items():
@@ -142,7 +146,7 @@ def _tensors(catalog: Catalog, selected: RowsByName, state: TrainableState | Non
 
 
 def _total(catalog: Catalog) -> int:
-    return sum(len(tensor.all_rows) * tensor.row_size for tensor in catalog.tensors.values())
+    return sum(tensor.numel for tensor in catalog.tensors.values())
 
 
 def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:

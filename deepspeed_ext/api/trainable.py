@@ -10,13 +10,13 @@ from torch import nn
 
 from ..config import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
-from ..patches.peft import install_for_peft
 from ..schedules import ScheduleSource, bind
 from ..selection import Catalog, Selection, resolve
+from ..switching.pending_requests import Request, check_schedule_scope, find_request, leave_request
 from ..switching.plan import Change, GroupOf, Plan
-from ..switching.row_restrictions import Marks, Request, check_schedule_scope, find_request, leave_request
+from ..switching.row_restrictions import RecordedSelection
 from ..switching.switcher import Choice, Switcher, schedule_in_the_way
-from .engine_lookup import find_target
+from .engine_lookup import look_up
 
 
 def set_trainable(
@@ -31,19 +31,19 @@ def set_trainable(
     After ``initialize``, call it on every rank, between optimizer steps. If it raises, it does so on every rank and
     has changed nothing.
     """
-    module, switcher = find_target(target)
-    if switcher is not None:
-        return switcher.select(lambda: _choose(module, switcher, selection), on_freeze, group_of)
+    found = look_up(target)
+    module, job = found.module, found.job()
+    if job is not None:
+        return job.switcher.select(lambda: _choose(module, job.switcher, selection), on_freeze, group_of)
     if on_freeze is not None:
         check_on_freeze(on_freeze)
     if (request := find_request(module)) and request.schedule is not None:
         raise schedule_in_the_way()
     catalog = Catalog.of(module)
     selected = resolve(selection, catalog)
-    marks = Marks(module, catalog, dict(module.named_parameters()))
-    before = marks.read(check_sizes=False)
-    marks.write(selected)
-    install_for_peft()
+    recorded = RecordedSelection(module, catalog, dict(module.named_parameters()))
+    before = recorded.read(check_sizes=False)
+    recorded.write(selected)
     leave_request(module, Request(selected=True, group_of=group_of))
     return Plan.between(before, selected).change(catalog)
 
@@ -55,18 +55,19 @@ def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Sele
     selection. ``None`` ends the schedule and leaves its present selection trainable. Before ``deepspeed.initialize``
     the schedule is only checked, and waits for the engine; afterwards, call it on every rank, between optimizer steps.
     """
-    module, switcher = find_target(target)
-    if switcher is not None:
+    found = look_up(target)
+    module, job = found.module, found.job()
+    if job is not None:
 
         def parse() -> ScheduleSource | None:
-            check_schedule_scope(module, switcher.planner.model)
+            check_schedule_scope(module, job.switcher.model)
             return parse_schedule(schedule)
 
-        return switcher.set_schedule(parse)
+        return job.switcher.set_schedule(parse)
     source = parse_schedule(schedule)
     if source is not None:
         catalog = Catalog.of(module)
-        bind(source, module, catalog, Marks(module, catalog, dict(module.named_parameters())).read()).at(0)
+        bind(source, module, catalog, RecordedSelection.of(module).read()).at(0)
     leave_request(module, replace(find_request(module) or Request(), schedule=source))
     return Change()
 
@@ -76,18 +77,18 @@ def reset_optimizer_state(target: Any, selection: Selection) -> None:
 
     Call it on every rank, between optimizer steps. Kept and parked state is reset too; what has none is passed over.
     """
-    module, switcher = find_target(target)
-    if switcher is None:
+    found = look_up(target)
+    module, job = found.module, found.job()
+    if job is None:
         resolve(selection, Catalog.of(module))  # there is no state yet, but a wrong pattern is still wrong
     else:
-        switcher.reset(lambda: _choose(module, switcher, selection))
+        job.switcher.reset(lambda: _choose(module, job.switcher, selection))
 
 
 def _choose(module: nn.Module, switcher: Switcher, selection: Selection) -> Choice:
-    planner = switcher.planner
-    if module is planner.model:
-        return Choice(resolve(selection, planner.catalog))
-    known = {param: name for name, param in planner.params.items()}
+    if module is switcher.model:
+        return Choice(resolve(selection, switcher.catalog))
+    known = {param: name for name, param in switcher.model.named_parameters()}
     names = {name: known.get(param, "") for name, param in module.named_parameters()}
     selected = resolve(selection, Catalog.of(module))
     if outside := [name for name in selected if not names[name]]:

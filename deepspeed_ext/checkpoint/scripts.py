@@ -1,18 +1,19 @@
-"""The ``zero_to_fp32.py`` and ``zero_to_torch.py`` of a save directory: stock's arguments, and stock's output.
+"""The ``zero_to_fp32.py`` and ``zero_to_torch.py`` of a save directory, with DeepSpeed's arguments and output.
 
-They replace stock's copies, so a tag that stock wrote is handed on to stock's converter.
+They replace DeepSpeed's copies, so a tag that plain DeepSpeed wrote is handed on to DeepSpeed's own converter.
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import torch
-from deepspeed.utils import zero_to_fp32 as stock
 
 from ..errors import DeepSpeedExtError, name_some, warn
 from . import files
@@ -59,8 +60,10 @@ def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: StrPath, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, torch.Tensor]:
     """``lazy_mode`` is accepted, and the tensors are read at once all the same."""
-    if _is_stock(checkpoint_dir, tag):
-        return stock.get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode)
+    if converter := _deepspeed_converter(checkpoint_dir, tag):
+        return converter.get_fp32_state_dict_from_zero_checkpoint(
+            checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode
+        )
     state: dict[str, torch.Tensor] = {}
     for item in _items(checkpoint_dir, tag, torch.float32, exclude_frozen_parameters):
         state.update(dict.fromkeys(item.names, item.read()))
@@ -76,8 +79,8 @@ def convert_zero_checkpoint_to_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
-    if _is_stock(checkpoint_dir, tag):
-        stock.convert_zero_checkpoint_to_state_dict(
+    if converter := _deepspeed_converter(checkpoint_dir, tag):
+        converter.convert_zero_checkpoint_to_state_dict(
             checkpoint_dir, output_dir, dtype, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
         )
         return
@@ -123,9 +126,12 @@ def main(asks_dtype: bool, argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _is_stock(directory: StrPath, tag: str | None) -> bool:
+def _deepspeed_converter(directory: StrPath, tag: str | None) -> ModuleType | None:
+    """DeepSpeed's converter, if plain DeepSpeed wrote this tag. Any other tag does not pay for importing it."""
     found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
-    return found is not None and read_manifest(Path(directory) / found) is None
+    if found is None or read_manifest(Path(directory) / found) is not None:
+        return None
+    return importlib.import_module("deepspeed.utils.zero_to_fp32")
 
 
 def _items(directory: StrPath, tag: str | None, dtype: torch.dtype | None, exclude_base: bool) -> list[Item]:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from ..compat import is_sharded
 from ..errors import CheckpointError
 from ..selection import Catalog
 from .base_model import BaseWeights
@@ -52,7 +53,7 @@ def load_state_dict_from_zero_checkpoint(
     If it raises ``CheckpointError``, the model is as it was.
     """
     params = dict(model.named_parameters())
-    if any(hasattr(param, "ds_id") or param.is_meta for param in params.values()):
+    if any(is_sharded(param) or param.is_meta for param in params.values()):
         raise CheckpointError(
             "this model is partitioned or on the meta device, so its parameters hold no data to overwrite. Use "
             "engine.load_checkpoint(..., load_module_only=True), or read_state_dict"

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..compat import is_sharded
 from ..errors import CheckpointError
 from .dtypes import as_bytes, dtype_name, parse_dtype
 from .schema import MAX_DEPTH
@@ -30,7 +31,7 @@ _TAGS = {kind: tag for table in (_SEQUENCES, _MAPPINGS, _TEXTS) for tag, kind in
 
 
 class Encoder:
-    """Large tensors become ``arrays``, which the caller stores."""
+    """Turns values into JSON. It collects large tensors in ``arrays``, which the caller stores."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -77,7 +78,7 @@ class Encoder:
         )
 
     def _tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
-        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or hasattr(tensor, "ds_id"):
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or is_sharded(tensor):
             raise ValueError("it is a sparse, nested, meta or partitioned tensor")
         described = {"dtype": dtype_name(parse_dtype(tensor.dtype)), "shape": list(tensor.shape)}
         flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)

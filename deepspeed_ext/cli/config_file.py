@@ -1,6 +1,5 @@
-"""A DeepSpeed config file, read and judged as DeepSpeed would, for a command that builds no engine."""
+"""A DeepSpeed config file, read as DeepSpeed would read it, for a command that builds no engine."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,6 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path} as JSON: {clip(str(error))}") from None
     if not isinstance(config, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
-    _check_stock_keys(config)
     return config
 
 
@@ -38,31 +36,3 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"it has the key {quote(key)} twice")
     return dict(pairs)
-
-
-def _check_stock_keys(config: dict[str, Any]) -> None:
-    """Those that a forecast computes with. DeepSpeed's own checks need every "auto" filled in."""
-
-    def setting(section: str, key: str, default: Any) -> Any:
-        return config[section].get(key, default) if isinstance(config.get(section), dict) else default
-
-    if (stage := setting("zero_optimization", "stage", 3)) != 3:
-        raise ConfigError(f"zero_optimization.stage must be the number 3, not {quote(stage)}")
-    for section in ("bf16", "bfloat16", "fp16"):
-        if (enabled := setting(section, "enabled", False)) not in (True, False, "auto"):
-            raise ConfigError(f"{section}.enabled is true, false or 'auto', not {quote(enabled)}")
-    if not isinstance(kind := setting("optimizer", "type", ""), str) or len(kind) > 100:
-        raise ConfigError(f"optimizer.type is the name of an optimizer, not {quote(kind)}")
-    size = setting("zero_optimization", "sub_group_size", 0)
-    if isinstance(size, int | float) and not 0 <= size < 2**63:
-        raise ConfigError(f"zero_optimization.sub_group_size is a number of elements, not {quote(size)}")
-    names = setting("data_types", "keep_in_fp32_modules", "auto")
-    if names != "auto" and not (isinstance(names, list) and all(map(_is_name_pattern, names))):
-        raise ConfigError(f"data_types.keep_in_fp32_modules is 'auto' or a list of name patterns, not {quote(names)}")
-
-
-def _is_name_pattern(name: object) -> bool:
-    try:
-        return isinstance(name, str) and bool(re.compile(name.replace("*", ".*")))
-    except (re.error, ValueError, OverflowError, RecursionError):
-        return False

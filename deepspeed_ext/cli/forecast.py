@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 from itertools import pairwise
@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from deepspeed.runtime.keep_in_fp32 import KEEP_IN_FP32_AUTO, keep_in_fp32_pattern, tensors_to_keep_in_fp32
 from torch import nn
 
+from deepspeed_ext.compat import kept_in_fp32
 from deepspeed_ext.config import BLOCK_KEY, BLOCK_PATH, parse_block
+from deepspeed_ext.distributed.shard_math import shard_size
 from deepspeed_ext.errors import ConfigError, SelectionError
+from deepspeed_ext.messages import quote
 from deepspeed_ext.schedules import Phase, bind
 from deepspeed_ext.selection import Catalog, Rows, RowsByName, subtract, unite
-from deepspeed_ext.switching.row_restrictions import Marks
+from deepspeed_ext.switching.row_restrictions import RecordedSelection
 from deepspeed_ext.switching.startup import configured_selection
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,14 +39,17 @@ class Cost:
 
 
 class Forecast:
+    """Holds a config's selection or schedule for one model, and the bytes that each element of state takes."""
+
     def __init__(self, model: nn.Module, config: Mapping[str, Any], world_size: int, auto_dtype: str) -> None:
         """``auto_dtype`` is what Trainer will choose where the config says "auto"."""
+        _check_deepspeed_keys(config)
         zero = _section(config, "zero_optimization")
         if BLOCK_KEY not in zero or zero.get("stage") != 3:
             raise ConfigError(f"the config needs zero_optimization.stage 3 and a {BLOCK_PATH} block")
         self.block = parse_block(zero[BLOCK_KEY])
         self.catalog = Catalog.of(model)
-        self.everything = Marks(model, self.catalog, dict(model.named_parameters())).read()
+        self.everything = RecordedSelection.of(model).read()
         source = self.block.schedule
         self.schedule = None if source is None else bind(source, model, self.catalog, self.everything)
         selected = configured_selection(self.block, self.catalog)
@@ -95,15 +100,14 @@ class Forecast:
 
     def _read_sizes(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         dtype, types = DTYPES[self.dtype], _section(config, "data_types")
-        setting = types.get("keep_in_fp32_modules", KEEP_IN_FP32_AUTO)
-        pattern = None if self.dtype == "fp32" else keep_in_fp32_pattern(model, setting, dtype)
-        if _section(_section(config, "zero_optimization"), "offload_param").get("device", "none") != "none":
-            pattern = None  # DeepSpeed offloads parameters in one dtype
-        kept = {id(tensor) for _, tensor, _ in tensors_to_keep_in_fp32(model, pattern)} if pattern else set()
+        # DeepSpeed offloads parameters in one dtype.
+        offloaded = _section(_section(config, "zero_optimization"), "offload_param").get("device", "none") != "none"
+        setting = types.get("keep_in_fp32_modules", "auto")
+        kept = set() if offloaded or self.dtype == "fp32" else kept_in_fp32(model, setting, dtype)
         accumulation = DTYPES.get(str(types.get("grad_accum_dtype")), dtype)
         self._weight_bytes, self._gradient_size = 0, {}
         for name, param in model.named_parameters():
-            in_fp32 = id(param) in kept
+            in_fp32 = param in kept
             self._weight_bytes += self._shard_size(name) * (4 if in_fp32 else dtype.itemsize)
             self._gradient_size[name] = 4 if in_fp32 else accumulation.itemsize
         precision = _section(config, self.dtype)
@@ -111,7 +115,7 @@ class Forecast:
         self._state_size = self._master_size + _moments(config) * (2 if precision.get("bf16_optimizer_states") else 4)
 
     def _shard_size(self, name: str) -> int:
-        return -(-math.prod(self.catalog.tensors[name].shape) // self._world_size)
+        return shard_size(self.catalog.tensors[name].numel, self._world_size)
 
     def _held(self, selected: RowsByName) -> np.ndarray:
         """Selected elements on each rank."""
@@ -133,6 +137,34 @@ def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     if not isinstance(section, Mapping):
         raise ConfigError(f"{key} must be an object, and it is {section!r:.80}")
     return section
+
+
+def _check_deepspeed_keys(config: dict[str, Any]) -> None:
+    """Check the keys that a forecast computes with. DeepSpeed's own checks need every "auto" filled in."""
+
+    def setting(section: str, key: str, default: Any) -> Any:
+        return config[section].get(key, default) if isinstance(config.get(section), dict) else default
+
+    if (stage := setting("zero_optimization", "stage", 3)) != 3:
+        raise ConfigError(f"zero_optimization.stage must be the number 3, not {quote(stage)}")
+    for section in ("bf16", "bfloat16", "fp16"):
+        if (enabled := setting(section, "enabled", False)) not in (True, False, "auto"):
+            raise ConfigError(f"{section}.enabled is true, false or 'auto', not {quote(enabled)}")
+    if not isinstance(kind := setting("optimizer", "type", ""), str) or len(kind) > 100:
+        raise ConfigError(f"optimizer.type is the name of an optimizer, not {quote(kind)}")
+    size = setting("zero_optimization", "sub_group_size", 0)
+    if isinstance(size, int | float) and not 0 <= size < 2**63:
+        raise ConfigError(f"zero_optimization.sub_group_size is a number of elements, not {quote(size)}")
+    names = setting("data_types", "keep_in_fp32_modules", "auto")
+    if names != "auto" and not (isinstance(names, list) and all(map(_is_name_pattern, names))):
+        raise ConfigError(f"data_types.keep_in_fp32_modules is 'auto' or a list of name patterns, not {quote(names)}")
+
+
+def _is_name_pattern(name: object) -> bool:
+    try:
+        return isinstance(name, str) and bool(re.compile(name.replace("*", ".*")))
+    except (re.error, ValueError, OverflowError, RecursionError):
+        return False
 
 
 def _dtype(config: Mapping[str, Any], auto_dtype: str) -> str:

@@ -26,20 +26,22 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(summary))
         return 0
 
-    facts = Table(Column(style="bold", no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
-    facts.add_row("checkpoint", summary["path"])
-    facts.add_row("format", f"{summary['format_version']}, written by {summary['world_size']} ranks")
-    facts.add_row("steps", f"{summary['global_steps']:,}, of which {summary['skipped_steps']:,} skipped")
-    facts.add_row("optimizer", summary["optimizer"])
-    facts.add_row("parameters", f"{summary['elements']:,} in {len(summary['parameters']):,} tensors")
-    facts.add_row("trainable", f"{summary['trainable_elements']:,}")
-    facts.add_row("left to the base", f"{summary['omitted_elements']:,}")
-    facts.add_row("size", f"{decimal(summary['bytes'])}, of which {decimal(summary['shared_bytes'])} shared by links")
+    overview = Table(Column(style="bold", no_wrap=True), Column(overflow="fold"), box=None, show_header=False)
+    overview.add_row("checkpoint", summary["path"])
+    overview.add_row("format", f"{summary['format_version']}, written by {summary['world_size']} ranks")
+    overview.add_row("steps", f"{summary['global_steps']:,}, of which {summary['skipped_steps']:,} skipped")
+    overview.add_row("optimizer", summary["optimizer"])
+    overview.add_row("parameters", f"{summary['elements']:,} in {len(summary['parameters']):,} tensors")
+    overview.add_row("trainable", f"{summary['trainable_elements']:,}")
+    overview.add_row("left to the base", f"{summary['omitted_elements']:,}")
+    overview.add_row(
+        "size", f"{decimal(summary['bytes'])}, of which {decimal(summary['shared_bytes'])} shared by links"
+    )
 
     numbers = (Column(title, justify="right") for title in ("group", "steps"))
     state = Table(Column("optimizer state of", overflow="fold"), "status", *numbers, box=None)
     for entry in summary["state"]:
         state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
     # Rows are written in square brackets.
-    Console(markup=False).print(facts, "", state)
+    Console(markup=False).print(overview, "", state)
     return 0

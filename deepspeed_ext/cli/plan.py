@@ -1,11 +1,15 @@
 """Show what a config will train, when, and with how much memory. No weights are loaded and no GPU is needed."""
 
+from __future__ import annotations
+
 import argparse
+import contextlib
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -15,11 +19,13 @@ from rich.text import Text
 
 from deepspeed_ext.checkpoint.schema import MAX_RANKS
 from deepspeed_ext.cli.config_file import read_config
-from deepspeed_ext.cli.forecast import DTYPES, Forecast
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
 from deepspeed_ext.selection.patterns import pattern_list
+
+if TYPE_CHECKING:
+    from deepspeed_ext.cli.forecast import Forecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000
@@ -30,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, required=True, help="the DeepSpeed JSON file")
     parser.add_argument("--world-size", type=int, required=True, help="the number of ranks")
     parser.add_argument("--steps", type=int, help="the length of the run (default: about one pass of the schedule)")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="what 'auto' will mean (default: bf16)")
+    parser.add_argument(
+        "--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="what 'auto' will mean (default: bf16)"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
@@ -40,6 +48,9 @@ def run(args: argparse.Namespace) -> int:
             f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_STEPS:,}"
         )
     config = read_config(args.config)
+    # Only this subcommand needs DeepSpeed. With no GPU its import logs a line, which would spoil the JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        from deepspeed_ext.cli.forecast import Forecast
     try:
         from deepspeed_ext.hf.meta import build_on_meta
     except ImportError as error:

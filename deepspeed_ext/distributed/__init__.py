@@ -1,0 +1,1 @@
+"""Agreement between ranks, the few collectives that we make ourselves, and the arithmetic of shards."""

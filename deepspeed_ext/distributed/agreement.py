@@ -12,24 +12,25 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ..errors import DeepSpeedExtError, RankMismatchError, name_some
+from .collectives import Group, gather_objects, is_alone
 
 T = TypeVar("T")
 
-Facts = Mapping[str, str]
-"""What must be the same on every rank: a subject, such as a parameter's name, and what is to happen to it."""
+ToCompare = Mapping[str, str]
+"""What must be the same on every rank. Each key, such as a parameter's name, maps to what is to happen to it."""
 
 
 class _Report(NamedTuple):
     operation: str
-    facts: Facts
+    to_compare: ToCompare
     error: tuple[type[DeepSpeedExtError], str] | None
 
 
 def agree(
-    group: dist.ProcessGroup | None,
+    group: Group,
     operation: str,
     prepare: Callable[[], T],
-    facts_of: Callable[[T], Facts] = lambda _: {},
+    to_compare: Callable[[T], ToCompare] = lambda _: {},
 ) -> T:
     """Run ``prepare``, which must not communicate, and return its result if it worked and matches on every rank.
 
@@ -39,7 +40,7 @@ def agree(
     cause = None
     try:
         result = prepare()
-        report = _Report(operation, facts_of(result), None)
+        report = _Report(operation, to_compare(result), None)
     except Exception as error:
         cause = error
         ours = isinstance(error, DeepSpeedExtError)
@@ -50,27 +51,28 @@ def agree(
     raise _common_error(gather_objects(group, report)) from cause
 
 
+def agree_keeping_error_type(
+    group: Group, operation: str, prepare: Callable[[], T], to_compare: Callable[[T], ToCompare]
+) -> T:
+    """``agree``, except that another library's error is raised as it is if every rank has that same error."""
+    try:
+        return agree(group, operation, prepare, to_compare)
+    except DeepSpeedExtError as error:
+        cause = error.__cause__
+        if cause is None or str(error) != f"{operation} failed with {cause!r}":
+            raise
+    raise cause
+
+
 def digest(value: object) -> str:
-    """Stands in a fact for something too long to show."""
+    """A short hash, to compare something that is too long to show in a message."""
     return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=7).hexdigest()
 
 
-def gather_objects(group: dist.ProcessGroup | None, value: T) -> list[T]:
-    if _alone(group):
-        return [value]
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
-def _alone(group: dist.ProcessGroup | None) -> bool:
-    return not dist.is_initialized() or dist.get_world_size(group) == 1
-
-
-def _all_well(group: dist.ProcessGroup | None, report: _Report) -> bool:
-    if _alone(group):
+def _all_well(group: Group, report: _Report) -> bool:
+    if is_alone(group):
         return report.error is None
-    number = int(digest((report.operation, sorted(report.facts.items()))), 16)
+    number = int(digest((report.operation, sorted(report.to_compare.items()))), 16)
     # The maximum of a number and of its negative give its range in one reduction. NCCL needs a device tensor.
     votes = torch.tensor([number, -number, report.error is not None], device=get_accelerator().current_device_name())
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
@@ -88,8 +90,8 @@ def _common_error(reports: list[_Report]) -> DeepSpeedExtError:
     if len(set(operations)) > 1:
         return RankMismatchError(f"the ranks are in different collective calls: {_by_rank(operations)}")
     subjects: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for subject in dict.fromkeys(subject for report in reports for subject in report.facts):
-        values = tuple(report.facts.get(subject, "nothing") for report in reports)
+    for subject in dict.fromkeys(subject for report in reports for subject in report.to_compare):
+        values = tuple(report.to_compare.get(subject, "nothing") for report in reports)
         if len(set(values)) > 1:
             subjects[values].append(subject)
     differences = [f"{name_some(names)} ({_by_rank(list(values))})" for values, names in subjects.items()]

@@ -25,11 +25,13 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
 from ..checkpoint.provenance import mark_created
-from ..distributed.agreement import Facts, digest
+from ..compat import ZeroInit, enclosing_init, group_of_init
+from ..distributed.agreement import ToCompare, agree_keeping_error_type, digest
+from ..distributed.collectives import all_gather_shards
+from ..distributed.shard_math import shard_of
 from ..errors import ConfigError, UnsupportedError, warn
-from ..unsharded.model_access import agree_natively, cut, gather_parts
 from ..unsharded.stand_in import StandIn
-from ..unsharded.zero_init import Init, enclosing_init, named_for_fp32, shard_model
+from ..unsharded.zero_init import named_for_fp32, shard_model
 from .plain import without_zero3
 
 _OTHER_PLACEMENTS = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")
@@ -63,7 +65,9 @@ def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_arg
                 _check_arguments(kwargs, init.dtype)
                 return parts.load(lambda: load(dtype=init.dtype))
 
-            model, report = agree_natively(init.ds_process_group, "from_pretrained", prepare, lambda _: parts.facts)
+            model, report = agree_keeping_error_type(
+                group_of_init(init), "from_pretrained", prepare, lambda _: parts.to_compare
+            )
             shard_model(model, init, parts.whole_of)
     return (model, report) if wants_report else model
 
@@ -88,10 +92,10 @@ class _NeedsValues(Exception):
 class _Parts:
     """This rank's parts of the loaded tensors. See Note [Plain load]."""
 
-    def __init__(self, init: Init) -> None:
+    def __init__(self, init: ZeroInit) -> None:
         self._init = init
         self._streaming = True
-        self.facts: Facts = {}
+        self.to_compare: ToCompare = {}
         self._forget()
 
     def load(
@@ -118,7 +122,7 @@ class _Parts:
         """Call it on every rank, once for each parameter."""
         if param not in self._shapes:
             return param.data
-        return gather_parts(param.data, self._shapes.pop(param), self._init.ds_process_group)
+        return all_gather_shards(param.data, self._shapes.pop(param), group_of_init(self._init))
 
     def _forget(self) -> None:
         self._models: dict[PreTrainedModel, None] = {}
@@ -149,8 +153,8 @@ class _Parts:
         if param.dim() < 2 or type(param) is not nn.Parameter or owner in self._owners_of_ties():
             self._whole.add(param)
             return None
-        group = self._init.ds_process_group
-        part = cut(param, dist.get_rank(group), dist.get_world_size(group))
+        group = group_of_init(self._init)
+        part = shard_of(param, dist.get_rank(group), dist.get_world_size(group))
         self._samples[part] = _sample(param)
         stand_in = nn.Parameter(StandIn(part, self._refuse_values, shape=param.shape), param.requires_grad)
         stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
@@ -172,13 +176,13 @@ class _Parts:
 
     def _settle(self, model: nn.Module) -> None:
         """Replace each stand-in by an ordinary parameter that holds the part, and note what the ranks must share."""
-        facts = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
+        to_compare = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
         settled: dict[nn.Parameter, nn.Parameter] = {}
         for name, param in model.named_parameters():
-            facts[name] = f"{list(param.shape)} {param.dtype}"
+            to_compare[name] = f"{list(param.shape)} {param.dtype}"
             if isinstance(param, StandIn):
                 # The parts come from each rank's own files, and one node's could be out of date.
-                facts[name] += f" with values #{self._samples[param.source]}"
+                to_compare[name] += f" with values #{self._samples[param.source]}"
                 settled[param] = nn.Parameter(param.source, param.requires_grad)
                 settled[param]._is_hf_initialized = True  # type: ignore[attr-defined]
                 self._shapes[settled[param]] = param.shape
@@ -186,7 +190,7 @@ class _Parts:
             for key, held in list(owner._parameters.items()):
                 if held in settled:
                     setattr(owner, key, settled[held])
-        self.facts = facts
+        self.to_compare = to_compare
         self._samples.clear()
 
 

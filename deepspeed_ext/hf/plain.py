@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed as integration
 
+from ..compat import outside_init
 from ..errors import DeepSpeedExtError
-from ..unsharded.zero_init import outside_init
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

@@ -16,10 +16,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..distributed.agreement import Facts
+from ..api.engine_lookup import look_up
+from ..compat import full_shape
+from ..distributed.agreement import ToCompare
 from ..errors import ConfigError, UnsupportedError
-from ..selection import full_shape
-from ..unsharded.model_access import ShardedModule, gather
+from ..unsharded.model_access import gather
 from ..unsharded.resize import check_resize, resize
 from .plain import is_peft_model, replica, transformers_model, without_zero3
 
@@ -37,8 +38,8 @@ def resize_token_embeddings(
 
     Returns the input embeddings.
     """
-    sharded = ShardedModule(model)
-    sharded.take_in()
+    access = look_up(model).access()
+    access.follow_model()
     base: Any = None
 
     def run(values: Mapping[nn.Parameter, torch.Tensor]) -> Any:
@@ -56,28 +57,28 @@ def resize_token_embeddings(
 
     def plan() -> dict[nn.Parameter, torch.Size]:
         nonlocal base
-        base = transformers_model(sharded.module)
+        base = transformers_model(access.module)
         base = base.get_base_model() if is_peft_model(base) else base
         _check_embeddings(base)
         shapes = {param: tensor.shape for param, tensor in _resized(base, run({})).items()}
-        check_resize(sharded, shapes)
+        check_resize(access, shapes)
         return shapes
 
-    def facts(shapes: Mapping[nn.Parameter, torch.Size]) -> Facts:
+    def to_compare(shapes: Mapping[nn.Parameter, torch.Size]) -> ToCompare:
         changes = {name: f"resize to {list(shapes[p])}" for name, p in base.named_parameters() if p in shapes}
         return changes | {"mean_resizing": str(bool(mean_resizing))}
 
-    values = {param: gather(param) for param in sharded.agree("resize_token_embeddings", plan, facts)}
+    values = {param: gather(param) for param in access.agree("resize_token_embeddings", plan, to_compare)}
     # On every rank, so that their random generators stay as alike as they were.
-    twin = sharded.agree("resize_token_embeddings", lambda: run(values))
+    twin = access.agree("resize_token_embeddings", lambda: run(values))
     values.clear()
-    resize(sharded, _resized(base, twin))
+    resize(access, _resized(base, twin))
     for path, module in base.named_modules():
         other = twin.get_submodule(path)
         _copy_sizes(other, module)
         for key, buffer in module.named_buffers(recurse=False):
             if (new := other.get_buffer(key)).shape != buffer.shape:
-                module._buffers[key] = sharded.first_ranks(new).to(buffer)
+                module._buffers[key] = access.from_first_rank(new).to(buffer)
     return base.get_input_embeddings()
 
 

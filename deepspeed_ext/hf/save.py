@@ -17,11 +17,11 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from ..api.engine_lookup import look_up
 from ..checkpoint.output_files import SAFETENSORS, Item, output_folder, parse_size, write_json, write_shards
 from ..errors import CheckpointError, ConfigError, UnsupportedError
-from ..unsharded.model_access import ShardedModule
+from ..unsharded.fetching import Fetch, with_whole_parameters
 from ..unsharded.stand_in import StandIn
-from ..unsharded.state_dict import Fetch, with_whole_parameters
 from .plain import is_peft_model, replica, transformers_model, without_zero3
 
 Tensors = dict[str, torch.Tensor]
@@ -42,20 +42,20 @@ def save_pretrained(
     returns. Rank 0 writes, and holds one file's tensors at a time. ``peft_options`` are PEFT's ``selected_adapters``,
     ``save_embedding_layers`` and ``safe_serialization``.
     """
-    sharded = ShardedModule(model)
+    access = look_up(model).access()
 
     def prepare() -> tuple[Any, Path, int]:
-        found, path = transformers_model(sharded.module), Path(directory)
+        found, path = transformers_model(access.module), Path(directory)
         allowed = _PEFT_OPTIONS if is_peft_model(found) else ()
         if unknown := [key for key in peft_options if key not in allowed]:
             raise ConfigError(f"save_pretrained takes no {unknown[0]!r} for a {type(found).__name__}")
-        if sharded.is_sharded and dist.get_world_size(sharded.group) != dist.get_world_size():
+        if access.is_sharded and dist.get_world_size(access.group) != dist.get_world_size():
             raise UnsupportedError("save_pretrained needs a model that is sharded over all ranks")
         if path.is_file():
             raise CheckpointError(f"{path} is a file, and save_pretrained needs a directory")
         return found, path, parse_size(max_shard_size)
 
-    found, path, size = sharded.agree("save_pretrained", prepare)
+    found, path, size = access.agree("save_pretrained", prepare)
 
     def write(fetch: Fetch) -> None:
         def hollow(whole: set[torch.Tensor]) -> Any:
@@ -69,8 +69,8 @@ def save_pretrained(
             else:
                 _write_model(hollow(set()), path, size, save_original_format)
 
-    if sharded.is_sharded:
-        with_whole_parameters(sharded, "save_pretrained", write)
+    if access.is_sharded:
+        with_whole_parameters(access, "save_pretrained", write)
     elif is_peft_model(found):  # unlike transformers, PEFT would write on every rank
         found.save_pretrained(
             str(path), is_main_process=not dist.is_initialized() or not dist.get_rank(), **peft_options

@@ -1,0 +1,1 @@
+"""All that is wrapped in DeepSpeed, Accelerate and PEFT. ``table.py`` lists it."""

@@ -1,37 +1,66 @@
-"""The two ways in which we change another library's names."""
+"""The table of every function that the package wraps in another library, and the code that installs the wrappers.
+
+``import deepspeed_ext`` imports none of these libraries. Each wrapper is put in place when the library's module has
+been imported, before or after ours, and its replacement is imported at the first call.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import pkgutil
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from .. import compat
+
+
+class Patch(NamedTuple):
+    original: str
+    """As ``module:attribute``."""
+    replacement: str
+    """A function in this package, as ``module:function``. It gets the original as its first argument."""
+
+
+PATCHES = (
+    Patch(compat.PARSE_ZERO_CONFIG, "deepspeed_config:parse_zero_config"),
+    Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
+    Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
+    Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
+    Patch(f"{compat.ENGINE}.step", "deepspeed_engine:step"),
+    Patch(f"{compat.ENGINE}.save_checkpoint", "deepspeed_engine:save_checkpoint"),
+    Patch(f"{compat.ENGINE}.load_checkpoint", "deepspeed_engine:load_checkpoint"),
+    Patch(compat.ENGINE_16BIT_STATE_DICT, "deepspeed_engine:consolidated_state_dict"),
+    Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
+    Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
+)
 
 _WRAPPED = "_deepspeed_ext_wrapped"
 
 
-def wrap(owner: Any, name: str, replacement: Callable) -> None:
-    """Replace a function by one that gets the original as its first argument."""
-    stock = getattr(owner, name)
-    if getattr(stock, _WRAPPED, False):
+def install() -> None:
+    for patch in PATCHES:
+        wrapt.register_post_import_hook(functools.partial(_wrap, patch), patch.original.partition(":")[0])
+
+
+def _wrap(patch: Patch, module: ModuleType) -> None:
+    *path, name = patch.original.partition(":")[2].split(".")
+    owner = functools.reduce(getattr, path, module)
+    original = getattr(owner, name)
+    if getattr(original, _WRAPPED, False):
         return
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(stock, *args, **kwargs)
+        return _replacement(patch.replacement)(original, *args, **kwargs)
 
     setattr(wrapper, _WRAPPED, True)
     setattr(owner, name, wrapper)
 
 
-@contextmanager
-def rebound(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Give a module or an instance another attribute for a while."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
+@functools.cache
+def _replacement(name: str) -> Callable[..., Any]:
+    # Not at installation, which may come in the middle of an import that the replacement depends on.
+    return pkgutil.resolve_name(f"{__package__}.{name}")

@@ -1,4 +1,4 @@
-"""Between shards and a checkpoint's arrays, a bounded stretch at a time."""
+"""Copies between shards and a checkpoint's arrays, a bounded stretch at a time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ..checkpoint.dtypes import convert
 from ..checkpoint.schema import WEIGHT, array_key
 from ..checkpoint.writer import Array
 from ..selection import Rows
-from ..state.shard import Shard, cut_runs
+from ..state.runs import cut_runs
+from ..state.shard import Shard
 
 Chunks = Iterable[tuple[int, torch.Tensor]]
 """Consecutive parts of an array, each with its offset."""

@@ -15,8 +15,8 @@ from ..state.shard import Shard
 _DIGEST = "_deepspeed_ext_base_digest"
 
 
-class BaseRecord:
-    """Speaks for this rank's shards alone."""
+class BaseWeightTracker:
+    """Checks only this rank's shards; the caller combines the ranks' answers."""
 
     def __init__(self) -> None:
         # Not by name, which changes when an adapter wraps the module; and weakly, since a module can be removed.
@@ -44,7 +44,7 @@ class BaseRecord:
         return _digest(shard, arrays[0].checksums if exact else None) == vars(shard.param)[_DIGEST]
 
     def fingerprint(self, shard: Shard) -> int:
-        """This rank's share, for a shard that ``holds`` has just vouched for."""
+        """This rank's share, for a shard for which ``holds`` has just returned true."""
         if shard not in self._fingerprints:
             self._fingerprints[shard] = shard_fingerprint(shard, shard.weights.dtype)
         return self._fingerprints[shard]

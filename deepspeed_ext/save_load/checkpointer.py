@@ -1,4 +1,4 @@
-"""The engine's side of checkpoints. The files are the business of ``deepspeed_ext.checkpoint``."""
+"""The checkpoint methods of an engine."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 from ..checkpoint.directory import StrPath
-from ..switching.switcher import Switcher
-from ..zero3.backend import Stock
-from .context import Job
+from ..switching.job import TrainingJob
+from .context import CheckpointContext
 from .load import LoadOptions, load
 from .save import SaveOptions, save
 
 
 class Checkpointer:
-    """``engine.save_checkpoint`` and ``engine.load_checkpoint``, with stock's arguments and return values.
+    """``engine.save_checkpoint`` and ``engine.load_checkpoint``, with DeepSpeed's arguments and return values.
 
     Call them on every rank. They raise the same error on every rank, or on none.
     """
 
-    def __init__(self, engine: Any, zero: Stock, switcher: Switcher) -> None:
+    def __init__(self, job: TrainingJob) -> None:
         """The frozen weights as they are now count as the base model."""
-        self._job = Job(engine, zero, switcher)
+        self._context = CheckpointContext(job)
 
     def save(
         self,
@@ -31,8 +30,8 @@ class Checkpointer:
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        tag = f"global_step{self._job.engine.global_steps}" if tag is None else tag
-        save(self._job, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
+        tag = f"global_step{self._context.job.engine.global_steps}" if tag is None else tag
+        save(self._context, SaveOptions(save_dir, str(tag), client_state, save_latest, exclude_frozen_parameters))
         return True
 
     def load(
@@ -52,4 +51,4 @@ class Checkpointer:
             progress=not load_module_only,
             custom_load_fn=custom_load_fn,
         )
-        return load(self._job, load_dir, None if tag is None else str(tag), options)
+        return load(self._context, load_dir, None if tag is None else str(tag), options)

@@ -1,4 +1,4 @@
-"""A checkpoint of stock ZeRO-3, presented as one of ours. Its files are pickles, so reading them can run code."""
+"""A checkpoint of plain DeepSpeed's ZeRO-3, presented as one of ours. Its files are pickles, which can run code."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import torch
 from ..checkpoint import schema
 from ..checkpoint.reader import SavedState, Source, Stretch
 from ..checkpoint.schema import MASTER, WEIGHT, array_key, moment_field
+from ..compat import loss_scaler_state
 from ..errors import CheckpointError
-from ..refusals import is_elementwise
 from ..selection import Rows, TensorInfo
+from ..state.optimizer_traits import is_elementwise
 from . import engine_state
-from .context import Job
+from .context import CheckpointContext
 
 _CHUNK = 1 << 22  # elements
 
-# What stock adds to the client's state.
+# What DeepSpeed adds to the client's state.
 _ENGINE_KEYS = {
     *("module", "buffer_names", "optimizer", "param_shapes", "shared_params", "lr_scheduler", "data_sampler"),
     *("frozen_param_shapes", "frozen_param_fragments", "random_ltd", "skipped_steps", "global_steps", "global_samples"),
@@ -57,19 +58,22 @@ class _RankFiles:
         other = {key: value for key, value in state.items() if key not in moments}
         self.states.append(SavedState({key: moment.dtype for key, moment in moments.items()}, other))
         sizes = [-(-shape.numel() // self.model["dp_world_size"]) for shape in shapes.values()]
-        # Stock stores no weights for what trains.
+        # DeepSpeed stores no weights for what trains.
         for field, flat in {WEIGHT: master, MASTER: master, **{moment_field(k): v for k, v in moments.items()}}.items():
             for (name, shape), part in zip(shapes.items(), flat.detach().split(sizes), strict=True):
                 self.arrays[array_key(field, name, _all_rows(shape))] = part
 
 
-class StockCheckpoint(Source):
-    def __init__(self, path: Path, job: Job) -> None:
+class DeepSpeedCheckpoint(Source):
+    """Opens the ranks' files as they are needed, and describes them by a manifest that it makes up."""
+
+    def __init__(self, path: Path, context: CheckpointContext) -> None:
         self.path = path
-        self._job = job
+        self._job = context.job
+        self._configured = context.configured
         self._ranks: dict[int, _RankFiles] = {}
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
-        first = self._files(job.rank if _model_file(path, job.rank).exists() else 0)
+        first = self._files(context.rank if _model_file(path, context.rank).exists() else 0)
         self.lacks_frozen = first.model.get("frozen_param_shapes") is None
         self._sub_groups: list[int] = []  # of each cohort
         with schema.decoding(first.path):
@@ -86,8 +90,8 @@ class StockCheckpoint(Source):
                 return {key: value for key, value in entries if key in buffers or key.endswith("_extra_state")}
             groups = [engine_state.group_options(g) for g in files.zero["optimizer_state_dict"]["param_groups"]]
             return {
-                "param_groups": self._spread(groups, [{} for _ in self._job.optimizer.param_groups]),
-                "loss_scaler": engine_state.scaler_state(files.zero["loss_scaler"]),
+                "param_groups": self._spread(groups, [{} for _ in self._job.state.optimizer.param_groups]),
+                "loss_scaler": loss_scaler_state(files.zero["loss_scaler"]),
                 "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
                 **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
             }
@@ -107,7 +111,7 @@ class StockCheckpoint(Source):
     def _files(self, rank: int) -> _RankFiles:
         if rank not in self._ranks:
             files = _RankFiles(self.path, rank)
-            # Stock overwrites a tag in place, so a kill, or a save by fewer ranks, leaves files of two saves.
+            # DeepSpeed overwrites a tag in place, so a kill, or a save by fewer ranks, leaves files of two saves.
             for other in list(self._ranks.values())[:1]:
                 if _identity(other) != _identity(files):
                     raise CheckpointError(f"{other.path} and {files.path} are from different saves")
@@ -129,11 +133,11 @@ class StockCheckpoint(Source):
                 parameters[name].requires_grad = name not in frozen  # frozen by flag after initialize, it is in both
             steps = int(files.states[number].other.get("step", model["global_steps"] - model["skipped_steps"]))
             rows = {name: _all_rows(shape) for name, shape in shapes.items()}
-            for members in [rows] if is_elementwise(job.optimizer) else [{name: rows[name]} for name in rows]:
+            for members in [rows] if is_elementwise(job.state.optimizer) else [{name: rows[name]} for name in rows]:
                 cohorts.append(schema.Cohort(status="active", group=group, steps=steps, dtype=dtype, rows=members))
                 self._sub_groups.append(number)
         found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
-        trainable = {name: found[name] for name in job.shards if name in found} | found  # in the model's order
+        trainable = {name: found[name] for name in job.state.shards if name in found} | found  # in the model's order
         window = job.engine.gradient_accumulation_steps()
         return schema.Manifest(
             data=f"data-{0:016x}",
@@ -147,22 +151,22 @@ class StockCheckpoint(Source):
             optimizer=None,
             parameters=list(parameters.values()),
             trainable=trainable,
-            configured=None if job.configured is None else trainable,
+            configured=None if self._configured is None else trainable,
             cohorts=cohorts,
         )
 
     def _map_groups(self, files: _RankFiles) -> dict[int, int] | None:
-        """Stock deletes empty param groups. If it did, each saved group's members show which of ours it is."""
+        """DeepSpeed deletes empty param groups. If it did, each saved group's members show which of ours it is."""
         count = len(files.zero["optimizer_state_dict"]["param_groups"])
-        if count >= len(self._job.optimizer.param_groups):
+        if count >= len(self._job.state.optimizer.param_groups):
             return None
-        known = self._job.switcher.planner.groups
+        known = self._job.switcher.groups
         pairs = {(group, known[name]) for group, _, shapes in _sub_groups(files) for name in shapes if name in known}
         mapping = dict(pairs)
         return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
 
     def _spread(self, saved: list[Any], own: list[Any]) -> list[Any]:
-        """A list with an item for each of stock's groups, filled up from ours."""
+        """A list with an item for each of DeepSpeed's groups, filled up from ours."""
         if self._groups is None:
             return saved
         moved = {self._groups[number]: item for number, item in enumerate(saved)}
@@ -172,7 +176,7 @@ class StockCheckpoint(Source):
         scheduler = self._job.engine.lr_scheduler
         if self._groups is None or scheduler is None or not isinstance(saved, dict):
             return saved
-        lengths = (len(self._groups), len(self._job.optimizer.param_groups))
+        lengths = (len(self._groups), len(self._job.state.optimizer.param_groups))
 
         def spread(theirs: Any, ours: Any) -> Any:
             if isinstance(theirs, dict) and isinstance(ours, dict):

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
-from .. import ops
+from .. import compat, ops
 from ..checkpoint import adapters, schema
 from ..checkpoint.directory import LATEST, StrPath, check_tag, latest_tag, read_manifest
 from ..checkpoint.dtypes import convert
@@ -22,17 +23,21 @@ from ..checkpoint.matching import match_other_state, match_parameters, misfit, o
 from ..checkpoint.provenance import mark_created
 from ..checkpoint.reader import Reader, SavedState, Source
 from ..checkpoint.schema import MASTER, WEIGHT, moment_field
-from ..distributed.agreement import Facts, agree
+from ..distributed.agreement import ToCompare, agree
+from ..distributed.collectives import broadcast_object, sum_unsigned
 from ..errors import CheckpointError, name_some, warn
 from ..selection import Rows, RowsByName
+from ..state.cohort import Cohort
 from ..state.cohort_store import Status
-from ..state.shard import pack
-from ..switching.switcher import Window
+from ..state.runs import pack
+from ..state.trainable_state import NewCohort
+from ..switching.new_state import NewState, SavedSelection
+from ..switching.plan import check_row_support
 from . import engine_state
 from .arrays import Chunks, PackedRows, fill
 from .base_weights import shard_fingerprint
-from .context import Job
-from .deepspeed_format import StockCheckpoint
+from .context import CheckpointContext
+from .deepspeed_format import DeepSpeedCheckpoint
 from .optimizer_state import WEIGHTS_ONLY, OptimizerFit
 
 _OPERATION = "load_checkpoint"
@@ -41,6 +46,8 @@ _OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """Which parts of a checkpoint to load."""
+
     strict: bool
     optimizer: bool
     """With it come the trainable set, the param groups and the loss scaler."""
@@ -51,63 +58,68 @@ class LoadOptions:
 
 
 def load(
-    job: Job, directory: StrPath, tag: str | None, options: LoadOptions
+    context: CheckpointContext, directory: StrPath, tag: str | None, options: LoadOptions
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    facts: Facts = {
+    job = context.job
+    to_compare: ToCompare = {
         "the tag": str(tag),
         "load_optimizer_states": str(options.optimizer),
         "load_lr_scheduler_states": str(options.scheduler),
         "load_module_only": str(not options.progress),
-        "checkpoint.check_base": str(job.switcher.config.checkpoint.check_base),
+        "checkpoint.check_base": str(job.config.checkpoint.check_base),
     }
-    job.switcher.take_in()
+    job.switcher.follow_model()
     # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
-    found = job.from_first_rank(agree(job.group, _OPERATION, lambda: _locate(job, directory, tag), lambda _: facts))
+    located = agree(context.group, _OPERATION, lambda: _locate(context, directory, tag), lambda _: to_compare)
+    found = broadcast_object(context.group, located)
     if found is None:
         logger.warning(f"Nothing was loaded: there is no {Path(directory) / LATEST}, and no tag was given")
         return None, None
     path, manifest = Path(directory).absolute() / found[0], found[1]
 
     def plan() -> _Load:
-        return _Load(job, StockCheckpoint(path, job) if manifest is None else Reader(path, manifest), options)
+        return _Load(
+            context, DeepSpeedCheckpoint(path, context) if manifest is None else Reader(path, manifest), options
+        )
 
-    loading = agree(job.group, _OPERATION, plan, _Load.facts)
-    fingerprints = job.add_up(loading.fingerprints)
-    agree(job.group, _OPERATION, lambda: loading.verify(fingerprints))
-    job.zero.checkpoint_event_prologue()
-    agree(job.group, _OPERATION, loading.apply)
-    job.zero.checkpoint_event_epilogue()
+    loading = agree(context.group, _OPERATION, plan, _Load.to_compare)
+    fingerprints = sum_unsigned(context.group, loading.fingerprints)
+    agree(context.group, _OPERATION, lambda: loading.verify(fingerprints))
+    job.backend.before_load()
+    agree(context.group, _OPERATION, loading.apply)
+    job.backend.after_load()
     for message in loading.warnings():
         warn(message)
     return str(loading.source.entry_point(loading.rank)), loading.client_state
 
 
-def _locate(job: Job, directory: StrPath, tag: str | None) -> tuple[str, bytes | None] | None:
+def _locate(context: CheckpointContext, directory: StrPath, tag: str | None) -> tuple[str, bytes | None] | None:
     if not isinstance(directory, str | os.PathLike):
         raise CheckpointError(f"load_dir is the path of a folder, not {directory!r}")
-    job.check_partitioning()
-    if job.rank != 0:
+    context.check_partitioning()
+    if context.rank != 0:
         return None
     tag = latest_tag(Path(directory)) if tag is None else check_tag(tag)
     return None if tag is None else (tag, read_manifest(Path(directory) / tag))
 
 
 class _Load:
-    """One rank's part. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+    """One rank's part of one load. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
 
-    def __init__(self, job: Job, source: Source, options: LoadOptions) -> None:
-        job.switcher.require_closed("load a checkpoint")
-        self.job, self.source, self.options = job, source, options
+    def __init__(self, context: CheckpointContext, source: Source, options: LoadOptions) -> None:
+        job = context.job
+        job.window.require_closed("load a checkpoint")
+        self.context, self.job, self.source, self.options = context, job, source, options
         self.manifest = manifest = source.manifest
-        same_ranks = manifest.world_size == job.world_size
-        self.rank = job.rank if same_ranks else 0
+        same_ranks = manifest.world_size == context.world_size
+        self.rank = context.rank if same_ranks else 0
         """The saving rank whose buffers, schedulers and client state this one takes over."""
         self._same_shards = same_ranks and isinstance(source, Reader)
         self.client_state = source.value(self.rank, "client")
         self._engine_state = source.value(self.rank, "engine")
 
-        self._match = match = match_parameters(source, job.switcher.planner.catalog)
-        self.shards = {name: job.shards[own] for name, own in match.names.items()}
+        self._match = match = match_parameters(source, job.switcher.catalog)
+        self.shards = {name: job.state.shards[own] for name, own in match.names.items()}
         self._module_state = source.value(self.rank, "module")
         if options.custom_load_fn is None:
             own = other_state(job.engine.module)
@@ -120,7 +132,7 @@ class _Load:
                 dtypes = f"{source.parameters[name].dtype} in the checkpoint and {shard.weights.dtype} in the model"
                 raise misfit(source, f"{name} is {dtypes}")
 
-        checks = job.switcher.config.checkpoint.check_base
+        checks = job.config.checkpoint.check_base
         self._checked = [parameter for parameter in manifest.parameters if parameter.omitted and checks]
         if absent := [parameter for parameter in self._checked if parameter.name not in self.shards]:
             raise wrong_base(source, absent, _OTHER_BASE)
@@ -133,8 +145,8 @@ class _Load:
         if options.scheduler and job.engine.lr_scheduler is not None:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
-    def facts(self) -> Facts:
-        """Each rank reads a stock checkpoint's description from its own files, which may be from different saves."""
+    def to_compare(self) -> ToCompare:
+        """Each rank reads a plain DeepSpeed checkpoint from its own files, which may be from different saves."""
         saved = f"step {self.manifest.counters.global_steps} of {self.manifest.world_size} ranks"
         return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
 
@@ -142,7 +154,7 @@ class _Load:
         """Read all that ``apply`` will. Reading twice costs less than a copy would, which may not fit in memory."""
         pairs = zip(self._checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
-            if trained := [p.name for p in wrong if self.shards[p.name].name in self.job.switcher.reached]:
+            if trained := [p.name for p in wrong if self.shards[p.name].name in self.job.switcher.non_base]:
                 raise CheckpointError(
                     f"{self.source.path} leaves out {name_some(trained)}, which this run has since trained or changed. "
                     "Load it into a fresh copy of the base model"
@@ -178,15 +190,15 @@ class _Load:
 
     def warnings(self) -> list[str]:
         messages = []
-        # Stock's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
-        lacks_frozen = isinstance(self.source, StockCheckpoint) and self.source.lacks_frozen
+        # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
+        lacks_frozen = isinstance(self.source, DeepSpeedCheckpoint) and self.source.lacks_frozen
         if self._match.unexpected or (self._match.missing and not lacks_frozen):
             messages.append(f"{self.source.path} was loaded in part: {self._match.describe()}")
-        then, now = self.manifest.configured, self.job.configured
+        then, now = self.manifest.configured, self.context.configured
         if then is not None:
             then = {self._match.names.get(name, name): rows for name, rows in then.items()}
-        if self._fit is not None and then != now and not self.job.switcher.scheduler:
-            trainable = self.job.switcher.planner.catalog.describe(self.job.switcher.state.active)
+        if self._fit is not None and then != now and not self.job.switcher.has_schedule:
+            trainable = self.job.switcher.catalog.describe(self.job.state.active)
             messages.append(
                 f"the config asks for another selection than it did when {self.source.path} was saved. The saved set "
                 f"was restored and trains: {trainable}. To go on with another, call set_trainable after the load, or "
@@ -200,9 +212,9 @@ class _Load:
             problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
             raise misfit(self.source, problem)
         for cohort in self.manifest.cohorts:
-            self.job.switcher.planner.check_rows(self._renamed(cohort.rows))
+            check_row_support(self.job.state.optimizer, self.job.switcher.catalog, self._renamed(cohort.rows))
         with schema.decoding(self.source.entry_point(self.rank)):
-            return OptimizerFit(self.source, self._engine_state["param_groups"], self.job.optimizer)
+            return OptimizerFit(self.source, self._engine_state["param_groups"], self.job.state.optimizer)
 
     def _state_of(self, number: int) -> SavedState:
         """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
@@ -223,7 +235,7 @@ class _Load:
     def _apply(self) -> None:
         job, options = self.job, self.options
         get_accelerator().synchronize()
-        job.switcher.state.store.follow_edits()  # for the tensors that this load passes over
+        job.state.store.follow_edits()  # for the tensors that this load passes over
         for name, shard in self.shards.items():
             for part in self.source.parameters[name].parts:
                 PackedRows(shard.weights, shard.table(part.rows)).fill(self._read(WEIGHT, name, part.rows))
@@ -231,47 +243,60 @@ class _Load:
             self._refill_masters()
         else:
             self._fit.restore_groups()
-            self._restore_cohorts(self._fit)
-            self._restore_trainable_set()
-            engine_state.restore_scaler(job, self._engine_state.get("loss_scaler"))
+            adapters.activate(job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
+            job.switcher.replace_state(self._new_state(self._fit))
+            compat.restore_loss_scaler(job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
         for shard in self.shards.values():
             shard.mark_seen()
-            shard.forget_copies()
         self._follow_base()
         self._load_module_state()
 
-        for name, holder in engine_state.holders(job).items():
+        for name, member in compat.stateful_members(job.engine).items():
             saved = self._engine_state.get(name)
             if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
-                holder.load_state_dict(saved)
+                member.load_state_dict(saved)
         if options.progress:
             engine_state.restore_counters(job, self.manifest.counters)
-        job.engine.loaded_checkpoint_dp_world_size = self.manifest.world_size
-        job.engine.loaded_checkpoint_mp_world_size = job.engine.mp_world_size
+        compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:
-            job.history.add(self.source.folder(job.rank))
+            self.context.history.add(self.source.folder(self.context.rank))
         # The all-gather stream does not wait for the one that wrote the shards.
         get_accelerator().synchronize()
 
-    def _restore_cohorts(self, fit: OptimizerFit) -> None:
-        state = self.job.switcher.state
-        state.clear()
-        for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True):
-            rows = {self.shards[name]: picked for name, picked in saved.rows.items()}
-            cohort = state.store.add(rows, saved.group, Status[saved.status.upper()])
-            cohort.steps = saved.steps
-            master = cohort.master
-            moments = {
-                key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
-                for key, dtype in saved_state.moments.items()
-            }
-            fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
-            for name, picked in saved.rows.items():
-                piece = cohort.pieces[self.shards[name]]
-                for field, flat in fields.items():
-                    fill(piece.of(flat), self._read(field, name, picked))
-                self._round_again(name, picked, PackedRows(master, ops.RunTable([(piece.offset, piece.table.numel)])))
-            cohort.state.update(fit.place(saved_state.other, saved.group, master, state.memory.device), **moments)
+    def _new_state(self, fit: OptimizerFit) -> NewState:
+        parameters = [(self.source.parameters[name], shard) for name, shard in self.shards.items()]
+        trainable = self._renamed(self.manifest.trainable)
+        cohorts = [
+            NewCohort(
+                self._renamed(saved.rows),
+                saved.group,
+                Status[saved.status.upper()],
+                saved.steps,
+                partial(self._fill_cohort, fit, saved, saved_state),
+            )
+            for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True)
+        ]
+        selection = SavedSelection(
+            flagged={shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable),
+            restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
+            | trainable,
+            groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
+        )
+        return NewState(discarded=self.job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
+
+    def _fill_cohort(self, fit: OptimizerFit, saved: schema.Cohort, saved_state: SavedState, cohort: Cohort) -> None:
+        master = cohort.master
+        moments = {
+            key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
+            for key, dtype in saved_state.moments.items()
+        }
+        fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
+        for name, picked in saved.rows.items():
+            piece = cohort.pieces[self.shards[name]]
+            for field, flat in fields.items():
+                fill(piece.of(flat), self._read(field, name, picked))
+            self._round_again(name, picked, PackedRows(master, ops.RunTable([(piece.offset, piece.table.numel)])))
+        cohort.state.update(fit.place(saved_state.other, saved.group, master, self.job.state.memory.device), **moments)
 
     def _round_again(self, name: str, rows: Rows, masters: PackedRows) -> None:
         """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
@@ -284,29 +309,9 @@ class _Load:
         unedited = master.to(saved_dtype).to(weights.dtype) == weights
         packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
 
-    def _restore_trainable_set(self) -> None:
-        switcher = self.job.switcher
-        parameters = [(self.source.parameters[name], shard) for name, shard in self.shards.items()]
-        trainable = self._renamed(self.manifest.trainable)
-        # The flags can differ from the set: a freeze may be waiting, and a row restriction outlives its flag.
-        flagged = {shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable)
-        marked = {
-            shard.name: saved.restriction or saved.all_rows
-            for saved, shard in parameters
-            if shard.info.can_train and (saved.restriction or shard.name in flagged)
-        } | trainable
-        adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
-        switcher.marks.write(marked)
-        switcher.advisor.expect_gradients(trainable)
-        switcher.state.activate(trainable)
-        for name in marked.keys() - flagged:
-            self.job.shards[name].param.requires_grad_(False)
-        switcher.planner.groups.update({s.name: saved.group for saved, s in parameters if saved.group is not None})
-        switcher.window = Window()
-
     def _masters_to_keep(self) -> dict[str, list[Rows]]:
         """The saved masters of tensors for which the engine has state of its own."""
-        own = {shard for cohort in self.job.switcher.state.store.cohorts for shard in cohort.pieces}
+        own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
         for cohort in self.manifest.cohorts:
             for name, rows in cohort.rows.items():
@@ -316,7 +321,7 @@ class _Load:
 
     def _refill_masters(self) -> None:
         """The engine keeps its set and its moments. Its masters take the loaded weights, with the saved low bits."""
-        store, saved_masters = self.job.switcher.state.store, self._masters_to_keep()
+        store, saved_masters = self.job.state.store, self._masters_to_keep()
         owners = defaultdict(list)
         for cohort in store.cohorts:
             for shard, piece in cohort.pieces.items():
@@ -340,12 +345,12 @@ class _Load:
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
             if saved.reached:
-                job.switcher.reach([shard.name])
+                job.switcher.mark_non_base([shard.name])
             if not saved.base:
-                job.base.forget(shard)
+                self.context.base.forget(shard)
                 mark_created(job.engine.module, [shard.name])
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
-                job.base.adopt(shard, self._checksums_of(self.source, saved))
+                self.context.base.adopt(shard, self._checksums_of(self.source, saved))
 
     def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
         """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
@@ -357,7 +362,7 @@ class _Load:
     def _load_module_state(self) -> None:
         module = self.job.engine.module
         if self.options.custom_load_fn is not None:
-            # As in stock, it sees the parameters only as empty placeholders.
+            # As in plain DeepSpeed, it sees the parameters only as empty placeholders.
             placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}
             self.options.custom_load_fn(src=placeholders | self._module_state, dst=module)
         elif self._module_state:

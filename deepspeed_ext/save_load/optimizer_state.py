@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoint.reader import SavedState, Source
 from ..errors import CheckpointError, name_some
-from ..refusals import is_elementwise
+from ..state.optimizer_traits import is_elementwise
 
 WEIGHTS_ONLY = "pass load_optimizer_states=False to load the weights without it"
 
@@ -22,13 +22,13 @@ _ADAM_VARIANT = {"amsgrad", "maximize", "bias_correction", "decoupled_weight_dec
 
 
 class OptimizerFit:
-    """Making one checks that the optimizer can carry on from the checkpoint."""
+    """Translates one checkpoint's optimizer state. The constructor checks that this optimizer can carry on from it."""
 
     def __init__(self, source: Source, saved_groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
         self._source = source
         self._optimizer = optimizer
         own, saved = type(optimizer).__name__, source.manifest.optimizer
-        if saved is None:  # stock records no class, so its options have to tell
+        if saved is None:  # plain DeepSpeed records no class, so its options have to tell
             options = {key for group in saved_groups for key in group}
             same = options >= optimizer.defaults.keys() - _IMPLEMENTATION
             adam = options >= {"betas", "eps"} and not options.isdisjoint({"amsgrad", "bias_correction"})

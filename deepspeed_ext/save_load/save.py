@@ -22,7 +22,8 @@ from ..checkpoint.schema import MASTER, WEIGHT, array_key, moment_field
 from ..checkpoint.scripts import install_scripts
 from ..checkpoint.values import Encoder
 from ..checkpoint.writer import Array, RankWriter
-from ..distributed.agreement import Facts, agree, gather_objects
+from ..distributed.agreement import ToCompare, agree
+from ..distributed.collectives import broadcast_object, gather_objects, sum_unsigned
 from ..errors import CheckpointError, warn
 from ..selection import NO_ROWS, Rows
 from ..state.cohort import Cohort
@@ -30,7 +31,7 @@ from ..state.cohort_store import Status
 from ..state.shard import Shard
 from . import engine_state
 from .arrays import weight_array
-from .context import Job
+from .context import CheckpointContext
 from .file_layout import file_numbers
 
 _OPERATION = "save_checkpoint"
@@ -38,6 +39,8 @@ _OPERATION = "save_checkpoint"
 
 @dataclass(frozen=True)
 class SaveOptions:
+    """The arguments of ``save_checkpoint``."""
+
     directory: StrPath
     tag: str
     client_state: Any
@@ -45,41 +48,42 @@ class SaveOptions:
     exclude_base: bool
 
 
-def save(job: Job, options: SaveOptions) -> None:
-    job.zero._follower.before_save()
-    snapshot = agree(job.group, _OPERATION, lambda: _Snapshot(job, options), _Snapshot.facts)
+def save(context: CheckpointContext, options: SaveOptions) -> None:
+    job = context.job
+    job.auto_refresh.before_save()
+    snapshot = agree(context.group, _OPERATION, lambda: _Snapshot(context, options), _Snapshot.to_compare)
     snapshot.settle_base()
-    staging = Staging(snapshot.directory, options.tag, job.from_first_rank(secrets.token_hex(8)))
+    staging = Staging(snapshot.directory, options.tag, broadcast_object(context.group, secrets.token_hex(8)))
     try:
         # Rank 0 goes first, so that it leads on its file system.
-        agree(job.group, _OPERATION, staging.claim if job.rank == 0 else lambda: None)
-        writer, index = agree(job.group, _OPERATION, lambda: _write(job, snapshot, staging, options.tag))
-        indexes = gather_objects(job.group, index)
-        agree(job.group, _OPERATION, lambda: _place(snapshot, staging, indexes))
-        agree(job.group, _OPERATION, lambda: staging.commit(options.tag if options.latest else None))
+        agree(context.group, _OPERATION, staging.claim if context.rank == 0 else lambda: None)
+        writer, index = agree(context.group, _OPERATION, lambda: _write(context, snapshot, staging, options.tag))
+        indexes = gather_objects(context.group, index)
+        agree(context.group, _OPERATION, lambda: _place(snapshot, staging, indexes))
+        agree(context.group, _OPERATION, lambda: staging.commit(options.tag if options.latest else None))
     except BaseException:
         staging.abandon()
         raise
     # No rank returns before the folder has stopped changing.
-    agree(job.group, _OPERATION, staging.tidy)
-    job.history.add(staging.checkpoint / staging.data / directory.rank_name(job.rank), writer.stamps)
-    if job.switcher.window.received:
+    agree(context.group, _OPERATION, staging.tidy)
+    context.history.add(staging.checkpoint / staging.data / directory.rank_name(context.rank), writer.stamps)
+    if job.window.is_open:
         warn(
             "save_checkpoint was called in the middle of an accumulation window. The gradients received since the "
             "last step are not saved; a resume begins the window again"
         )
 
 
-def _write(job: Job, snapshot: _Snapshot, staging: Staging, tag: str) -> tuple[RankWriter, str]:
-    if job.rank != 0:
+def _write(context: CheckpointContext, snapshot: _Snapshot, staging: Staging, tag: str) -> tuple[RankWriter, str]:
+    if context.rank != 0:
         staging.claim()
-        if staging.leads and not job.engine.use_node_local_storage():
+        if staging.leads and not context.job.engine.use_node_local_storage():
             raise CheckpointError(
                 f"{staging.directory} is not the folder that rank 0 saves to. Pass every rank the same one on a shared "
                 "file system, or set checkpoint.use_node_local_storage in the DeepSpeed config"
             )
-    sources = job.history.sources(directory.rank_directories(staging.directory, tag, job.rank))
-    writer = RankWriter(staging.rank_directory(job.rank), sources)
+    sources = context.history.sources(directory.rank_directories(staging.directory, tag, context.rank))
+    writer = RankWriter(staging.rank_directory(context.rank), sources)
     return writer, snapshot.write(writer)
 
 
@@ -100,17 +104,17 @@ def _describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
 class _Snapshot:
     """What this rank will write. It refers to the live tensors and copies none; making it touches no file."""
 
-    def __init__(self, job: Job, options: SaveOptions) -> None:
+    def __init__(self, context: CheckpointContext, options: SaveOptions) -> None:
         if not isinstance(options.directory, str | os.PathLike) or not os.fspath(options.directory):
             raise CheckpointError(f"save_dir is the path of a folder, not {options.directory!r}")
         if not isinstance(options.client_state, Mapping | None):
             raise CheckpointError(f"client_state is a dict, not a {type(options.client_state).__name__}")
         directory.check_tag(options.tag)
-        job.check_partitioning()
-        self._job, self._options = job, options
+        context.check_partitioning()
+        job = context.job
+        self._context, self._job, self._options = context, job, options
         self.directory = Path(options.directory).absolute()
-        switcher = job.switcher
-        self._store = switcher.state.store
+        self._store = job.state.store
         self._store.follow_edits()
         get_accelerator().synchronize()
 
@@ -123,35 +127,37 @@ class _Snapshot:
         }
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
         self._with_frozen_state = self._store.frozen_rows().keys()
-        self._weights = {name: self._weight_arrays(shard) for name, shard in job.shards.items()}
+        self._weights = {name: self._weight_arrays(shard) for name, shard in job.state.shards.items()}
 
-        never_base = switcher.reached | adapters.adapter_names(job.engine.module)
+        never_base = job.switcher.non_base | adapters.adapter_names(job.engine.module)
         self._base = {
-            name: job.base.fingerprint(shard) if options.exclude_base else 0
-            for name, shard in job.shards.items()
-            if name not in never_base and job.base.holds(shard, list(self._weights[name].values()))
+            name: context.base.fingerprint(shard) if options.exclude_base else 0
+            for name, shard in job.state.shards.items()
+            if name not in never_base and context.base.holds(shard, list(self._weights[name].values()))
         }
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
 
-    def facts(self) -> Facts:
+    def to_compare(self) -> ToCompare:
         options = self._options
         return {
             "the tag": options.tag,
             "save_latest": str(bool(options.latest)),
             "exclude_frozen_parameters": str(bool(options.exclude_base)),
-            "checkpoint.frozen_dtype": str(self._job.switcher.config.checkpoint.frozen_dtype),
+            "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
         }
 
     def settle_base(self) -> None:
-        """Collective: a tensor is the base model's if every shard of it is."""
+        """A tensor is the base model's if every shard of it is. Call it on every rank."""
         names = list(self._weights)
-        sums = self._job.add_up([n for name in names for n in (name not in self._base, self._base.get(name, 0))])
+        sums = sum_unsigned(
+            self._context.group, [n for name in names for n in (name not in self._base, self._base.get(name, 0))]
+        )
         totals = zip(names, sums[::2], sums[1::2], strict=True)
         self._base = {name: fingerprint for name, changed, fingerprint in totals if not changed}
 
     def write(self, writer: RankWriter) -> str:
-        active = self._job.switcher.state.active
-        numbers = file_numbers({name: shard.size for name, shard in self._job.shards.items()})
+        active = self._job.state.active
+        numbers = file_numbers({name: shard.size for name, shard in self._job.state.shards.items()})
         # What trains changes at every step, so it needs no more than one file.
         weights: dict[tuple[str, int], list[Array]] = defaultdict(list)
         for name, parts in self._weights.items():
@@ -179,8 +185,8 @@ class _Snapshot:
         return writer.finish(self._states, self._values)
 
     def manifest(self, data: str, indexes: list[str]) -> schema.Manifest:
-        job, switcher = self._job, self._job.switcher
-        restrictions = switcher.marks.restrictions
+        context, job, switcher = self._context, self._job, self._job.switcher
+        restrictions = switcher.restrictions
         parameters = [
             schema.Parameter(
                 names=list(shard.info.names),
@@ -193,12 +199,12 @@ class _Snapshot:
                 ],
                 fingerprint=fingerprint_text(self._base[name]) if self._omits(name) else None,
                 base=name in self._base,
-                reached=name in switcher.reached,
+                reached=name in switcher.non_base,
                 requires_grad=shard.param.requires_grad,
                 restriction=restrictions.get(name),
-                group=switcher.planner.groups.get(name),
+                group=switcher.groups.get(name),
             )
-            for name, shard in job.shards.items()
+            for name, shard in job.state.shards.items()
         ]
         cohorts = [
             schema.Cohort(
@@ -212,13 +218,13 @@ class _Snapshot:
         ]
         return schema.Manifest(
             data=data,
-            world_size=job.world_size,
+            world_size=context.world_size,
             indexes=indexes,
             counters=engine_state.counters(job),
-            optimizer=type(job.optimizer).__name__,
+            optimizer=type(job.state.optimizer).__name__,
             parameters=parameters,
-            trainable=switcher.state.active,
-            configured=job.configured,
+            trainable=job.state.active,
+            configured=context.configured,
             cohorts=cohorts,
             active_adapters=adapters.active_adapters(job.engine.module),
             hugging_face=_describe_for_export(job.engine.module),
@@ -228,11 +234,11 @@ class _Snapshot:
         return self._options.exclude_base and name in self._base
 
     def _weight_arrays(self, shard: Shard) -> dict[Rows, Array]:
-        switcher, dtype = self._job.switcher, shard.weights.dtype
+        job, dtype = self._job, shard.weights.dtype
         if dtype not in SAFETENSORS_NAMES:
             raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
-        active = switcher.state.active.get(shard.name, NO_ROWS)
-        narrow = switcher.config.checkpoint.frozen_dtype
+        active = job.state.active.get(shard.name, NO_ROWS)
+        narrow = job.config.checkpoint.frozen_dtype
         # A thaw would take a narrowed weight for an edit, and rebuild the kept master from it.
         narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.name not in self._with_frozen_state
         parts = ((shard.info.all_rows - active, FLOAT_NAMES[str(narrow)] if narrows else dtype), (active, dtype))

@@ -22,6 +22,8 @@ ScheduleSource = BAdamConfig | LisaConfig | StagesConfig | Callable[[int], Selec
 
 @dataclass(frozen=True)
 class Phase:
+    """What trains during one stretch of steps, or one block of it."""
+
     label: str
     selected: RowsByName
     indices: tuple[int, ...] = ()
@@ -29,6 +31,8 @@ class Phase:
 
 
 class Schedule(ABC):
+    """A pure function from the step count to a selection, so every rank and every resume gets the same answer."""
+
     @abstractmethod
     def at(self, step: int) -> Phase:
         """What trains once ``step`` optimizer steps have been taken or skipped."""
@@ -45,7 +49,7 @@ class Schedule(ABC):
         """The length of a run that shows how the schedule goes."""
         return 1
 
-    def reach(self) -> set[str]:
+    def may_train(self) -> set[str]:
         """The tensors that may ever train."""
         return {name for part in self.parts() for name in part.selected}
 
@@ -73,7 +77,7 @@ class _Function(Schedule):
     def parts(self) -> list[Phase]:
         return []
 
-    def reach(self) -> set[str]:
+    def may_train(self) -> set[str]:
         return {name for name, tensor in self._catalog.tensors.items() if tensor.can_train and not tensor.peft_base}
 
 

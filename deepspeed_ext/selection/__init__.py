@@ -1,7 +1,7 @@
-"""Names and rows -> which elements train. Internal; knows nothing of DeepSpeed or of process groups."""
+"""Turns name patterns and rows into the elements that train. It needs no engine and no process group."""
 
 from .axolotl import resolve_axolotl
-from .catalog import Catalog, TensorInfo, full_shape
+from .catalog import Catalog, TensorInfo
 from .patterns import Selection, resolve
 from .rows import NO_ROWS, Rows, RowsByName, intersect, subtract, unite
 
@@ -12,7 +12,6 @@ __all__ = [
     "RowsByName",
     "Selection",
     "TensorInfo",
-    "full_shape",
     "intersect",
     "resolve",
     "resolve_axolotl",

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import nn
 
+from ..compat import full_shape
 from ..errors import name_some
 from .rows import Rows, RowsByName
 
@@ -24,13 +24,10 @@ def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def full_shape(param: torch.Tensor) -> torch.Size:
-    """The shape of the whole tensor, whether ZeRO-3 has partitioned it or not."""
-    return torch.Size(getattr(param, "ds_shape", param.shape))
-
-
 @dataclass(frozen=True)
 class TensorInfo:
+    """The names and the whole shape of one parameter."""
+
     names: tuple[str, ...]
     """Its names in the model; several if it is tied."""
     shape: tuple[int, ...]
@@ -49,6 +46,10 @@ class TensorInfo:
     def all_rows(self) -> Rows:
         """A scalar counts as one row."""
         return Rows.span(0, self.shape[0] if self.shape else 1)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def row_size(self) -> int:

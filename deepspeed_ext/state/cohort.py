@@ -1,4 +1,4 @@
-"""Master weights and optimizer state of rows that joined together. See Note [Vocabulary]."""
+"""Master weights, optimizer state and step count of rows that joined together. See Note [Vocabulary]."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ import torch
 
 from .. import ops
 from ..selection import Rows
-from .shard import Shard, pack, unpack
+from .runs import pack, unpack
+from .shard import Shard
 
 RowsByShard = Mapping[Shard, Rows]
 
 
 @dataclass(frozen=True)
 class Piece:
+    """Some rows of one shard, and their place in a cohort."""
+
     shard: Shard
     rows: Rows
     table: ops.RunTable
@@ -47,7 +50,10 @@ def lay_out(rows: RowsByShard) -> tuple[dict[Shard, Piece], int]:
 
 
 class Cohort:
-    """To the inner optimizer it is one flat parameter, so the optimizer never sees a frozen element."""
+    """Owns the master weights, the optimizer state and the step count of rows that became trainable together.
+
+    To the inner optimizer it is one flat parameter, so the optimizer never sees a frozen element.
+    """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, group: int, pieces: dict[Shard, Piece], master: torch.Tensor
@@ -59,7 +65,7 @@ class Cohort:
         """The object that ``StateMemory`` gave and expects back."""
         self.param = torch.nn.Parameter(master)
         self.steps = 0
-        """Counted here too, because the optimizer keeps no state on a rank where the cohort is empty."""
+        """The step count. The optimizer has it too, but not on a rank where the cohort is empty."""
 
     @property
     def master(self) -> torch.Tensor:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 
 import torch
 
 from ..config import OnFreeze
-from ..refusals import can_merge_state
 from ..selection import NO_ROWS, Rows, RowsByName
 from .cohort import Cohort, Piece, RowsByShard, lay_out
 from .memory import StateMemory
+from .optimizer_traits import can_merge_state
 from .shard import Shard
 
 
@@ -25,6 +25,8 @@ class Status(Enum):
 
 
 class CohortStore:
+    """Creates, splits, merges, moves and frees cohorts. Given the same calls, every rank ends with the same ones."""
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, memory: StateMemory, master_dtype: torch.dtype, size_limit: int
     ) -> None:
@@ -39,14 +41,12 @@ class CohortStore:
     def active(self) -> list[Cohort]:
         return [cohort for cohort, status in self.cohorts.items() if status is Status.ACTIVE]
 
+    def active_rows(self) -> RowsByName:
+        return _rows_of(self.active)
+
     def frozen_rows(self) -> RowsByName:
         """What is frozen and still has state."""
-        intervals: dict[str, list[tuple[int, int]]] = defaultdict(list)
-        for cohort, status in self.cohorts.items():
-            if status is not Status.ACTIVE:
-                for shard, piece in cohort.pieces.items():
-                    intervals[shard.name] += piece.rows.intervals()
-        return {name: Rows.of(spans) for name, spans in intervals.items()}
+        return _rows_of(cohort for cohort, status in self.cohorts.items() if status is not Status.ACTIVE)
 
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
@@ -94,16 +94,7 @@ class CohortStore:
         """
         if not can_merge_state(self.optimizer):
             return
-        batches: dict[tuple[int, Status, int, Shard], list[Cohort]] = {}
-        room: dict[Cohort, int] = {}  # by the first of each batch
-        for cohort, status in self.cohorts.items():
-            keys, size = [(cohort.group, status, cohort.steps, shard) for shard in cohort.pieces], _size(cohort.rows)
-            near = (batches[key] for key in keys if key in batches)
-            batch = next((batch for batch in near if room[batch[0]] >= size), [])
-            batch.append(cohort)
-            room[batch[0]] = room.get(batch[0], self.size_limit) - size
-            batches.update(dict.fromkeys(keys, batch))
-        for batch in {batch[0]: batch for batch in batches.values() if len(batch) > 1}.values():
+        for batch in self._mergeable():
             rows: dict[Shard, Rows] = {}
             for cohort in batch:
                 rows |= {shard: own | rows.get(shard, NO_ROWS) for shard, own in cohort.rows.items()}
@@ -117,7 +108,7 @@ class CohortStore:
         followed = []
         for cohort in self.active:
             for piece in cohort.pieces.values():
-                if shard in (None, piece.shard) and (piece.shard.edited or self._stock_would_alias(piece.shard)):
+                if shard in (None, piece.shard) and (piece.shard.edited or self._deepspeed_would_alias(piece.shard)):
                     cohort.follow_weights(piece)
                     followed.append(piece.shard)
         for seen in followed:
@@ -130,12 +121,28 @@ class CohortStore:
         self.cohorts[cohort] = status
         return cohort
 
-    def clear(self) -> None:
-        for cohort in list(self.cohorts):
-            self._remove(cohort)
+    def _mergeable(self) -> Iterable[list[Cohort]]:
+        """Batches of cohorts that share a tensor, a param group, a status and a step count, within the size limit."""
+        keys = {
+            cohort: [(cohort.group, status, cohort.steps, shard) for shard in cohort.pieces]
+            for cohort, status in self.cohorts.items()
+        }
+        owners = Counter(key for own in keys.values() for key in own)
+        batches: dict[Cohort, list[Cohort]] = {}  # each by its first member, like the next two
+        room: dict[Cohort, int] = {}
+        latest: dict[tuple[int, Status, int, Shard], Cohort] = {}
+        for cohort, own in keys.items():
+            # Sizing walks a cohort's rows, so one that has nothing to merge with is not sized.
+            if shared := [key for key in own if owners[key] > 1]:
+                size = _size(cohort.rows)
+                first = next((latest[key] for key in shared if key in latest and room[latest[key]] >= size), cohort)
+                batches.setdefault(first, []).append(cohort)
+                room[first] = room.get(first, self.size_limit) - size
+                latest.update(dict.fromkeys(shared, first))
+        return [batch for batch in batches.values() if len(batch) > 1]
 
-    def _stock_would_alias(self, shard: Shard) -> bool:
-        # There the master is the weight itself, so even a write through `.data`, which leaves no trace, must count.
+    def _deepspeed_would_alias(self, shard: Shard) -> bool:
+        # In plain DeepSpeed such a master is the weight itself, so even an untraceable write through `.data` counts.
         return shard.weights.dtype == self.master_dtype and shard.weights.device == self.memory.device
 
     def _isolate(self, rows: RowsByShard, discard: bool = False) -> list[Cohort]:
@@ -174,6 +181,14 @@ class CohortStore:
         cohort.forget_state()
         if self.cohorts.pop(cohort) is not Status.PARKED:
             self.memory.release(cohort.allocation)
+
+
+def _rows_of(cohorts: Iterable[Cohort]) -> RowsByName:
+    intervals: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for cohort in cohorts:
+        for shard, piece in cohort.pieces.items():
+            intervals[shard.name] += piece.rows.intervals()
+    return {name: Rows.of(spans) for name, spans in intervals.items()}
 
 
 def _size(rows: RowsByShard) -> int:

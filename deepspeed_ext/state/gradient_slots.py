@@ -7,60 +7,57 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from deepspeed.runtime.zero.utils import get_norm_dtype
 
-from .. import ops
+from .. import compat, ops
 from .cohort import RowsByShard
 from .memory import StateMemory
 from .shard import Shard
 
-# The norm is taken in double precision, as stock takes it. These bound the upcast copy; on the host it stays in cache.
+# The norm is taken in double precision, as in DeepSpeed. These bound the upcast copy; on the host it stays in cache.
 _NORM_CHUNK_HOST = 1 << 18
 _NORM_CHUNK_DEVICE = 1 << 24
 
 
 class GradientSlots:
+    """Owns one slot for each trainable tensor, in one buffer for each dtype. The backend fills them."""
+
     def __init__(self, memory: StateMemory, dtype_of: Callable[[torch.nn.Parameter], torch.dtype]) -> None:
         self._memory = memory
         self._dtype_of = dtype_of
         self._masks: dict[torch.dtype, ops.RunTable] = {}
-        # Stock's reduce path holds these two dicts, so they are changed in place.
         self.buffers: dict[torch.dtype, torch.Tensor] = {}
-        self.by_id: dict[int, torch.Tensor] = {}
+        self.by_shard: dict[Shard, torch.Tensor] = {}
 
     def __getitem__(self, shard: Shard) -> torch.Tensor:
-        return self.by_id[shard.id]
+        return self.by_shard[shard]
 
     def lay_out(self, rows: RowsByShard) -> None:
-        """Zeroed slots for exactly these tensors, where there were none. Padding stays zero: nothing writes to it."""
+        """Make slots for exactly these tensors. A tensor that has one keeps its gradient, and any other gets zeros.
+
+        Padding stays zero, because nothing writes to it.
+        """
+        gradients = {shard: slot.clone() for shard, slot in self.by_shard.items() if shard in rows}
+        self.clear()
         by_dtype: dict[torch.dtype, list[Shard]] = defaultdict(list)
         for shard in rows:
             by_dtype[self._dtype_of(shard.param)].append(shard)
         for dtype, shards in by_dtype.items():
             sizes = [shard.size for shard in shards]
             self.buffers[dtype] = self._memory.empty(sum(sizes), dtype).zero_()
-            self.by_id.update(zip((shard.id for shard in shards), self.buffers[dtype].split(sizes), strict=True))
+            self.by_shard.update(zip(shards, self.buffers[dtype].split(sizes), strict=True))
             if any(rows[shard] != shard.info.all_rows for shard in shards):
                 starts = np.cumsum([0, *sizes[:-1]])
                 runs = [s.table(rows[s]).runs + np.array([start, 0]) for s, start in zip(shards, starts, strict=True)]
                 self._masks[dtype] = ops.RunTable(np.concatenate(runs))
-                # On every rank now, and not in the step of those that happen to hold the rows.
+                # The kernels are built on every rank now, and not in the step of those that happen to hold the rows.
                 ops.prepare(self._memory.device)
-
-    def narrow_to(self, rows: RowsByShard) -> None:
-        """Slots for a subset of the present tensors, with the gradients that they hold."""
-        gradients = {shard: self[shard].clone() for shard in rows}
-        self.clear()
-        self.lay_out(rows)
         for shard, gradient in gradients.items():
             self[shard].copy_(gradient)
 
     def clear(self) -> None:
         for buffer in self.buffers.values():
             self._memory.release(buffer)
-        self.buffers.clear()
-        self.by_id.clear()
-        self._masks.clear()
+        self.buffers, self.by_shard, self._masks = {}, {}, {}
 
     def mask(self) -> None:
         """Zero the gradient of frozen rows, so that the norm, clipping and overflow see only what trains."""
@@ -68,13 +65,13 @@ class GradientSlots:
             ops.mask(self.buffers[dtype], table)
 
     def squared_norm(self) -> torch.Tensor:
-        """Of this rank's gradients; not finite if any of them is not."""
+        """The squared norm of this rank's gradients. It is not finite if any of them is not."""
         chunk = _NORM_CHUNK_HOST if self._memory.device.type == "cpu" else _NORM_CHUNK_DEVICE
         norms = [
-            torch.linalg.vector_norm(part, dtype=get_norm_dtype())
+            torch.linalg.vector_norm(part, dtype=compat.norm_dtype())
             for buffer in self.buffers.values()
             for part in buffer.split(chunk)
         ]
         if not norms:  # everything that trained has been removed from the model
-            return torch.zeros((), dtype=get_norm_dtype())
+            return torch.zeros((), dtype=compat.norm_dtype())
         return torch.stack(norms).square().sum()

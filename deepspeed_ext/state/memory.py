@@ -7,7 +7,7 @@ from deepspeed.accelerator import get_accelerator
 
 
 class StateMemory:
-    """Buffers on the optimizer's device, which is the host under offload.
+    """Allocates buffers on the optimizer's device, which is the host under offload.
 
     Block-wise training swaps a block for one of the same size, and fresh or pinned pages are most of what that costs.
     So a released buffer is kept until the end of the switch, or until a request for another size needs the room.

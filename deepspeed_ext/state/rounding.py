@@ -12,7 +12,7 @@ import torch
 
 from .. import ops
 from .cohort import Cohort, Piece
-from .shard import cut_runs, unpack
+from .runs import cut_runs, unpack
 
 # Bounds the temporaries to a few megabytes, or some tens of them on a device, where launches cost more.
 _CHUNK_HOST = 1 << 16

@@ -1,22 +1,23 @@
-"""Everything that depends on the trainable set, and the methods that change it."""
+"""Everything on this rank whose size depends on the trainable set."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from deepspeed.accelerator import get_accelerator
+from torch import nn
 
-from ..refusals import is_elementwise
+from ..config import OnFreeze
 from ..selection import Rows, RowsByName, subtract
-from ..switching.plan import Plan, Planner
-from ..zero3 import backend as stock
-from ..zero3.gradient_hooks import GradientHooks
-from .cohort import lay_out
-from .cohort_store import CohortStore
+from .cohort import Cohort, lay_out
+from .cohort_store import CohortStore, Status
 from .gradient_slots import GradientSlots
 from .memory import StateMemory
+from .optimizer_traits import is_elementwise
 from .rounding import round_into_weights
+from .runs import pack
 from .shard import Shard
 from .update import Updater
 
@@ -24,62 +25,63 @@ from .update import Updater
 _TYPICAL_WEIGHT = 0.1
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateOptions:
+    """Where and in which dtypes the DeepSpeed config puts gradients and optimizer state."""
+
+    device: torch.device
+    offloaded: bool = False
+    pinned: bool = False
+    master_dtype: torch.dtype = torch.float32
+    gradient_dtype: Callable[[nn.Parameter], torch.dtype] = lambda param: param.dtype
+    cohort_size: int = 10**9
+    """The elements on a rank at which a cohort is full. It bounds the temporary memory of a step and of a switch."""
+
+
+class NewCohort(NamedTuple):
+    """A cohort that comes from elsewhere, such as a checkpoint."""
+
+    rows: RowsByName
+    group: int
+    status: Status
+    steps: int
+    fill: Callable[[Cohort], None]
+    """Writes the master and the optimizer's state, once the cohort is allocated."""
+
+
 class TrainableState:
-    def __init__(self, zero: stock.Stock, planner: Planner) -> None:
-        self._zero = zero
-        self.shards = {name: Shard(info, planner.params[name]) for name, info in planner.catalog.tensors.items()}
+    """Owns this rank's shards by name, the trainable set, and the slots and cohorts that serve it.
+
+    Only the ``Switcher`` calls the methods that change the set, and it makes the same calls on every rank.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, options: StateOptions, shards: Iterable[Shard]) -> None:
+        self.optimizer = optimizer
         self.active: RowsByName = {}
-        device = torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name())
-        self.memory = StateMemory(device, pinned=zero.offload_optimizer_pin_memory)
+        self.memory = StateMemory(options.device, options.pinned)
         # State that is not element-wise cannot be split, so such an optimizer gets a cohort for each tensor.
-        size_limit = int(zero.sub_group_size) if is_elementwise(zero.optimizer) else 0
-        self.store = CohortStore(zero.optimizer, self.memory, zero.master_weights_and_grads_dtype, size_limit)
-        self.slots = GradientSlots(self.memory, zero._grad_accumulation_dtype)
-        self.updater = Updater(self.store, self.slots, keeps_scratch=zero.offload_optimizer)
-        self.hooks = GradientHooks(zero)
+        size_limit = options.cohort_size if is_elementwise(optimizer) else 0
+        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit)
+        self.slots = GradientSlots(self.memory, options.gradient_dtype)
+        self.updater = Updater(self.store, self.slots, keeps_scratch=options.offloaded)
+        self._set_shards(shards)
+
+    def shard_of(self, param: nn.Parameter) -> Shard:
+        return self._by_param[param]
 
     def by_shard(self, selected: RowsByName) -> dict[Shard, Rows]:
         return {self.shards[name]: rows for name, rows in selected.items()}
 
-    @torch.inference_mode(False)
-    def apply(self, plan: Plan, keep_gradients: bool = False, rounding_step: int | None = None) -> None:
-        """Free the leavers, then allocate the joiners.
-
-        With ``keep_gradients`` there must be no joiner. With ``rounding_step``, dropped masters round stochastically.
-        """
-        stock.quiesce(self._zero)
-        if rounding_step is not None and plan.on_freeze == "drop":
-            self._round_stochastically(plan.leaving, rounding_step)
-        if not keep_gradients:
-            self.slots.clear()
-        self.updater.scratch = None
-        self.store.leave(self.by_shard(plan.leaving), plan.on_freeze)
-        self.store.resume(self.by_shard(plan.resuming))
-        self.store.join(self.by_shard(plan.joining), plan.groups)
-        self.store.merge_fragments()
-        for name in plan.target.keys() - self.active.keys():
-            self.shards[name].mark_seen()
-        self.activate(plan.target, keep_gradients)
-
-    def activate(self, target: RowsByName, keep_gradients: bool = False) -> None:
-        """Give slots and hooks to ``target``, which the active cohorts must already cover."""
-        self.active = target
-        rows = self.by_shard(target)
-        if keep_gradients:
-            self.slots.narrow_to(rows)
-        else:
-            self.slots.lay_out(rows)
-        self.memory.free_spares()
-        stock.publish(self._zero, rows, self.slots)
-        self.hooks.watch(rows)
-        # The reduce and all-gather streams do not wait for the one that filled the new buffers.
-        get_accelerator().synchronize()
+    def set_masters(self, shard: Shard, values: torch.Tensor) -> None:
+        """Overwrite all masters that the shard has, frozen ones too. ``values`` is laid out like the shard."""
+        for cohort, piece in self.store.pieces_of(shard):
+            pack(values.to(self.store.master_dtype), piece.table, piece.of(cohort.master))
 
     def likely_rounded_away(self, leaving: RowsByName) -> list[str]:
-        """The leavers that have moved too little for rounding to the nearest weight to keep most of it."""
+        """The leaving tensors that have moved so little that rounding to the nearest weight loses most of it."""
         names = []
         for cohort in self.store.active:
-            group = self._zero.param_groups[cohort.group]
+            group = self.optimizer.param_groups[cohort.group]
             # Adam moves a weight by at most about the learning rate in a step.
             distance = cohort.steps * max(float(group.get(key) or 0) for key in ("lr", "initial_lr"))
             for shard in filter(self._loses_bits, cohort.pieces):
@@ -87,53 +89,70 @@ class TrainableState:
                     names.append(shard.name)
         return names
 
-    def remove(self, names: Iterable[str]) -> None:
-        """Free all state of tensors that have left the model, and every slot and hook. Call ``activate`` next."""
-        gone = {name: self.shards[name].info.all_rows for name in names}
-        stock.quiesce(self._zero)
-        self.slots.clear()
-        self.hooks.watch(())
-        self.updater.scratch = None
-        self.store.leave(self.by_shard(gone), "drop")
-        self.active = subtract(self.active, gone)
+    # The parts of a switch
 
-    def rebind(self, planner: Planner, renamed: Mapping[str, str]) -> None:
-        staying = {renamed[name]: shard for name, shard in self.shards.items() if name in renamed}
-        self.shards = {}
-        for name, info in planner.catalog.tensors.items():
-            shard = staying.get(name)
-            self.shards[name] = shard if shard and shard.info.shape == info.shape else Shard(info, planner.params[name])
-            self.shards[name].info = info
-        self.active = planner.catalog.ordered({renamed[name]: rows for name, rows in self.active.items()})
-
-    @torch.inference_mode(False)
-    def reset(self, selected: RowsByName) -> None:
-        get_accelerator().synchronize()
-        self.store.reset(self.by_shard(selected))
-        self.store.merge_fragments()
-        get_accelerator().synchronize()
-        self.memory.free_spares()
-        self.updater.scratch = None
-
-    def clear(self) -> None:
-        """Free all state and remove all hooks."""
-        stock.quiesce(self._zero)
-        self.slots.clear()
-        self.store.clear()
-        self.updater.scratch = None
-        self.activate({})
-
-    def _loses_bits(self, shard: Shard) -> bool:
-        return shard.weights.dtype.itemsize < self.store.master_dtype.itemsize
-
-    def _round_stochastically(self, leaving: RowsByName, step: int) -> None:
+    def round_stochastically(self, leaving: RowsByName, step: int) -> list[Shard]:
+        """Round the masters that are about to be dropped into their weights. Returns the shards that changed."""
         self.store.follow_edits()
         rows = {shard: picked for shard, picked in self.by_shard(leaving).items() if self._loses_bits(shard)}
         for cohort in self.store.active:
             parts, _ = lay_out({shard: own & rows[shard] for shard, own in cohort.rows.items() if shard in rows})
             for part in parts.values():
                 round_into_weights(cohort, part, step)
-        get_accelerator().synchronize()
         for shard in rows:
             shard.mark_seen()
-            shard.forget_copies()
+        return list(rows)
+
+    def free_gradients(self, keep_slots: bool) -> None:
+        self.updater.scratch = None
+        if not keep_slots:
+            self.slots.clear()
+
+    def freeze(self, leaving: RowsByName, on_freeze: OnFreeze) -> None:
+        self.store.leave(self.by_shard(leaving), on_freeze)
+        self.active = subtract(self.active, leaving)
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Free all state of these tensors, also what was kept or parked."""
+        self.freeze({name: self.shards[name].info.all_rows for name in names}, "drop")
+
+    def rename(self, shards: Iterable[Shard], active: RowsByName) -> None:
+        """Follow a change to the model. A tensor that has state must keep its ``Shard``."""
+        self._set_shards(shards)
+        self.active = active
+
+    def add(self, new: NewCohort) -> None:
+        cohort = self.store.add(self.by_shard(new.rows), new.group, new.status)
+        cohort.steps = new.steps
+        new.fill(cohort)
+
+    def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int]) -> None:
+        """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
+        self.store.resume(self.by_shard(resuming))
+        self.store.join(self.by_shard(joining), groups)
+        self.store.merge_fragments()
+        for name in (resuming.keys() | joining.keys()) - self.active.keys():
+            self.shards[name].mark_seen()
+
+    def cover(self, target: RowsByName, groups: Mapping[str, int]) -> None:
+        """Give fresh state to the rows of ``target`` that no active cohort has."""
+        self.store.join(self.by_shard(subtract(target, self.store.active_rows())), groups)
+
+    def activate(self, target: RowsByName) -> None:
+        """Give slots to ``target``, which the active cohorts must already cover."""
+        self.active = target
+        self.slots.lay_out(self.by_shard(target))
+        self.memory.free_spares()
+
+    def reset(self, selected: RowsByName) -> None:
+        """Forget moments and step counts, and keep the masters."""
+        self.updater.scratch = None
+        self.store.reset(self.by_shard(selected))
+        self.store.merge_fragments()
+
+    def _set_shards(self, shards: Iterable[Shard]) -> None:
+        self.shards = {shard.name: shard for shard in shards}
+        self._by_param = {shard.param: shard for shard in self.shards.values()}
+
+    def _loses_bits(self, shard: Shard) -> bool:
+        return shard.weights.dtype.itemsize < self.store.master_dtype.itemsize

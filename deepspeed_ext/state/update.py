@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-from .. import ops
+from .. import compat, ops
 from .cohort import Cohort
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots
 
 
 class Updater:
+    """Runs the inner optimizer on this rank's cohorts, once in each optimizer step that is not skipped."""
+
     def __init__(self, store: CohortStore, slots: GradientSlots, keeps_scratch: bool) -> None:
         """``keeps_scratch`` is for offload: the host has no caching allocator, and fresh pages are slow."""
         self._store = store
@@ -50,12 +51,12 @@ def _step(cohort: Cohort, gradient: torch.Tensor, scale: float) -> None:
     optimizer: Any = cohort.optimizer
     options = {}
     if scale != 1.0:
-        if _scales_in_kernel(optimizer) and gradient.dtype == torch.float32:
+        if compat.scales_in_kernel(optimizer) and gradient.dtype == torch.float32:
             options["grad_scale"] = scale  # saves a pass over host memory
         else:
             gradient.mul_(scale)
     if isinstance(optimizer, torch.optim.Adagrad) and not cohort.state:
-        # That of torch 2.10 makes state only in its constructor.
+        # The Adagrad of torch 2.10 makes state only in its constructor.
         settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
         cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
     # One tensor a call: FusedAdam would use the last tensor's step count for all.
@@ -72,7 +73,3 @@ def _step(cohort: Cohort, gradient: torch.Tensor, scale: float) -> None:
     for key, value in cohort.moments().items():
         if value.data_ptr() == gradient.data_ptr():
             cohort.state[key] = value.clone()
-
-
-def _scales_in_kernel(optimizer: Any) -> bool:
-    return optimizer.__class__ is DeepSpeedCPUAdam and optimizer.grad_scale_supported()

@@ -14,6 +14,8 @@ _FEW_STEPS = 5
 
 
 class Advisor:
+    """Watches switches and steps on this rank, and remembers which warnings it has given."""
+
     def __init__(self) -> None:
         self._steps = 0
         self._drops: deque[tuple[int, RowsByName]] = deque()
@@ -46,7 +48,7 @@ class Advisor:
             )
 
     def expect_gradients(self, names: Iterable[str]) -> None:
-        """These are trainable through a load, and the model may not be set up to use them."""
+        """A load has made these trainable, and the model may not be set up to use them."""
         self._untrained = set(names)
 
     def after_step(self, without_gradient: Iterable[str]) -> None:

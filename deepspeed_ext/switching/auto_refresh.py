@@ -1,70 +1,97 @@
-"""The training loop's side: following the flags, or a schedule, by the rules for accumulation windows."""
+"""Follows the flags, or a schedule, from inside the training loop, by the rules for accumulation windows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import nn
 
+from ..compat import Engine
 from ..errors import SwitchError
 from ..selection import RowsByName, subtract, unite
+from ..state.trainable_state import TrainableState
+from .advice import Advisor
 from .backward_stop import BackwardStop
-from .plan import Plan, row_facts
-from .switcher import Choice, Proposal, Switcher, Window
+from .plan import Plan, rows_to_compare
+from .switcher import Choice, Proposal, Switcher
+from .window import Window
 
 
-class Follower:
-    def __init__(self, engine: Any, switcher: Switcher) -> None:
+class AutoRefresh:
+    """Makes the switches that nobody asks for by a call. It owns the hook on the root module's forward.
+
+    The optimizer calls it around each step, and a save before it writes. Every call is made on every rank.
+    """
+
+    def __init__(
+        self, engine: Engine, switcher: Switcher, state: TrainableState, window: Window, advisor: Advisor
+    ) -> None:
         self._engine = engine
         self._switcher = switcher
-        self.backward_stop = BackwardStop(switcher.planner.model)
+        self._state = state
+        self._window = window
+        self._advisor = advisor
+        self._backward_stop = BackwardStop(engine.module)
+        # It is the first of all hooks, so that ZeRO has not begun the pass when this one switches or raises. A deep
+        # copy of the model would follow a bound method into the engine, and it shares a function.
+        self._hook = engine.module.register_forward_pre_hook(lambda module, _: self._on_forward(module), prepend=True)
 
-    def before_forward(self) -> None:
-        switcher = self._switcher
-        if not torch.is_grad_enabled():
-            # ZeRO cannot run a model with parameters that it does not know, so only those cannot wait.
-            if switcher.config.auto_refresh and switcher.structure.changed():
-                switcher.take_in()
-            return
-        if switcher.scheduler:
-            self._follow_schedule("a forward pass", self._engine.global_steps)
-        else:
-            self._follow_flags("a forward pass", self._target_for_forward)
-        self.backward_stop.update(switcher.structure.modules)
-        switcher.window.forward_seen = True
+    def stop(self) -> None:
+        self._hook.remove()
+        self._backward_stop.restore()
+
+    def before_backward(self) -> None:
+        # A checkpointed layer must be recomputed with the flags of its forward.
+        self._switcher.restore_scheduled_flags()
 
     def before_save(self) -> None:
         """Follow flags that a callback has just flipped, so that a checkpoint holds the set that trains next."""
-        switcher = self._switcher
-        if switcher.scheduler:
-            switcher.take_in()
-            switcher.restore_scheduled_flags()
+        if self._switcher.has_schedule:
+            self._switcher.follow_model()
+            self._switcher.restore_scheduled_flags()
         else:
             self._follow_flags("save_checkpoint", self._target_for_forward)
 
     def before_step(self) -> bool:
         """Check once more, for callers that bypass the root module. Returns whether there is anything to update."""
-        switcher = self._switcher
-        if switcher.scheduler:
+        if self._switcher.has_schedule:
             self._follow_schedule("step()", self._engine.global_steps)
             return True
-        return bool(self._follow_flags("step()", self._target_for_step) or switcher.window.received)
+        return bool(self._follow_flags("step()", self._target_for_step) or self._window.is_open)
 
     def after_step(self) -> None:
-        switcher = self._switcher
-        window, switcher.window, shards = switcher.window, Window(), switcher.state.shards
-        switcher.advisor.after_step(name for name in switcher.state.active if shards[name].id not in window.received)
-        if switcher.scheduler and not window.forward_seen:
-            # This caller bypasses the root module, so no forward will make the next switch.
+        without_gradient = [name for name in self._state.active if not self._has_gradient(name)]
+        bypasses_root = not self._window.forward_seen
+        self._window.close()
+        self._advisor.after_step(without_gradient)
+        if self._switcher.has_schedule and bypasses_root:  # no forward will make the next switch
             self._follow_schedule("step()", self._engine.global_steps + 1)
+
+    @torch.compiler.disable
+    def _on_forward(self, module: nn.Module) -> None:
+        recomputing = torch._C._current_graph_task_id() != -1
+        if module is not self._engine.module or recomputing:
+            return
+        switcher = self._switcher
+        if not torch.is_grad_enabled():
+            # ZeRO cannot run a model with parameters that it does not know, so only those cannot wait.
+            if switcher.model_needs_following():
+                switcher.follow_model()
+            return
+        if switcher.has_schedule:
+            self._follow_schedule("a forward pass", self._engine.global_steps)
+        else:
+            self._follow_flags("a forward pass", self._target_for_forward)
+        self._backward_stop.update(switcher.modules)
+        self._window.forward_seen = True
 
     def _follow_schedule(self, operation: str, step: int) -> None:
         switcher = self._switcher
 
         def propose() -> Proposal:
             wanted = switcher.scheduled(step)
-            if switcher.window.received and wanted != switcher.state.active:
+            if self._window.is_open and wanted != self._state.active:
                 raise SwitchError(
                     f"the schedule switches at step {step}, but gradients came before any forward of the root module. "
                     "If you call submodules and not the model, call refresh_trainable() before each step's first call"
@@ -79,11 +106,11 @@ class Follower:
         switcher = self._switcher
 
         def propose() -> Proposal:
-            wanted, active = switcher.marks.read(), switcher.state.active
+            wanted, active = switcher.flagged(), self._state.active
             if wanted == active:
                 return Proposal(Plan(active), Choice(wanted))
             # A freeze that has to wait is not in the plan, yet it already changes this rank's backward.
-            frozen = row_facts(switcher.planner.catalog, subtract(active, wanted), "freeze")
+            frozen = rows_to_compare(switcher.catalog, subtract(active, wanted), "freeze")
             # With everything frozen the model only passes gradients on, like a discriminator in the generator's step.
             if not wanted:
                 return Proposal(Plan(active), Choice(wanted), frozen)
@@ -95,29 +122,29 @@ class Follower:
         return proposal.wanted.selected
 
     def _target_for_forward(self, wanted: RowsByName) -> RowsByName:
-        switcher = self._switcher
-        active = switcher.state.active
-        if switcher.window.received:
+        active = self._state.active
+        if self._window.is_open:
             self._refuse_thaw(subtract(wanted, active))
             return active
         # An earlier forward may still send a gradient to what is frozen now, so that freeze waits as well.
-        return switcher.planner.catalog.ordered(unite(active, wanted)) if switcher.window.forward_seen else wanted
+        return self._switcher.catalog.ordered(unite(active, wanted)) if self._window.forward_seen else wanted
 
     def _target_for_step(self, wanted: RowsByName) -> RowsByName:
-        switcher = self._switcher
-        active, shards, received = switcher.state.active, switcher.state.shards, switcher.window.received
+        active = self._state.active
         thawed = subtract(wanted, active)
-        if not received and all(shards[name].param.grad is None for name in thawed):
+        if not self._window.is_open and all(self._state.shards[name].param.grad is None for name in thawed):
             return wanted
         self._refuse_thaw(thawed)
         # As in PyTorch, what is frozen is stepped only if it has a gradient.
-        return {name: rows for name, rows in active.items() if name in wanted or shards[name].id in received}
+        return {name: rows for name, rows in active.items() if name in wanted or self._has_gradient(name)}
+
+    def _has_gradient(self, name: str) -> bool:
+        return self._state.shards[name].param in self._window.received
 
     def _refuse_thaw(self, thawed: RowsByName) -> None:
         if thawed:
-            names = self._switcher.planner.catalog.describe(thawed)
             raise SwitchError(
-                f"requires_grad was turned on for {names}, which the optimizer did not "
-                "have when this accumulation window opened, so the gradient would be incomplete. Turn it off until "
+                f"requires_grad was turned on for {self._switcher.catalog.describe(thawed)}, which the optimizer did "
+                "not have when this accumulation window opened, so the gradient would be incomplete. Turn it off until "
                 "after step(). If you call submodules and not the model, call refresh_trainable() after changing flags"
             )

@@ -21,6 +21,8 @@ _EMBEDDING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")  # 
 
 
 class BackwardStop:
+    """Owns our hooks on checkpointed layers, and the embedding hooks that it has taken off and will put back."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._layers: dict[nn.Module, RemovableHandle] = {}

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from ..compat import full_shape
 from ..config import OnFreeze
-from ..distributed.agreement import Facts, digest
+from ..distributed.agreement import ToCompare, digest
 from ..errors import SwitchError, UnsupportedError
-from ..refusals import is_elementwise
-from ..selection import Catalog, RowsByName, full_shape, intersect, subtract
+from ..selection import Catalog, RowsByName, intersect, subtract
+from ..state.optimizer_traits import is_elementwise
 
 GroupOf = Callable[[str, nn.Parameter], int | None]
 
@@ -34,13 +35,15 @@ class Change:
 
 @dataclass(frozen=True)
 class Plan:
+    """The next trainable set, and how each part of the difference gets or loses its state."""
+
     target: RowsByName
     on_freeze: OnFreeze = "drop"
     leaving: RowsByName = field(default_factory=dict)
     resuming: RowsByName = field(default_factory=dict)
     joining: RowsByName = field(default_factory=dict)
     groups: Mapping[str, int] = field(default_factory=dict)
-    """The param group of each joiner."""
+    """The param group of each tensor that joins."""
 
     @classmethod
     def between(cls, before: RowsByName, target: RowsByName) -> Plan:
@@ -53,18 +56,18 @@ class Plan:
     def change(self, catalog: Catalog) -> Change:
         return Change(*(tuple(catalog.labels(part)) for part in (self.joining, self.resuming, self.leaving)))
 
-    def facts(self, catalog: Catalog) -> Facts:
+    def to_compare(self, catalog: Catalog) -> ToCompare:
         return {
-            **row_facts(catalog, self.leaving, f"freeze and {self.on_freeze}"),
-            **row_facts(catalog, self.resuming, "train"),
+            **rows_to_compare(catalog, self.leaving, f"freeze and {self.on_freeze}"),
+            **rows_to_compare(catalog, self.resuming, "train"),
             **{
                 subject: f"train in group {self.groups[name]}"
-                for name, subject in zip(self.joining, row_facts(catalog, self.joining, ""), strict=True)
+                for name, subject in zip(self.joining, rows_to_compare(catalog, self.joining, ""), strict=True)
             },
         }
 
 
-def row_facts(catalog: Catalog, selected: RowsByName, fate: str) -> Facts:
+def rows_to_compare(catalog: Catalog, selected: RowsByName, fate: str) -> ToCompare:
     labels = catalog.labels(selected)
     # A shortened label does not tell all rows.
     return {
@@ -73,8 +76,18 @@ def row_facts(catalog: Catalog, selected: RowsByName, fate: str) -> Facts:
     }
 
 
+def check_row_support(optimizer: torch.optim.Optimizer, catalog: Catalog, selected: RowsByName) -> None:
+    partial = {name: rows for name, rows in selected.items() if rows != catalog.tensors[name].all_rows}
+    if partial and not is_elementwise(optimizer):
+        raise UnsupportedError(
+            f"training rows ({catalog.describe(partial)}) needs an optimizer that updates each element on "
+            f"its own, such as AdamW or SGD, and {type(optimizer).__name__} is not known to. If it does, "
+            "give it the attribute `elementwise_update = True`"
+        )
+
+
 class Planner:
-    """Knows the model's tensors and which param group each belongs to."""
+    """Owns the model's names and shapes, and the param group of each tensor. It makes plans on this rank alone."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Call it while the optimizer's groups still list their parameters."""
@@ -117,7 +130,7 @@ class Planner:
             raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
         thawing = subtract(target, active)
         joining = subtract(thawing, frozen_with_state)
-        self.check_rows(target)
+        check_row_support(self.optimizer, self.catalog, target)
         return Plan(
             target=target,
             on_freeze=on_freeze,
@@ -126,15 +139,6 @@ class Planner:
             joining=joining,
             groups={name: self._group(name, group_of) for name in joining},
         )
-
-    def check_rows(self, target: RowsByName) -> None:
-        partial = {name: rows for name, rows in target.items() if rows != self.catalog.tensors[name].all_rows}
-        if partial and not is_elementwise(self.optimizer):
-            raise UnsupportedError(
-                f"training rows ({self.catalog.describe(partial)}) needs an optimizer that updates each element on "
-                f"its own, such as AdamW or SGD, and {type(self.optimizer).__name__} is not known to. If it does, "
-                "give it the attribute `elementwise_update = True`"
-            )
 
     def _group(self, name: str, group_of: GroupOf | None) -> int:
         if name in self.groups:

@@ -1,10 +1,18 @@
-"""Make backward pass through a module although nothing before it trains."""
+"""Making tensors require a gradient: parameters, and the inputs of a module before which nothing trains."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+
+
+@torch.inference_mode(False)
+def set_flag(param: torch.Tensor, requires_grad: bool) -> None:
+    if param.requires_grad != requires_grad:
+        if param.is_inference():  # ZeRO gathered or released it during an evaluation under inference_mode
+            param.data = param.data.clone()
+        param.requires_grad_(requires_grad)
 
 
 class _Attach(torch.autograd.Function):

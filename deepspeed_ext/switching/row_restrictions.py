@@ -1,36 +1,25 @@
-"""What a selection leaves on the model: flags, row restrictions and, before ``initialize``, a note for the engine.
+"""Row restrictions: the record, on the model itself, that only some rows of a parameter may train.
 
-Restrictions live on the module that owns the parameter. There they survive wrapping, ``deepcopy`` and a second
-``initialize``, none of which may turn a few trainable rows into a whole trainable tensor.
+They live on the module that owns the parameter. There they survive wrapping, ``deepcopy`` and a second ``initialize``,
+none of which may turn a few trainable rows into a whole trainable tensor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 
 from torch import nn
 
-from ..errors import ConfigError, SelectionError
-from ..schedules import ScheduleSource
+from ..errors import SelectionError
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
-from ..state.shard import set_flag
-from .plan import GroupOf
+from .requires_grad import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
-_REQUEST = "_deepspeed_ext_request"
 
 
-@dataclass(frozen=True)
-class Request:
-    """``set_trainable`` or ``set_schedule`` was called before ``initialize``."""
+class RecordedSelection:
+    """Reads and writes the selection as the model records it: in ``requires_grad`` flags and row restrictions."""
 
-    selected: bool = False
-    group_of: GroupOf | None = None
-    schedule: ScheduleSource | None = None
-
-
-class Marks:
     def __init__(self, model: nn.Module, catalog: Catalog, params: Mapping[str, nn.Parameter]) -> None:
         self._model = model
         self._tensors = [(tensor, params[name]) for name, tensor in catalog.tensors.items() if tensor.can_train]
@@ -39,6 +28,10 @@ class Marks:
         for name, restriction in _restrictions(model).items():
             if name in by_name:
                 self._restrictions[by_name[name].name] = restriction
+
+    @classmethod
+    def of(cls, model: nn.Module) -> RecordedSelection:
+        return cls(model, Catalog.of(model), dict(model.named_parameters()))
 
     @property
     def restrictions(self) -> RowsByName:
@@ -73,6 +66,12 @@ class Marks:
                 table, key = self._table(name)
                 table[key] = self._restrictions[name]
 
+    def restore(self, flagged: Collection[str], restrictions: RowsByName) -> None:
+        """Set all flags and restrictions. A restriction may outlive its flag."""
+        self.write({tensor.name: restrictions.get(tensor.name, tensor.all_rows) for tensor, _ in self._tensors})
+        for tensor, param in self._tensors:
+            set_flag(param, tensor.name in flagged)
+
     def _lift(self, tensor: TensorInfo) -> None:
         del self._restrictions[tensor.name]
         for name in tensor.names:
@@ -87,35 +86,6 @@ class Marks:
 def restricted_names(model: nn.Module) -> list[str]:
     """The trainable parameters of which only some rows were selected."""
     return [name for name in _restrictions(model) if model.get_parameter(name).requires_grad]
-
-
-def leave_request(model: nn.Module, request: Request) -> None:
-    clear_requests(model)
-    if request != Request():
-        vars(model)[_REQUEST] = request
-
-
-def find_request(model: nn.Module) -> Request | None:
-    return next((vars(module)[_REQUEST] for module in model.modules() if _REQUEST in vars(module)), None)
-
-
-def check_schedule_scope(target: nn.Module, model: nn.Module) -> None:
-    if not set(target.parameters()).issuperset(model.parameters()):
-        raise ConfigError(
-            f"a schedule is for the whole model, and set_schedule was given its {type(target).__name__}. Give it the "
-            "model, and name the blocks or freeze the rest"
-        )
-
-
-def check_waiting_schedules(model: nn.Module) -> None:
-    for module in model.modules():
-        if vars(module).get(_REQUEST, Request()).schedule is not None:
-            check_schedule_scope(module, model)
-
-
-def clear_requests(model: nn.Module) -> None:
-    for module in model.modules():
-        vars(module).pop(_REQUEST, None)
 
 
 def _restrictions(model: nn.Module) -> dict[str, tuple[Rows, Rows]]:

@@ -1,16 +1,16 @@
-"""A schedule at work in an engine: its place in time, and its reports."""
+"""A schedule inside an engine: what it selects at a step, and its log lines."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from ..distributed.agreement import Facts, digest
+from ..compat import Engine
+from ..distributed.agreement import ToCompare, digest
 from ..schedules import Phase, Schedule, ScheduleSource, bind
 from ..selection import RowsByName, TensorInfo
-from .plan import Planner
+from .plan import Planner, check_row_support
 
 # With a handler of its own, because Trainer turns DeepSpeed's logger down and most scripts configure no other.
 logger = logging.getLogger("deepspeed_ext")
@@ -22,23 +22,26 @@ if not logger.handlers:
 
 
 @dataclass
-class Scheduler:
+class RunningSchedule:
+    """Owns a schedule's binding to the model, which it renews when the model changes."""
+
     source: ScheduleSource
     baseline: RowsByName
     """What was trainable before the schedule applied."""
     planner: Planner
-    reach: set[str] = field(default_factory=set)
+    may_train: set[str] = field(default_factory=set)
+    """The tensors that the schedule may ever select."""
     _bound: Schedule | None = None
     _latest: tuple[int, Phase] | None = None
 
     @property
     def schedule(self) -> Schedule:
-        """Bound on first use, where an error reaches every rank."""
+        """It is bound on first use, inside an agreement, so that an error is raised on every rank."""
         if self._bound is None:
             schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline)
             for part in schedule.parts():
-                self.planner.check_rows(part.selected)
-            self._bound, self.reach = schedule, schedule.reach()
+                check_row_support(self.planner.optimizer, self.planner.catalog, part.selected)
+            self._bound, self.may_train = schedule, schedule.may_train()
         return self._bound
 
     def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
@@ -56,15 +59,15 @@ class Scheduler:
             self._latest = (step, self.schedule.at(step))
         return self._latest[1]
 
-    def facts(self) -> Facts:
-        """So that ranks whose schedules part at step 5,000 find out now."""
+    def to_compare(self) -> ToCompare:
+        """The whole schedule, so that ranks whose schedules first differ at step 5,000 find out now."""
         settings = "" if callable(self.source) else self.source.model_dump_json(exclude={"blocks", "always", "stages"})
         starts = [stage.step for stage in getattr(self.source, "stages", ())]
         blocks = digest((starts, [part.selected for part in self.schedule.parts()]))
         return {"the schedule": f"{settings} over blocks #{blocks}"}
 
-    def report(self, engine: Any, step: int, seconds: float) -> None:
-        """One line and a few monitor events, on rank 0."""
+    def report(self, engine: Engine, step: int, seconds: float) -> None:
+        """Log one line and a few monitor events, on rank 0."""
         if engine.global_rank != 0:
             return
         phase, tensors = self.at(step), self.planner.catalog.tensors

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from ..compat import Engine
 from ..config import BLOCK_PATH, ExtConfig
-from ..distributed.agreement import Facts, agree
+from ..distributed.agreement import ToCompare, agree
 from ..errors import ConfigError, name_some, warn
 from ..refusals import check_optimizer
 from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
+from .pending_requests import Request, check_waiting_schedules, find_request
 from .plan import Plan, Planner
-from .row_restrictions import Marks, Request, check_waiting_schedules, find_request
-from .running_schedule import Scheduler
+from .row_restrictions import RecordedSelection
+from .running_schedule import RunningSchedule
 
 
 @dataclass(frozen=True)
 class Startup:
+    """What the ranks agreed on at ``initialize``."""
+
     config: ExtConfig
     planner: Planner
-    marks: Marks
-    scheduler: Scheduler | None
+    recorded: RecordedSelection
+    schedule: RunningSchedule | None
     plan: Plan
 
 
-def plan_startup(engine: Any, optimizer: torch.optim.Optimizer, config: ExtConfig) -> Startup:
+def plan_startup(engine: Engine, optimizer: torch.optim.Optimizer, config: ExtConfig) -> Startup:
     request = find_request(engine.module) or Request()
     source = config.schedule or request.schedule
 
@@ -39,22 +42,22 @@ def plan_startup(engine: Any, optimizer: torch.optim.Optimizer, config: ExtConfi
                 f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
             )
         planner = Planner(engine.module, optimizer)
-        marks = Marks(engine.module, planner.catalog, planner.params)
-        scheduler = None if source is None else Scheduler(source, marks.read(), planner)
-        target = scheduler.at(0).selected if scheduler else configured_selection(config, planner.catalog)
-        plan = planner.plan(marks.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
-        return Startup(config, planner, marks, scheduler, plan)
+        recorded = RecordedSelection(engine.module, planner.catalog, planner.params)
+        schedule = None if source is None else RunningSchedule(source, recorded.read(), planner)
+        target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
+        plan = planner.plan(recorded.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
+        return Startup(config, planner, recorded, schedule, plan)
 
-    def facts(startup: Startup) -> Facts:
+    def to_compare(startup: Startup) -> ToCompare:
         settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh"})
-        schedule = startup.scheduler.facts() if startup.scheduler else {}
-        return {**startup.plan.facts(startup.planner.catalog), **schedule, "the settings": settings}
+        schedule = startup.schedule.to_compare() if startup.schedule else {}
+        return {**startup.plan.to_compare(startup.planner.catalog), **schedule, "the settings": settings}
 
-    startup = agree(engine.seq_data_parallel_group, "initialize", prepare, facts)
+    startup = agree(engine.seq_data_parallel_group, "initialize", prepare, to_compare)
     unlisted = [name for name in startup.plan.target if name not in startup.planner.groups]
     if unlisted and request == Request() and not config.selection_keys:
         warn(
-            f"{name_some(unlisted)} require a gradient but were not given to the optimizer. Unlike in stock DeepSpeed "
+            f"{name_some(unlisted)} require a gradient but were not given to the optimizer. Unlike in plain DeepSpeed "
             "they will train; to freeze them, set requires_grad to False"
         )
     return startup

@@ -1,59 +1,53 @@
-"""A module that ZeRO-3 may have sharded, with or without an engine, and the ways a whole tensor gets in and out."""
+"""A module that ZeRO-3 may have sharded, with or without an engine, and the checks before it is read or written."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import deepspeed.comm
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
-from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, ZeroParamStatus
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
-from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
 from torch import nn
 
-from ..distributed.agreement import Facts, agree
+from .. import compat
+from ..distributed.agreement import ToCompare, agree_keeping_error_type
+from ..distributed.collectives import Group, all_gather_shards, broadcast
 from ..errors import DeepSpeedExtError, UnsupportedError
-from ..switching.switcher import Switcher
-from ..zero3 import backend as stock
-from ..zero3.optimizer import DynamicStage3Optimizer
+from ..switching.job import job_of
 
 T = TypeVar("T")
 
 
-class ShardedModule:
-    """If no parameter is sharded, nothing here communicates."""
+class ModelAccess:
+    """Serves one call that reads or writes a module's whole tensors. If none is sharded, nothing here communicates."""
 
-    def __init__(self, target: Any) -> None:
-        self.module, optimizer = _unwrap(target)
-        owners = (getattr(param, "_z3_optimizer", None) for param in self.module.parameters())
-        self.optimizer: Any = next((owner for owner in owners if owner is not None), optimizer)
-        self.switcher: Switcher | None = None
-        if isinstance(self.optimizer, DynamicStage3Optimizer):
-            self.switcher = self.optimizer._switcher
+    def __init__(self, module: nn.Module, optimizer: object) -> None:
+        """``optimizer`` is that of the module's engine, or None."""
+        self.module = module
+        self.optimizer = optimizer
+        self.job = job_of(optimizer)
         params = self.params
-        self.group = self.switcher.group if self.switcher else params[0].ds_process_group if params else None
-        self.is_sharded = bool(self.switcher or params)
+        self.is_sharded = bool(self.job or params)
+        self.group: Group = None
+        if self.is_sharded:
+            self.group = self.job.backend.group if self.job else compat.partition_of(params[0]).group
 
     @property
-    def params(self) -> list[Any]:
-        """Those that are sharded."""
-        return [param for param in self.module.parameters() if is_zero_param(param)]
+    def params(self) -> list[nn.Parameter]:
+        """The parameters that are sharded."""
+        return [param for param in self.module.parameters() if compat.is_sharded(param)]
 
     @property
     def is_first_rank(self) -> bool:
         return not self.is_sharded or dist.get_rank(self.group) == 0
 
     @property
-    def has_stock_optimizer(self) -> bool:
-        return self.switcher is None and isinstance(self.optimizer, DeepSpeedZeroOptimizer_Stage3)
+    def plain_optimizer(self) -> compat.Stage3Optimizer | None:
+        """The ZeRO-3 optimizer of an engine whose config lacks our block."""
+        return None if self.job else compat.as_stage3_optimizer(self.optimizer)
 
-    def agree(self, operation: str, prepare: Callable[[], T], facts_of: Callable[[T], Facts] = lambda _: {}) -> T:
+    def agree(self, operation: str, prepare: Callable[[], T], to_compare: Callable[[T], ToCompare] = lambda _: {}) -> T:
         if not self.is_sharded:
             return prepare()
 
@@ -62,115 +56,52 @@ class ShardedModule:
             get_accelerator().synchronize()  # a side stream may still be using the shards
             return prepare()
 
-        return agree_natively(self.group, operation, checked, facts_of)
+        return agree_keeping_error_type(self.group, operation, checked, to_compare)
 
-    def take_in(self) -> None:
-        """Call it on every rank, before planning a change."""
-        if self.switcher:
-            self.switcher.take_in()
+    def follow_model(self) -> None:
+        """Let the engine register new parameters. Call it on every rank, before planning a change."""
+        if self.job:
+            self.job.switcher.follow_model()
 
     def check_writable(self, action: str) -> None:
-        if self.switcher:
-            self.switcher.require_closed(action)
-        if not self.is_sharded and self._has_other_masters():
+        if self.job:
+            self.job.window.require_closed(action)
+        has_masters = compat.has_masters_below_stage3(self.module) or compat.is_optimizer_wrapper(self.optimizer)
+        if has_masters and not self.is_sharded:
             raise UnsupportedError(
                 f"cannot {action}: this engine is not ZeRO-3, and its next step would restore the old weights from its "
                 "own copy. Do it before deepspeed.initialize"
             )
         for param in self.params:
-            if getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0):
+            if compat.is_inside_gathered_parameters(param):
                 raise DeepSpeedExtError(f"cannot {action} inside GatheredParameters; call it outside")
-            busy = param.ds_status == ZeroParamStatus.INFLIGHT or param.ds_active_sub_modules
-            if busy and self.optimizer is None:
+            if compat.is_in_use(param) and self.optimizer is None:
                 raise DeepSpeedExtError(f"cannot {action} while an engine is using the module; pass the engine")
 
     def release(self) -> None:
         """Finish all prefetches and drop every gathered copy, which a write is about to make stale."""
-        if self.switcher:
-            stock.quiesce(self.optimizer)
-        offload = getattr(self.optimizer, "parameter_offload", self.optimizer)
-        if isinstance(offload, DeepSpeedZeRoOffload):
-            offload.partition_all_parameters()
+        if self.job and (zero := compat.as_stage3_optimizer(self.optimizer)):
+            get_accelerator().synchronize()
+            compat.forget_trace(zero)
+        compat.release_all(self.optimizer)
         for param in self.params:
-            param.partition()
+            compat.release(param)
         get_accelerator().synchronize()
 
-    def first_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
+    def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of the first rank's tensor."""
         return broadcast(tensor, self.group) if self.is_sharded else tensor.detach().clone()
 
-    def _has_other_masters(self) -> bool:
-        linked = any(hasattr(param, "_hp_mapping") for param in self.module.parameters())
-        return linked or isinstance(self.optimizer, DeepSpeedOptimizer)
-
     def _check_shards(self, operation: str) -> None:
         for param in self.params:
-            if is_quantized_partition(param.ds_tensor) or param.ds_tensor.final_location == "nvme":
+            if compat.is_quantized_or_on_nvme(param):
                 raise UnsupportedError(f"{operation} does not support weights that ZeRO quantizes or offloads to NVMe")
-            if param.ds_zero_partition_world_size != dist.get_world_size(self.group):
+            if compat.partition_of(param).world_size != dist.get_world_size(self.group):
                 raise UnsupportedError(f"{operation} needs all parameters to be sharded over the same ranks")
 
 
-def agree_natively(
-    group: dist.ProcessGroup | None, operation: str, prepare: Callable[[], T], facts_of: Callable[[T], Facts]
-) -> T:
-    """``agree``, except that another library's error is raised as it is if every rank has that same error."""
-    try:
-        return agree(group, operation, prepare, facts_of)
-    except DeepSpeedExtError as error:
-        cause = error.__cause__
-        if cause is None or str(error) != f"{operation} failed with {cause!r}":
-            raise
-    raise cause
-
-
-def gather(param: Any) -> torch.Tensor:
+def gather(param: torch.Tensor) -> torch.Tensor:
     """The whole values, in new memory on the accelerator. For a sharded parameter, call it on every rank."""
-    if not is_zero_param(param):
+    if not compat.is_sharded(param):
         return param.detach().clone()
-    return gather_parts(param.ds_tensor, param.ds_shape, param.ds_process_group)
-
-
-def gather_parts(part: torch.Tensor, shape: torch.Size, group: dist.ProcessGroup) -> torch.Tensor:
-    part = part.detach().to(get_accelerator().current_device_name())
-    whole = part.new_empty(part.numel() * dist.get_world_size(group))
-    if whole.numel():
-        deepspeed.comm.allgather_fn(_bytes(whole), _bytes(part), group=group)
-    return whole[: shape.numel()].view(shape)
-
-
-def broadcast(tensor: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-    """A copy of the group's first rank's tensor, on the accelerator. On the other ranks only its layout is read."""
-    copy = tensor.detach().new_empty(tensor.shape, device=get_accelerator().current_device_name())
-    if dist.get_rank(group) == 0:
-        copy.copy_(tensor.detach())
-    if copy.numel():
-        dist.broadcast(_bytes(copy), group=group, group_src=0)
-    return copy
-
-
-def cut(whole: torch.Tensor, rank: int, world_size: int) -> torch.Tensor:
-    """A copy of one rank's flat part, padded as ZeRO pads it."""
-    size = -(-whole.numel() // world_size)
-    values = whole.detach().reshape(-1)[rank * size : (rank + 1) * size]
-    part = values.new_zeros(size)
-    part[: values.numel()] = values
-    return part
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    # The backends know only some dtypes.
-    return tensor.view(-1).view(torch.uint8)
-
-
-def _unwrap(target: Any) -> tuple[nn.Module, Any]:
-    if isinstance(target, DeepSpeedEngine):
-        return target.module, target.optimizer
-    if isinstance(target, nn.Module):
-        return target, None
-    if isinstance(target, DeepSpeedZeroOptimizer_Stage3):
-        return target.module, target
-    for wrapped in ("engine", "optimizer"):  # Accelerate's wrappers
-        if hasattr(target, wrapped):
-            return _unwrap(getattr(target, wrapped))
-    raise DeepSpeedExtError(f"expected an engine, its optimizer or a model, and got {type(target).__name__}")
+    return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.partition_of(param).group)

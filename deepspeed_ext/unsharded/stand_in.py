@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ..compat import full_shape
 from ..errors import UnsupportedError, name_some
-from ..selection import full_shape
 
 
 class StandIn(torch.Tensor):

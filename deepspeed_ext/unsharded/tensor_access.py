@@ -1,63 +1,66 @@
 """One parameter's gradient, master or moment in the shape of its shard, for DeepSpeed's ``safe_*`` functions.
 
-Getters return copies. A frozen row reads as its weight, or as zeros, and a write to it is ignored, just as stock
-ignores a write to a frozen parameter.
+Getters return copies. A frozen row reads as its weight, or as zeros, and a write to it is ignored, just as
+DeepSpeed ignores a write to a frozen parameter.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from torch import nn
 
 from .. import ops
+from ..compat import full_shape
 from ..distributed.agreement import agree
+from ..distributed.collectives import all_gather_shards
+from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
 from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
-from ..state.shard import Shard, pack, unpack
-from ..switching.switcher import Switcher
-from ..zero3 import backend as stock
+from ..state.runs import pack, unpack
+from ..state.shard import Shard
+from ..switching.job import TrainingJob
 
 
-class Fragments:
-    def __init__(self, zero: stock.Stock, switcher: Switcher) -> None:
-        self._zero = zero
-        self._switcher = switcher
-        self._state = switcher.state
+class TensorAccess:
+    """Owns no state. The ``full`` calls are made on every rank, and the ``local`` ones on any."""
 
-    def local_gradient(self, param: Any) -> torch.Tensor | None:
-        shard = self._shard(param)
+    def __init__(self, job: TrainingJob) -> None:
+        self._backend = job.backend
+        self._state = job.state
+        self._window = job.window
+
+    def local_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
+        shard = self._state.shard_of(param)
         if not param.requires_grad or shard.name not in self._state.active:
             return None
-        stock.wait_for_gradients(self._zero)
+        self._backend.wait_for_gradients()
         gradient = self._state.slots[shard].to(_device(), torch.float32, copy=True)
         if (rows := self._state.active[shard.name]) != shard.info.all_rows:
             ops.mask(gradient, shard.table(rows))
         return gradient
 
-    def full_gradient(self, param: Any) -> torch.Tensor | None:
+    def full_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
         gradient = self.local_gradient(param)
-        return None if gradient is None else _all_gather(param, gradient)
+        return None if gradient is None else self._all_gather(param, gradient)
 
-    def set_gradient(self, param: Any, value: torch.Tensor, full: bool) -> None:
+    def set_gradient(self, param: nn.Parameter, value: torch.Tensor, full: bool) -> None:
         if not param.requires_grad:
             return
         shard, value = self._writable(param, value, full)
-        stock.wait_for_gradients(self._zero)
+        self._backend.wait_for_gradients()
         real = shard.stop - shard.start
         self._state.slots[shard][:real].copy_(value[:real])
-        stock.written_slots(self._zero).add(shard.id)
+        self._backend.mark_gradient_written(shard)
         if full:  # a local write may be made on one rank alone, and the window must be the same on all
-            self._switcher.window.received.add(shard.id)
+            self._window.received.add(param)
 
-    def local_state(self, param: Any, key: str | None) -> torch.Tensor | None:
+    def local_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         """The master if ``key`` is None. A moment is zero before its first step."""
         if not param.requires_grad:
             return None
-        shard, store = self._shard(param), self._state.store
+        shard, store = self._state.shard_of(param), self._state.store
         if key is None:
             store.follow_edits(shard)
             values = shard.weights.to(_device(), store.master_dtype, copy=True)
@@ -68,12 +71,12 @@ class Fragments:
                 ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
         return values
 
-    def full_state(self, param: Any, key: str | None) -> torch.Tensor | None:
+    def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         # A rank that holds none of the rows cannot tell that the key is wrong.
-        values = agree(self._switcher.group, "reading optimizer state", lambda: self.local_state(param, key))
-        return None if values is None else _all_gather(param, values)
+        values = agree(self._backend.group, "reading optimizer state", lambda: self.local_state(param, key))
+        return None if values is None else self._all_gather(param, values)
 
-    def set_state(self, param: Any, value: torch.Tensor, key: str | None, full: bool) -> None:
+    def set_state(self, param: nn.Parameter, value: torch.Tensor, key: str | None, full: bool) -> None:
         if not param.requires_grad:
             return
         shard, value = self._writable(param, value, full)
@@ -90,23 +93,24 @@ class Fragments:
                 unpack(target, piece.table, shard.weights)
         get_accelerator().synchronize()
         if key is None and full:
-            shard.forget_copies()
+            self._backend.publish_weights([shard])
 
     def _pieces(self, shard: Shard) -> list[tuple[Cohort, Piece]]:
         store = self._state.store
         return [(c, piece) for c, piece in store.pieces_of(shard) if store.cohorts[c] is Status.ACTIVE and piece.table]
 
-    def _shard(self, param: Any) -> Shard:
-        return self._state.shards[self._zero.param_names[param]]
+    def _all_gather(self, param: nn.Parameter, local: torch.Tensor) -> torch.Tensor:
+        return all_gather_shards(local, full_shape(param), self._state.shard_of(param).partition.group)
 
-    def _writable(self, param: Any, value: torch.Tensor, full: bool) -> tuple[Shard, torch.Tensor]:
-        shard = self._shard(param)
+    def _writable(self, param: nn.Parameter, value: torch.Tensor, full: bool) -> tuple[Shard, torch.Tensor]:
+        shard = self._state.shard_of(param)
         if shard.name not in self._state.active:
             raise DeepSpeedExtError(f"{shard.name} has no optimizer state yet; call refresh_trainable() first")
-        expected = param.ds_numel if full else shard.size
+        expected = shard.info.numel if full else shard.size
         if value.numel() != expected:
             raise DeepSpeedExtError(f"the value for {shard.name} has {value.numel()} elements and needs {expected}")
-        return shard, shard.cut(value.detach()) if full else value.detach().reshape(-1).contiguous()
+        rank, world_size, _ = shard.partition
+        return shard, shard_of(value, rank, world_size) if full else value.detach().reshape(-1).contiguous()
 
 
 def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
@@ -116,12 +120,6 @@ def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
     if key not in moments:
         raise DeepSpeedExtError(f"the optimizer keeps no {key!r} for each element of {shard.name}, only {[*moments]}")
     return moments[key]
-
-
-def _all_gather(param: Any, local: torch.Tensor) -> torch.Tensor:
-    whole = local.new_empty(local.numel() * param.ds_zero_partition_world_size)
-    dist.all_gather(list(whole.chunk(param.ds_zero_partition_world_size)), local, group=param.ds_process_group)
-    return whole[: param.ds_numel].view(param.ds_shape)
 
 
 def _device() -> str:

@@ -1,65 +1,88 @@
-"""What stock's reduce path and prefetcher still read, derived from our slots in this one place."""
+"""Keeps DeepSpeed's gradient reduction and prefetcher in step with the trainable set."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.torch_autocast import sort_dtypes
-from deepspeed.runtime.zero.stage3 import IPGBucketZ3
+from torch import nn
 
+from .. import compat
+from ..selection import TensorInfo
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
-
-Stock = Any
-"""A ``DeepSpeedZeroOptimizer_Stage3``, which has no annotations."""
-
-
-def quiesce(zero: Stock) -> None:
-    """Let every stream finish with the memory that is about to be freed, and forget the prefetch trace.
-
-    The trace includes backward, whose length depends on the trainable set. Stock would never notice a shorter one.
-    """
-    get_accelerator().synchronize()
-    coordinator = zero._get_param_coordinator()
-    if not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
-    zero.averaged_gradients = {}  # views of the old slots
+from ..state.trainable_state import StateOptions
+from ..switching.model_changes import ModelChanges
+from .gradient_hooks import GradientHooks
+from .new_parameters import NewParameters
+from .reuse_distance import ReuseIndex
 
 
-def publish(zero: Stock, shards: Iterable[Shard], slots: GradientSlots) -> None:
-    """Show stock the trainable tensors as one sub-group. Its other sub-group lists stay empty: only steps read them."""
-    params: list[Any] = [shard.param for shard in shards]
-    zero.fp16_groups = [params] if params else []
-    zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition = slots.by_id
-    zero.grad_partitions_flat_buffers = slots.buffers
-    sizes: dict[torch.dtype, int] = defaultdict(int)
-    for param in params:
-        sizes[zero.get_param_comm_dtype(param)] += param.ds_numel
-    for dtype in zero.ipg_buckets.keys() - sizes.keys():
-        del zero.ipg_buckets[dtype]
-    for dtype, size in sizes.items():
-        bucket = zero.ipg_buckets.setdefault(dtype, IPGBucketZ3())
-        # Stock always allocates reduce_bucket_size, 1 GB by default, however little trains.
-        size = min(size, zero.reduce_bucket_size)
-        if zero.contiguous_gradients and (bucket.buffer is None or bucket.buffer.numel() != size):
-            bucket.buffer = None
-            bucket.buffer = torch.empty(size, dtype=dtype, device=get_accelerator().current_device_name())
+class Stage3Shard(Shard):
+    @property
+    def weights(self) -> torch.Tensor:
+        return compat.local_weights(self.param)
 
 
-def reduce_buckets(zero: Stock) -> None:
-    for dtype in sort_dtypes(zero.ipg_buckets):
-        zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
+class Stage3Backend:
+    """The ``Backend`` for sharded weights. It owns the gradient hooks, and what DeepSpeed knows of the slots."""
 
+    def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer) -> None:
+        self._zero = zero
+        self._new_parameters = NewParameters(engine, zero)
+        self.hooks = GradientHooks(zero)
+        self.group = zero.dp_process_group
+        self.optimizer = zero.optimizer
+        self.state_options = StateOptions(
+            device=torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name()),
+            offloaded=zero.offload_optimizer,
+            pinned=zero.offload_optimizer_pin_memory,
+            master_dtype=zero.master_weights_and_grads_dtype,
+            gradient_dtype=partial(compat.gradient_dtype, zero),
+            cohort_size=int(zero.sub_group_size),
+        )
+        prefetcher = compat.Prefetcher(zero)
+        prefetcher.release_policy = ReuseIndex(prefetcher)
 
-def wait_for_gradients(zero: Stock) -> None:
-    if not get_accelerator().resolves_data_dependency():
-        zero.reduce_and_partition_stream.synchronize()
+    @property
+    def loss_scaler(self) -> compat.LossScaler:
+        return self._zero.loss_scaler
 
+    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+        return Stage3Shard(info, param, compat.partition_of(param))
 
-def written_slots(zero: Stock) -> set[int]:
-    """Ids of the slots written in this window. Stock overwrites any other, and adds to these."""
-    return zero._offload_boundary_param_ids
+    def suspend(self) -> None:
+        get_accelerator().synchronize()
+        # The trace includes backward, whose length depends on the set. DeepSpeed would never notice a shorter one.
+        compat.forget_trace(self._zero)
+        compat.set_gradient_partitions(self._zero, {}, {})
+
+    def reduce_into(self, slots: GradientSlots) -> None:
+        by_param = {shard.param: slot for shard, slot in slots.by_shard.items()}
+        compat.set_gradient_partitions(self._zero, by_param, slots.buffers)
+        compat.fit_reduce_buckets(self._zero, by_param)
+        self.hooks.watch(by_param)
+
+    def follow_model(self, changes: ModelChanges) -> None:
+        self._new_parameters.register(changes)
+
+    def wait_for_gradients(self) -> None:
+        compat.wait_for_reduction(self._zero)
+
+    def mark_gradient_written(self, shard: Shard) -> None:
+        compat.mark_gradient_written(self._zero, shard.param)
+
+    def publish_weights(self, shards: Iterable[Shard]) -> None:
+        get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
+        for shard in shards:
+            compat.drop_copies(shard.param)
+
+    def before_load(self) -> None:
+        self._zero.checkpoint_event_prologue()
+        for param in self._zero.module.parameters():
+            compat.drop_copies(param)
+
+    def after_load(self) -> None:
+        self._zero.checkpoint_event_epilogue()

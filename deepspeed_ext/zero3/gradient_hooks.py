@@ -1,4 +1,4 @@
-"""Hooks that hand finished gradients to stock's reduce path. None of them needs a gathered parameter.
+"""Hooks that hand finished gradients to DeepSpeed's reduction. None of them needs a gathered parameter.
 
 Note [Leaf modules]
     Ranks may use different experts of a leaf module, so its parameters cannot be reduced one by one as they finish.
@@ -8,53 +8,52 @@ Note [Leaf modules]
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.runtime.utils import count_used_parameters_in_backward
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from ..state.shard import Shard, set_flag
-from ..switching.requires_grad import with_gradient_input
-from .backend import Stock, reduce_buckets
+from .. import compat
+from ..switching.requires_grad import set_flag, with_gradient_input
 
 
 class GradientHooks:
-    def __init__(self, zero: Stock) -> None:
+    """Owns the autograd hooks of the trainable parameters, and of the leaf modules that hold any."""
+
+    def __init__(self, zero: compat.Stage3Optimizer) -> None:
         self._zero = zero
-        self._handles: dict[Shard, list[RemovableHandle]] = {}
+        self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
         self._plain: list[nn.Parameter] = []
         self._leaves: dict[nn.Module, _Leaf] = {}
 
-    def watch(self, shards: Iterable[Shard]) -> None:
+    def watch(self, params: Collection[nn.Parameter]) -> None:
         """Hook exactly these."""
-        wanted = dict.fromkeys(shards)
-        for shard in self._handles.keys() - wanted.keys():
-            for handle in self._handles.pop(shard):
+        for param in self._handles.keys() - set(params):
+            for handle in self._handles.pop(param):
                 handle.remove()
-            shard.param.grad = None
+            param.grad = None
         self._plain = []
         for leaf in self._leaves.values():
             leaf.params = []
-        for shard in wanted:
-            module = getattr(shard.param, "ds_z3_leaf_module", None)
+        for param in params:
+            module = compat.leaf_module_of(param)
             if module is not None and module not in self._leaves:
                 self._leaves[module] = _Leaf(module, self)
-            (self._plain if module is None else self._leaves[module].params).append(shard.param)
-            if shard not in self._handles:
-                shard.param.grad = None
+            (self._plain if module is None else self._leaves[module].params).append(param)
+            if param not in self._handles:
+                param.grad = None
                 hook = self._on_gradient if module is None else self._leaves[module].mark_pending
                 # Registering needs the flag, which is off while a freeze waits for the next forward.
-                flag = shard.param.requires_grad
-                set_flag(shard.param, True)
-                self._handles[shard] = [shard.param.register_post_accumulate_grad_hook(hook)]
+                flag = param.requires_grad
+                set_flag(param, True)
+                self._handles[param] = [param.register_post_accumulate_grad_hook(hook)]
                 if module is None:
-                    self._handles[shard].append(shard.param.register_hook(partial(self._before_gradient, shard)))
-                set_flag(shard.param, flag)
+                    self._handles[param].append(param.register_hook(partial(self._before_gradient, param)))
+                set_flag(param, flag)
         for module in [module for module, leaf in self._leaves.items() if not leaf.params]:
             self._leaves.pop(module).remove()
 
@@ -71,22 +70,16 @@ class GradientHooks:
         if leaf.params:  # the graph may be older than the last switch
             self._in_backward(partial(self._reduce_leaf, leaf))
 
-    def _before_gradient(self, shard: Shard, _: torch.Tensor) -> None:
+    def _before_gradient(self, param: nn.Parameter, _: torch.Tensor) -> None:
         # Under reentrant checkpointing a parameter that ran twice gets two gradients. The first waits in a bucket.
-        if shard.param.grad is not None:
-            reduce_buckets(self._zero)
+        if param.grad is not None:
+            compat.reduce_buckets(self._zero)
 
     def _on_gradient(self, param: torch.Tensor) -> None:
-        self._in_backward(partial(self._zero.reduce_ready_partitions_and_remove_grads, param))
+        self._in_backward(partial(compat.queue_for_reduction, self._zero, param))
 
     def _in_backward(self, reduce: partial[None]) -> None:
-        """Keep stock's count of hooks, by which a plain ``loss.backward()`` finds its end."""
-        zero = self._zero
-        recount = zero.should_refresh_expected_hook_count()
-        zero.reenter_backward_if_needed()
-        reduce()
-        expected = count_used_parameters_in_backward(self._plain) + len(self._leaves) if recount else 0
-        zero.update_hook_state_and_maybe_run_epilogue(expected)
+        compat.run_as_gradient_hook(self._zero, reduce, self._plain, len(self._leaves))
 
     def _reduce_leaf(self, leaf: _Leaf) -> None:
         leaf.pending = False
@@ -95,10 +88,10 @@ class GradientHooks:
                 if param.grad is None:
                     # A partitioned parameter accepts only an empty gradient, which can then be pointed anywhere.
                     param.grad = torch.empty_like(param)
-                    param.grad.data = param.new_zeros(param.ds_shape)  # type: ignore[attr-defined]
-                self._zero.reduce_ready_partitions_and_remove_grads(param)
+                    param.grad.data = param.new_zeros(compat.full_shape(param))
+                compat.queue_for_reduction(self._zero, param)
         # The module may have run twice, and its next gradient must not be added to one that waits in a bucket.
-        reduce_buckets(self._zero)
+        compat.reduce_buckets(self._zero)
 
 
 class _Leaf:
@@ -108,7 +101,7 @@ class _Leaf:
         self.params: list[nn.Parameter] = []
         self.pending = False
         self._hooks = hooks
-        # Functions, which a deep copy of the module shares and does not follow into the optimizer.
+        # The hooks are functions, which a deep copy of the module shares and does not follow into the optimizer.
         self._handles = [
             module.register_forward_pre_hook(
                 lambda called, *inputs: self._before_forward(*inputs) if called is module else None,

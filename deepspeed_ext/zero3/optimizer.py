@@ -10,18 +10,16 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER, DeepSpeedZeroOptimizer_Stage3
 
+from .. import compat
 from ..config import OnFreeze
 from ..errors import UnsupportedError
 from ..save_load.checkpointer import Checkpointer
-from ..switching.auto_refresh import Follower
+from ..switching.job import TrainingJob
 from ..switching.plan import Change, GroupOf
-from ..switching.row_restrictions import clear_requests
 from ..switching.startup import Startup
-from ..switching.switcher import Switcher, Window
-from ..unsharded.tensor_access import Fragments
-from . import backend as stock
-from .resident_parameters import Gathered
-from .reuse_distance import ReuseIndex
+from ..unsharded.tensor_access import TensorAccess
+from .backend import Stage3Backend
+from .resident_parameters import ResidentParameters
 
 
 class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
@@ -41,9 +39,9 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         Raises the same ``DeepSpeedExtError`` on every rank, and changes nothing, in the middle of an accumulation
         window, if nothing would train, or if the ranks' flags differ.
         """
-        return self._switcher.refresh(on_freeze, group_of)
+        return self._job.switcher.refresh(on_freeze, group_of)
 
-    # Start and end. Stock's constructor builds an optimizer with nothing to train, and the first set is a switch.
+    # Start and end. DeepSpeed's constructor builds an optimizer with nothing to train, and the first set is a switch.
 
     def _get_trainable_parameter_groups(self) -> list[Any]:
         return []
@@ -58,26 +56,14 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     def create_reduce_and_remove_grad_hooks(self) -> None:
         """``GradientHooks`` follows the trainable set."""
 
-    def _start(self, engine: Any, startup: Startup) -> None:
-        self._switcher = Switcher(engine, self, startup)
-        self._follower = Follower(engine, self._switcher)
-        self._fragments = Fragments(self, self._switcher)
-        # First of all hooks, so that ZeRO has not begun the pass when this one switches or raises. A function and no
-        # bound method, which a deep copy of the model would follow into the optimizer.
-        self._forward_hook = self.module.register_forward_pre_hook(
-            lambda module, _: self._before_forward(module), prepend=True
-        )
-        ReuseIndex.install(self._get_param_coordinator())
-        clear_requests(self.module)
-        self._switcher.start(startup.plan)
-        self._checkpointer = Checkpointer(engine, self, self._switcher)
+    def _start(self, engine: compat.Engine, startup: Startup) -> None:
+        self._backend = Stage3Backend(engine, self)
+        self._job = TrainingJob(engine, self._backend, startup)
+        self._tensors = TensorAccess(self._job)
+        self._checkpointer = Checkpointer(self._job)
 
     def destroy(self) -> None:
-        # An engine may be destroyed again long after another has taken over the model.
-        if self._forward_hook.id in self.module._forward_pre_hooks:
-            self._forward_hook.remove()
-            self._follower.backward_stop.restore()
-            self._switcher.stop()
+        self._job.stop()
         super().destroy()
 
     def _unpin_offload_buffers(self) -> None:
@@ -85,32 +71,23 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
 
     # Forward and backward
 
-    @torch.compiler.disable
-    def _before_forward(self, module: torch.nn.Module) -> None:
-        recomputing = torch._C._current_graph_task_id() != -1
-        if module is self.module and not recomputing:
-            self._follower.before_forward()
-
     def backward_prologue(self) -> None:
-        # A checkpointed layer must be recomputed with the flags of its forward.
-        self._switcher.restore_scheduled_flags()
+        self._job.auto_refresh.before_backward()
         super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
         if param.grad is not None:
-            self._switcher.window.received.add(param.ds_id)
+            self._job.window.received.add(param)
         super().reduce_ready_partitions_and_remove_grads(param)
 
     def independent_gradient_partition_epilogue(self) -> None:
-        self._switcher.state.hooks.reduce_pending()
+        self._backend.hooks.reduce_pending()
         super().independent_gradient_partition_epilogue()
 
     def _fill_missing_grad_partitions(self) -> None:
-        written = stock.written_slots(self)
-        for ds_id, slot in self._switcher.state.slots.by_id.items():
-            if ds_id not in written:
+        for shard, slot in self._job.state.slots.by_shard.items():
+            if not compat.mark_gradient_written(self, shard.param):
                 slot.zero_()
-                written.add(ds_id)
 
     def _offload_grad_partition_at_boundary(self, *_: Any) -> None:
         """The step reads the slots, with or without offload."""
@@ -120,10 +97,10 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients received so far, which closes the accumulation window."""
-        if self._switcher.window.received:
-            stock.wait_for_gradients(self)
-            self._switcher.window = Window()
-        self._switcher.state.hooks.forget_pending()
+        if self._job.window.is_open:
+            compat.wait_for_reduction(self)
+            self._job.window.close()
+        self._backend.hooks.forget_pending()
         for bucket in self.ipg_buckets.values():
             bucket.clear_params()
         for params in self.fp16_groups:
@@ -135,18 +112,18 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         # A backward that the engine did not see leaves gradients in the buckets.
-        self._switcher.state.hooks.reduce_pending()
-        stock.reduce_buckets(self)
-        stock.wait_for_gradients(self)
-        anything_trains = self._follower.before_step()
+        self._backend.hooks.reduce_pending()
+        compat.reduce_buckets(self)
+        compat.wait_for_reduction(self)
+        anything_trains = self._job.auto_refresh.before_step()
         self._pre_step()
-        state, device = self._switcher.state, get_accelerator().current_device_name()
-        gathered = Gathered(self, state.shards.values(), state.active)
+        state, device = self._job.state, get_accelerator().current_device_name()
+        resident = ResidentParameters(self, state.shards.values(), state.active)
         # One reduction for all cohorts. The norm doubles as the overflow check.
         state.slots.mask()
-        sums = torch.stack([state.slots.squared_norm().to(device), gathered.stale(device)])
+        sums = torch.stack([state.slots.squared_norm().to(device), resident.stale(device)])
         dist.all_reduce(sums, group=self.dp_process_group)
-        gathered.release(frozen_too=bool(sums[1]))
+        resident.release(frozen_too=bool(sums[1]))
         scaled_norm = sums[0].sqrt()
         self.overflow = not scaled_norm.isfinite().item()
         # Read before the loss scale is updated, since these gradients were made with the old one.
@@ -160,30 +137,30 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
             state.updater.update(scale)
             self.timers(OPTIMIZER_STEP_TIMER).stop()
             self._post_step({OPTIMIZER_STEP_TIMER})
-        self._follower.after_step()
+        self._job.auto_refresh.after_step()
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
-        stock.wait_for_gradients(self)
-        self._switcher.state.slots.mask()
+        compat.wait_for_reduction(self)
+        self._job.state.slots.mask()
         return super().has_overflow(partition_gradients)
 
     def refresh_fp32_params(self) -> None:
-        for cohort in self._switcher.state.store.active:
+        for cohort in self._job.state.store.active:
             cohort.read_weights()
 
     # What the safe_get_* and safe_set_* functions call
 
     def get_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
-        return self._fragments.full_gradient(param)
+        return self._tensors.full_gradient(param)
 
     def get_local_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
-        return self._fragments.local_gradient(param)
+        return self._tensors.local_gradient(param)
 
     def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
-        self._fragments.set_gradient(param, value, full=True)
+        self._tensors.set_gradient(param, value, full=True)
 
     def set_local_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
-        self._fragments.set_gradient(param, value, full=False)
+        self._tensors.set_gradient(param, value, full=False)
 
     def update_fp32_grad_for_param_vectorized(self, update_func: Callable, param_list: Iterable[Any]) -> None:
         for param in param_list:
@@ -195,21 +172,21 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         return {index: dict(enumerate(map(self.get_local_fp32_grad_for_param, params))) for index, params in groups}
 
     def get_full_hp_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
-        return self._fragments.full_state(param, optim_state_key)
+        return self._tensors.full_state(param, optim_state_key)
 
     def get_local_fp32_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
-        return self._fragments.local_state(param, optim_state_key)
+        return self._tensors.local_state(param, optim_state_key)
 
     def set_full_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
-        self._fragments.set_state(param, value, optim_state_key, full=True)
+        self._tensors.set_state(param, value, optim_state_key, full=True)
 
     def set_local_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
-        self._fragments.set_state(param, value, optim_state_key, full=False)
+        self._tensors.set_state(param, value, optim_state_key, full=False)
 
     def get_hp_param_device(self, param: Any, optim_state_key: str | None = None) -> torch.device | None:
-        return self._switcher.state.memory.device if param.requires_grad else None
+        return self._job.state.memory.device if param.requires_grad else None
 
-    # Stock features that rest on state in fixed positions
+    # DeepSpeed's features that rest on state in fixed positions
 
     def state_dict(self) -> NoReturn:
         raise UnsupportedError("this optimizer's state has no fixed positions; use engine.save_checkpoint")

@@ -1,7 +1,7 @@
-"""The gathered parameters that are left at a step.
+"""The parameters that are still all-gathered when a step begins.
 
-Stock releases them all and gathers the persistent ones again, one collective each. A frozen one has not changed, so we
-keep it, unless some rank has written straight to its shard, as code for moving averages does.
+DeepSpeed releases them all and gathers the persistent ones again, one collective each. A frozen one has not changed, so
+we keep it, unless some rank has written straight to its shard, as code for moving averages does.
 """
 
 from __future__ import annotations
@@ -10,25 +10,26 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
+from .. import compat
 from ..state.shard import Shard
-from .backend import Stock
 
 
-class Gathered:
-    def __init__(self, zero: Stock, shards: Iterable[Shard], trainable: Container[str]) -> None:
-        zero._get_param_coordinator()._clean_inflight_param_registry()
+class ResidentParameters:
+    """Sorts the gathered parameters into those that a step must release and those that it may keep."""
+
+    def __init__(self, zero: compat.Stage3Optimizer, shards: Iterable[Shard], trainable: Container[str]) -> None:
+        compat.finish_prefetches(zero)
         self._keepable: list[Shard] = []
         self._others: list[Shard] = []
         for shard in shards:
-            param = shard.param
-            param.ds_active_sub_modules.clear()
-            if param.ds_status != ZeroParamStatus.NOT_AVAILABLE:
-                (self._keepable if param.ds_persist and shard.name not in trainable else self._others).append(shard)
+            compat.forget_users(shard.param)
+            if not compat.is_released(shard.param):
+                keepable = compat.is_persistent(shard.param) and shard.name not in trainable
+                (self._keepable if keepable else self._others).append(shard)
 
     def stale(self, device: str) -> torch.Tensor:
-        """Whether a frozen copy differs from this rank's shard. A scalar, so that it can travel with the norm."""
+        """Whether a frozen copy differs from this rank's shard, as a scalar that can travel with the norm."""
         by_device = defaultdict(list)
         for shard in self._keepable:
             by_device[shard.weights.device].append(shard)
@@ -41,4 +42,4 @@ class Gathered:
 
     def release(self, frozen_too: bool) -> None:
         for shard in self._others + self._keepable * frozen_too:
-            shard.param.partition()
+            compat.release(shard.param)

@@ -37,7 +37,7 @@ def test_format_1_loads_into_an_engine():
     assert (engine.global_steps, engine.get_lr(), engine.module.calls.tolist()) == (3, [0.01 / 8], [3] * 12)
     assert_identical(format_1.whole_state(engine), EXPECTED)
     format_1.step(engine)
-    cohorts = engine.optimizer._switcher.state.store.cohorts
+    cohorts = engine.optimizer._job.state.store.cohorts
     assert [cohort.steps for cohort in cohorts] == [3, 3, 3]
     assert all(cohort.state["step"] == 3 for cohort in cohorts if cohort.master.numel())
     engine.destroy()

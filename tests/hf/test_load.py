@@ -54,7 +54,7 @@ def test_a_new_head_is_reported_and_checkpointed(saved):
     assert (report["missing_keys"], report["unexpected_keys"]) == ({"score.weight"}, {"lm_head.weight"})
 
     engine = initialize(model, make_config({"trainable": ["model.norm"]}))
-    assert engine.optimizer._switcher.reached == {"model.norm.weight", "score.weight"}
+    assert engine.optimizer._job.switcher.non_base == {"model.norm.weight", "score.weight"}
 
 
 @pytest.mark.ranks(2)

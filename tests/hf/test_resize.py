@@ -97,7 +97,7 @@ def test_selected_rows_stay_the_same_rows(saved):
 
     engine = initialize(model, make_config())
     assert trainable_names(engine) == ["model.embed_tokens.weight"]
-    assert engine.optimizer._switcher.reached == {"model.embed_tokens.weight", "lm_head.weight", "lm_head.bias"}
+    assert engine.optimizer._job.switcher.non_base == {"model.embed_tokens.weight", "lm_head.weight", "lm_head.bias"}
     model.lm_head.weight.requires_grad_(True)
     assert engine.optimizer.refresh_trainable().joined == ("lm_head.weight[3,31]",)
 
@@ -126,7 +126,7 @@ def test_a_refused_resize_changes_nothing(saved):
     zoo.assert_sharded_copy(model, plain)
 
     engine = initialize(model, make_config(block=None))
-    with raises_everywhere(dsx.UnsupportedError, "stock DeepSpeed's optimizer cannot follow"):
+    with raises_everywhere(dsx.UnsupportedError, "plain DeepSpeed's optimizer cannot follow"):
         dsx.hf.resize_token_embeddings(engine, 40)
     zoo.assert_same_logits(engine, plain, zoo.batch())
 

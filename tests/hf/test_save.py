@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import output_files as shards
-from deepspeed_ext.unsharded import state_dict as whole
+from deepspeed_ext.unsharded import fetching
 from tests.hf import zoo
 from tests.support.engines import initialize, make_config, raises_everywhere
 
@@ -89,7 +89,7 @@ def test_a_peft_model_saves_its_adapters(saved, tmp_path, kind):
         each.add_adapter("second", ADAPTERS[kind]())
     engine = initialize(model, make_config())
     dsx.load_full_state_dict(plain, dsx.full_state_dict(engine))
-    with mock.patch.object(whole, "gather", wraps=whole.gather) as gather:
+    with mock.patch.object(fetching, "gather", wraps=fetching.gather) as gather:
         assert_saves_alike(engine, plain, tmp_path / "adapters")
     assert not {model.get_input_embeddings().weight}.intersection(call.args[0] for call in gather.call_args_list)
 
@@ -113,7 +113,7 @@ def test_an_adapter_that_transformers_added(saved, tmp_path):
 def test_only_one_file_is_in_memory(tmp_path):
     model = zoo.build("moe", num_hidden_layers=4)
     initialize(model, make_config())
-    fetched, peaks, fetch = [], [], whole._Requests.fetch
+    fetched, peaks, fetch = [], [], fetching._Requests.fetch
 
     def tracking(self, param):
         tensor = fetch(self, param)
@@ -121,7 +121,7 @@ def test_only_one_file_is_in_memory(tmp_path):
         peaks.append(sum(size for storage, size in fetched if not storage.expired()))
         return tensor
 
-    with mock.patch.object(whole._Requests, "fetch", tracking):
+    with mock.patch.object(fetching._Requests, "fetch", tracking):
         dsx.hf.save_pretrained(model, tmp_path, max_shard_size=2000)
     if dist.get_rank() == 0:
         largest = 4 * max(param.ds_numel for param in model.parameters())

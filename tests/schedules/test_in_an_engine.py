@@ -106,7 +106,7 @@ def test_a_schedule_set_before_initialize():
     dsx.set_schedule(model, {**ASCENDING, "order": "descending"})
     with raises_everywhere(dsx.SwitchError, "a schedule decides"):
         dsx.set_trainable(model, ["gain"])
-    with raises_everywhere(dsx.ConfigError, "stock DeepSpeed would ignore"):
+    with raises_everywhere(dsx.ConfigError, "plain DeepSpeed would ignore"):
         initialize(model, make_config(block=None))
     with raises_everywhere(dsx.ConfigError, "schedule also says what trains"):
         initialize(model, make_config({"schedule": ASCENDING}))

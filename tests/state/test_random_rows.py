@@ -58,7 +58,7 @@ def test_rows_that_keep_changing_have_one_cohort_for_each_step_count(on_freeze, 
     for _ in range(8):
         twin.train()
         twin.select([f"t{index}{rng.sample(range(shape[0]), 12)}" for index, shape in enumerate(shapes)], on_freeze)
-    cohorts = twin.engine.optimizer._switcher.state.store.cohorts
+    cohorts = twin.engine.optimizer._job.state.store.cohorts
     kinds = [(status, cohort.steps, shard) for cohort, status in cohorts.items() for shard in cohort.pieces]
     assert (len(set(kinds)) == len(kinds)) == merges
     twin.select(["*"])

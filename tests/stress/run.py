@@ -215,7 +215,7 @@ class Run:
         """Flags and state exist for what trains or was kept, and for no more."""
         names = {name for name, _ in self.reference.active}
         assert {name for name, param in self.model.named_parameters() if param.requires_grad} == names
-        cohorts = self.engine.optimizer._switcher.state.store.cohorts
+        cohorts = self.engine.optimizer._job.state.store.cohorts
         held = torch.tensor(sum(cohort.master.numel() for cohort in cohorts), device=device())
         dist.all_reduce(held)
         assert_close(int(held), sum(master.numel() for master in self.reference.masters.values()), atol=0, rtol=0)

@@ -114,16 +114,16 @@ def host_weights(engine):
 def local_state(engine):
     """Everything on this rank that a load may change."""
     zero, module = engine.optimizer, engine.module
-    switcher = zero._switcher
+    state = zero._job.state
     return copy.deepcopy(
         {
             "shards": {name: param.ds_tensor.detach().clone() for name, param in module.named_parameters()},
             "flags": {name: param.requires_grad for name, param in module.named_parameters()},
             "other": {key: value for key, value in module.state_dict().items() if key in ("seen", "_extra_state")},
-            "trainable": list(switcher.state.active.items()),
+            "trainable": list(state.active.items()),
             "cohorts": [
                 [status, c.group, c.steps, [(s.name, rows) for s, rows in c.rows.items()], c.master, dict(c.state)]
-                for c, status in switcher.state.store.cohorts.items()
+                for c, status in state.store.cohorts.items()
             ],
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in zero.optimizer.param_groups],
             "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),

@@ -1,0 +1,746 @@
+"""DeepSpeed's private names, behind typed functions and protocols.
+
+Apart from the optimizer subclass, this is the only module that imports from ``deepspeed.runtime``, or names an
+attribute that DeepSpeed does not document. A release of DeepSpeed that renames one is handled here.
+
+DeepSpeed is imported inside the functions. Reading a checkpoint therefore does not pay for it, and the patches, which
+are installed in the middle of DeepSpeed's own import, can use this module.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import increment_version
+from torch.utils.hooks import RemovableHandle
+
+SUPPORTED_DEEPSPEED = ">=0.20.3,<0.21"
+
+# The functions that `patches/table.py` wraps.
+PARSE_ZERO_CONFIG = "deepspeed.runtime.config:get_zero_config"
+LOG_CONFIG = "deepspeed.runtime.config:DeepSpeedConfig.print_user_config"
+ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
+ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"
+ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
+
+_STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__"
+_COORDINATOR = "_PartitionedParameterCoordinator__"
+
+
+# The members that we use. Other modules keep to those that DeepSpeed's users know too.
+
+
+class Config(Protocol):
+    """A ``DeepSpeedConfig``. Its sections have the keys of the config file as attributes."""
+
+    zero_config: Any
+    compile_config: Any
+    quantization_config: Any
+    expert_parallel_config: Any
+    hybrid_engine: Any
+    optimizer_name: str | None
+    load_universal_checkpoint: bool
+    torch_autocast_enabled: bool
+    torch_autocast_dtype: torch.dtype | None
+    _param_dict: dict[str, Any]
+
+
+class Engine(Protocol):
+    """A ``DeepSpeedEngine``."""
+
+    module: nn.Module
+    optimizer: Any
+    lr_scheduler: Any
+    monitor: Any
+    mpu: Any
+    global_rank: int
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    micro_steps: int
+    pipeline_parallelism: bool
+    seq_data_parallel_group: dist.ProcessGroup
+
+    def gradient_accumulation_steps(self) -> int: ...
+    def autotp_size(self) -> int: ...
+    def use_node_local_storage(self) -> bool: ...
+
+
+class _Engine(Engine, Protocol):
+    _config: Config
+    _running_engine_step: bool
+    _configure_basic_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
+    engine_timers: Any
+    module_forward_pre_hook: RemovableHandle
+    module_forward_post_hook: RemovableHandle
+    mp_world_size: int
+    loaded_checkpoint_dp_world_size: int
+    loaded_checkpoint_mp_world_size: int
+    training_dataloader: Any
+    random_ltd_scheduler: Any
+
+    def _configure_zero_optimizer(self, optimizer: torch.optim.Optimizer) -> Any: ...
+    def _stop_timers(self, names: list[str]) -> None: ...
+    def curriculum_learning_enabled(self) -> bool: ...
+    def random_ltd_enabled(self) -> bool: ...
+    def torch_autocast_enabled(self) -> bool: ...
+    def torch_autocast_dtype(self) -> torch.dtype: ...
+    def torch_autocast_lower_precision_safe_modules(self) -> list[str] | None: ...
+
+
+class Stage3Optimizer(Protocol):
+    """A ``DeepSpeedZeroOptimizer_Stage3``."""
+
+    module: nn.Module
+    optimizer: torch.optim.Optimizer
+    dp_process_group: dist.ProcessGroup
+    dtype: torch.dtype
+    loss_scaler: LossScaler
+    sub_group_size: float
+    master_weights_and_grads_dtype: torch.dtype
+    offload_optimizer: bool
+    offload_optimizer_pin_memory: bool
+
+    def checkpoint_event_prologue(self) -> None: ...
+    def checkpoint_event_epilogue(self) -> None: ...
+
+
+class _Stage3Optimizer(Stage3Optimizer, Protocol):
+    _offload_boundary_param_ids: set[int]
+    averaged_gradients: dict[int, list[torch.Tensor]]
+    contiguous_gradients: bool
+    fp16_groups: list[list[nn.Parameter]]
+    grad_partitions_flat_buffers: dict[torch.dtype, torch.Tensor]
+    grad_position: dict[int, Any]
+    ipg_buckets: dict[torch.dtype, Any]
+    offloaded_states: set[str]
+    param_names: dict[nn.Parameter, str]
+    parameter_offload: Any
+    persistent_parameters: list[_ZeroParameter]
+    reduce_and_partition_stream: Any
+    reduce_bucket_size: int
+    swap_optimizer: bool
+
+    def _get_fp32_opt_state_partition(self, param: nn.Parameter, release_swap_buffers: bool) -> Any: ...
+    def _get_param_coordinator(self) -> Any: ...
+    def _grad_accumulation_dtype(self, param: nn.Parameter) -> torch.dtype: ...
+    def get_param_comm_dtype(self, param: nn.Parameter) -> torch.dtype: ...
+    def get_param_id(self, param: nn.Parameter) -> int: ...
+    def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
+    def reenter_backward_if_needed(self) -> None: ...
+    def should_refresh_expected_hook_count(self) -> bool: ...
+    def update_hook_state_and_maybe_run_epilogue(self, expected: int) -> None: ...
+
+
+class LossScaler(Protocol):
+    dynamic: bool
+
+
+class ZeroInit(Protocol):
+    """A ``deepspeed.zero.Init``."""
+
+    dtype: torch.dtype
+    local_device: torch.device
+    remote_device: torch.device | str
+    keep_in_fp32_modules: str | list[str] | None
+
+
+if TYPE_CHECKING:
+
+    class _ZeroParameter(nn.Parameter):
+        """A parameter with the attributes that ZeRO-3 adds."""
+
+        _z3_optimizer: Stage3Optimizer | None
+        ds_active_sub_modules: set[int]
+        ds_id: int
+        ds_numel: int
+        ds_persist: bool
+        ds_process_group: dist.ProcessGroup
+        ds_secondary_tensor: torch.Tensor | None
+        ds_shape: torch.Size
+        ds_status: Any
+        ds_tensor: Any
+        ds_z3_leaf_module: nn.Module
+        ds_zero_partition_rank: int
+        ds_zero_partition_world_size: int
+        convert_to_zero_parameters: Callable[[list[nn.Parameter]], None]
+        partition: Callable[[], None]
+
+
+def _engine(engine: Engine) -> _Engine:
+    return cast("_Engine", engine)
+
+
+def _zero(zero: Stage3Optimizer) -> _Stage3Optimizer:
+    return cast("_Stage3Optimizer", zero)
+
+
+def _param(param: torch.Tensor) -> _ZeroParameter:
+    return cast("_ZeroParameter", param)
+
+
+@contextmanager
+def _rebound(owner: Any, name: str, value: object) -> Iterator[None]:
+    """Give a module or an instance another attribute inside the block."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def _device() -> str:
+    from deepspeed.accelerator import get_accelerator
+
+    return get_accelerator().current_device_name()
+
+
+# The config
+
+
+def zero_config_class() -> type:
+    """The pydantic model of ``zero_optimization``."""
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    return DeepSpeedZeroConfig
+
+
+def config_of(engine: Engine) -> Config:
+    return _engine(engine)._config
+
+
+def config_dict(config: Config) -> dict[str, Any]:
+    """The config as the user gave it."""
+    return config._param_dict
+
+
+def with_config_dict(config: Config, settings: dict[str, Any]) -> AbstractContextManager[None]:
+    return _rebound(config, "_param_dict", settings)
+
+
+def kept_in_fp32(model: nn.Module, setting: str | list[str] | None, dtype: torch.dtype) -> set[torch.Tensor]:
+    """The tensors that ``data_types.keep_in_fp32_modules`` exempts from the cast to ``dtype``."""
+    from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
+
+    pattern = keep_in_fp32_pattern(model, setting, dtype)
+    return set() if pattern is None else {tensor for _, tensor, _ in tensors_to_keep_in_fp32(model, pattern)}
+
+
+# Telling DeepSpeed's objects apart
+
+
+def is_engine(candidate: object) -> bool:
+    from deepspeed import DeepSpeedEngine
+
+    return isinstance(candidate, DeepSpeedEngine)
+
+
+def is_optimizer_wrapper(candidate: object) -> bool:
+    """Whether it is one of DeepSpeed's optimizers that keep master weights: ZeRO's, or a mixed-precision one."""
+    from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+
+    return isinstance(candidate, DeepSpeedOptimizer)
+
+
+def as_stage3_optimizer(candidate: object) -> Stage3Optimizer | None:
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+    return candidate if isinstance(candidate, DeepSpeedZeroOptimizer_Stage3) else None
+
+
+def is_inference_only(optimizer: object) -> bool:
+    """Whether it is what a stage 3 engine holds when it was given no optimizer."""
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+
+    return isinstance(optimizer, DeepSpeedZeRoOffload)
+
+
+def optimizer_of(model: nn.Module) -> Stage3Optimizer | None:
+    """The ZeRO-3 optimizer that trains the model, or the larger one that it is a part of."""
+    # The first parameter may be a new one, which no engine knows yet.
+    return next(filter(None, (getattr(param, "_z3_optimizer", None) for param in model.parameters())), None)
+
+
+def has_masters_below_stage3(model: nn.Module) -> bool:
+    return any(hasattr(param, "_hp_mapping") for param in model.parameters())
+
+
+# The engine
+
+
+@contextmanager
+def building_optimizers(
+    engine: Engine,
+    wrap_basic: Callable[[Callable[[list[Any]], torch.optim.Optimizer]], Callable[[list[Any]], torch.optim.Optimizer]],
+    build_zero: Callable[[torch.optim.Optimizer], object],
+) -> Iterator[None]:
+    """Inside the block, the engine builds the config's optimizer through ``wrap_basic``, and ZeRO's by the other."""
+    with (
+        _rebound(engine, "_configure_basic_optimizer", wrap_basic(_engine(engine)._configure_basic_optimizer)),
+        _rebound(engine, "_configure_zero_optimizer", build_zero),
+    ):
+        yield
+
+
+def build_stage3_optimizer(engine: Engine, optimizer: torch.optim.Optimizer, subclass: type) -> Any:
+    """Let the engine build its ZeRO-3 optimizer, with its own arguments, as an instance of ``subclass``."""
+    # The engine imports this module lazily, and it must not find our class under the name of its base.
+    import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+    from deepspeed.runtime.zero import stage3
+
+    with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", subclass):
+        return type(_engine(engine))._configure_zero_optimizer(_engine(engine), optimizer)
+
+
+def remove_engine_hooks(engine: Engine) -> None:
+    _engine(engine).module_forward_pre_hook.remove()
+    _engine(engine).module_forward_post_hook.remove()
+
+
+def abandon_step(engine: Engine) -> None:
+    """Undo what ``engine.step`` did before the optimizer raised, so that it can be called again."""
+    private = _engine(engine)
+    private._stop_timers(private.engine_timers.step_timers)
+    private._running_engine_step = False
+
+
+def stateful_members(engine: Engine) -> dict[str, Any]:
+    """The engine's objects that have a ``state_dict`` of their own, by their keys in DeepSpeed's checkpoints."""
+    private = _engine(engine)
+    samples = private.training_dataloader is not None and private.curriculum_learning_enabled()
+    found = {
+        "lr_scheduler": engine.lr_scheduler,
+        "random_ltd": private.random_ltd_scheduler if private.random_ltd_enabled() else None,
+        "data_sampler": private.training_dataloader.data_sampler if samples else None,
+    }
+    return {name: member for name, member in found.items() if member is not None}
+
+
+def record_loaded_world_size(engine: Engine, world_size: int) -> None:
+    private = _engine(engine)
+    private.loaded_checkpoint_dp_world_size = world_size
+    private.loaded_checkpoint_mp_world_size = private.mp_world_size
+
+
+# The update
+
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def loss_scaler_state(scaler: LossScaler) -> dict[str, Any] | None:
+    """A static scale is a setting, so it has no state."""
+    return {field: getattr(scaler, field) for field in _SCALER_FIELDS} if scaler.dynamic else None
+
+
+def restore_loss_scaler(scaler: LossScaler, saved: Mapping[str, Any] | None) -> None:
+    if saved is not None and scaler.dynamic:
+        for field in _SCALER_FIELDS:
+            setattr(scaler, field, saved[field])
+
+
+def norm_dtype() -> torch.dtype:
+    """Double precision, where the device has it."""
+    from deepspeed.runtime.zero.utils import get_norm_dtype
+
+    return get_norm_dtype()
+
+
+def scales_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer's ``step`` takes a ``grad_scale``."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return type(optimizer) is DeepSpeedCPUAdam and cast(Any, optimizer).grad_scale_supported()
+
+
+# Parameters under ZeRO-3
+
+
+class Partition(NamedTuple):
+    """The ranks over which a tensor is sharded, and this rank's place among them."""
+
+    rank: int
+    world_size: int
+    group: dist.ProcessGroup | None = None
+
+
+def is_sharded(param: torch.Tensor) -> bool:
+    return hasattr(param, "ds_id")
+
+
+def full_shape(param: torch.Tensor) -> torch.Size:
+    """The shape of the whole tensor, whether ZeRO-3 has partitioned it or not."""
+    return torch.Size(getattr(param, "ds_shape", param.shape))
+
+
+def partition_of(param: torch.Tensor) -> Partition:
+    zero = _param(param)
+    return Partition(zero.ds_zero_partition_rank, zero.ds_zero_partition_world_size, zero.ds_process_group)
+
+
+def local_weights(param: torch.Tensor) -> torch.Tensor:
+    """This rank's flat shard, with its padding. For a parameter that is not sharded, the parameter."""
+    return getattr(param, "ds_tensor", param)
+
+
+def is_quantized_or_on_nvme(param: torch.Tensor) -> bool:
+    from deepspeed.runtime.zero.utils import is_quantized_partition
+
+    shard = _param(param).ds_tensor
+    return is_quantized_partition(shard) or shard.final_location == "nvme"
+
+
+def is_persistent(param: torch.Tensor) -> bool:
+    return _param(param).ds_persist
+
+
+def is_released(param: torch.Tensor) -> bool:
+    """Whether the parameter is neither gathered nor being gathered."""
+    return _param(param).ds_status.name == "NOT_AVAILABLE"
+
+
+def is_in_use(param: torch.Tensor) -> bool:
+    """Whether a module is running with the parameter, or it is being prefetched."""
+    return _param(param).ds_status.name == "INFLIGHT" or bool(_param(param).ds_active_sub_modules)
+
+
+def is_inside_gathered_parameters(param: torch.Tensor) -> bool:
+    from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR
+
+    return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
+
+
+def release(param: torch.Tensor) -> None:
+    """Free the gathered copy. The shard is not written."""
+    _param(param).partition()
+
+
+def forget_users(param: torch.Tensor) -> None:
+    _param(param).ds_active_sub_modules.clear()
+
+
+def drop_copies(param: torch.Tensor) -> None:
+    """Drop the gathered copy, unless it is in use, and hpZ's secondary shard."""
+    if not is_released(param) and not is_in_use(param):
+        release(param)
+    _param(param).ds_secondary_tensor = None
+
+
+def write_shard(param: torch.Tensor, values: torch.Tensor) -> None:
+    """Overwrite this rank's shard of a released parameter."""
+    _param(param).ds_tensor.copy_(values)
+    _param(param).ds_secondary_tensor = None
+    increment_version(param)  # as in PyTorch, a backward that needs the old values must fail
+
+
+def shard_again(param: torch.Tensor, whole: torch.Tensor) -> None:
+    """Give a sharded parameter new values, of any shape."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    zero = _param(param)
+    zero.data = whole
+    zero.ds_shape, zero.ds_numel = whole.shape, whole.numel()
+    zero.ds_tensor = zero.ds_secondary_tensor = None
+    zero.ds_status = ZeroParamStatus.AVAILABLE
+    zero.partition()
+
+
+def leaf_module_of(param: torch.Tensor) -> nn.Module | None:
+    return getattr(param, "ds_z3_leaf_module", None)
+
+
+# zero.Init
+
+
+def enclosing_init() -> ZeroInit | None:
+    """The ``zero.Init`` whose ``with`` block the caller is in."""
+    from deepspeed.runtime.zero import partition_parameters
+
+    init = partition_parameters.top_level_context
+    return init if init is not None and init.patched else None
+
+
+@contextmanager
+def outside_init() -> Iterator[None]:
+    """Inside the block, new modules stay whole and new tensors keep their dtype and device."""
+    from deepspeed.runtime.zero import partition_parameters
+
+    if enclosing_init() is None:
+        yield
+        return
+    partition_parameters.shutdown_init_context()
+    try:
+        yield
+    finally:
+        partition_parameters.restore_init_context()
+
+
+def group_of_init(init: ZeroInit) -> dist.ProcessGroup:
+    return cast(Any, init).ds_process_group
+
+
+def shard_with_init(init: ZeroInit, param: nn.Parameter) -> None:
+    """Broadcast the first rank's values, and shard them. Call it on every rank."""
+    cast(Any, init)._convert_to_zero_parameters([param])
+
+
+def finish_init(init: ZeroInit) -> None:
+    """Leave behind what the ``with`` block would have."""
+    if cast(Any, init).mem_efficient_linear:
+        cast(Any, init)._enable_mem_efficient_linear()
+
+
+# Gradient reduction under ZeRO-3
+
+
+def gradient_dtype(zero: Stage3Optimizer, param: nn.Parameter) -> torch.dtype:
+    return _zero(zero)._grad_accumulation_dtype(param)
+
+
+def set_gradient_partitions(
+    zero: Stage3Optimizer, slots: Mapping[nn.Parameter, torch.Tensor], buffers: Mapping[torch.dtype, torch.Tensor]
+) -> None:
+    """Make DeepSpeed reduce these parameters' gradients into ``slots``, which are views of ``buffers``.
+
+    The parameters become one sub-group. The other lists of sub-groups stay empty, since only DeepSpeed's own step and
+    checkpoints read them.
+    """
+    private = _zero(zero)
+    private.fp16_groups = [list(slots)] if slots else []
+    private.grad_partitions_flat_buffers = dict(buffers)
+    private.averaged_gradients = {}  # views of the old slots
+    setattr(zero, f"{_STAGE3}param_id_to_grad_partition", {_param(param).ds_id: slot for param, slot in slots.items()})
+
+
+def fit_reduce_buckets(zero: Stage3Optimizer, params: Iterable[nn.Parameter]) -> None:
+    """Keep one bucket for each dtype that these are sent in, no larger than they need."""
+    from deepspeed.runtime.zero.stage3 import IPGBucketZ3
+
+    private = _zero(zero)
+    sizes: dict[torch.dtype, int] = defaultdict(int)
+    for param in params:
+        sizes[private.get_param_comm_dtype(param)] += _param(param).ds_numel
+    for dtype in private.ipg_buckets.keys() - sizes.keys():
+        del private.ipg_buckets[dtype]
+    for dtype, size in sizes.items():
+        bucket = private.ipg_buckets.setdefault(dtype, IPGBucketZ3())
+        # DeepSpeed always allocates reduce_bucket_size, 1 GB by default, however little trains.
+        size = min(size, private.reduce_bucket_size)
+        if private.contiguous_gradients and (bucket.buffer is None or bucket.buffer.numel() != size):
+            bucket.buffer = None
+            bucket.buffer = torch.empty(size, dtype=dtype, device=_device())
+
+
+def queue_for_reduction(zero: Stage3Optimizer, param: torch.Tensor) -> None:
+    """Put the parameter's gradient into its bucket, which is reduced when it is full."""
+    _zero(zero).reduce_ready_partitions_and_remove_grads(param)
+
+
+def reduce_buckets(zero: Stage3Optimizer) -> None:
+    from deepspeed.runtime.torch_autocast import sort_dtypes
+
+    for dtype in sort_dtypes(_zero(zero).ipg_buckets):
+        getattr(zero, f"{_STAGE3}reduce_and_partition_ipg_grads")(dtype)
+
+
+def wait_for_reduction(zero: Stage3Optimizer) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    if not get_accelerator().resolves_data_dependency():
+        _zero(zero).reduce_and_partition_stream.synchronize()
+
+
+def mark_gradient_written(zero: Stage3Optimizer, param: nn.Parameter) -> bool:
+    """From now on DeepSpeed adds to this slot and does not overwrite it. Returns whether it did so already."""
+    written, key = _zero(zero)._offload_boundary_param_ids, _param(param).ds_id
+    before = key in written
+    written.add(key)
+    return before
+
+
+def run_as_gradient_hook(
+    zero: Stage3Optimizer, reduce: Callable[[], None], params: list[nn.Parameter], leaf_count: int
+) -> None:
+    """Call ``reduce``, and keep the count of hooks by which DeepSpeed finds the end of a plain ``loss.backward()``."""
+    from deepspeed.runtime.utils import count_used_parameters_in_backward
+
+    private = _zero(zero)
+    recount = private.should_refresh_expected_hook_count()
+    private.reenter_backward_if_needed()
+    reduce()
+    expected = count_used_parameters_in_backward(params) + leaf_count if recount else 0
+    private.update_hook_state_and_maybe_run_epilogue(expected)
+
+
+# Gathering under ZeRO-3
+
+
+def forget_trace(zero: Stage3Optimizer) -> None:
+    """Finish the prefetches, and make DeepSpeed record the order of the modules again."""
+    coordinator = _zero(zero)._get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+
+
+def finish_prefetches(zero: Stage3Optimizer) -> None:
+    _zero(zero)._get_param_coordinator()._clean_inflight_param_registry()
+
+
+def release_all(optimizer: object) -> None:
+    """Finish the prefetches and free every gathered copy, if ``optimizer`` is that of a stage 3 engine."""
+    offload: Any = getattr(optimizer, "parameter_offload", optimizer)
+    if is_inference_only(offload):
+        offload.partition_all_parameters()
+
+
+class ReleasePolicy(Protocol):
+    """Gives the ids of the parameters to release after a module has run, at a position in the trace."""
+
+    def __call__(self, module: nn.Module, position: int) -> frozenset[int]: ...
+    def cache_clear(self) -> None: ...
+
+
+class Prefetcher:
+    """The part of DeepSpeed's parameter coordinator that decides what to release."""
+
+    def __init__(self, zero: Stage3Optimizer) -> None:
+        self._coordinator = _zero(zero)._get_param_coordinator()
+
+    @property
+    def release_policy(self) -> ReleasePolicy:
+        return self._read("params_to_release")
+
+    @release_policy.setter
+    def release_policy(self, policy: ReleasePolicy) -> None:
+        setattr(self._coordinator, f"{_COORDINATOR}params_to_release", policy)
+
+    @property
+    def trace(self) -> Sequence[nn.Module]:
+        return self._read("submodule_order")
+
+    @property
+    def max_reuse_distance(self) -> int:
+        return self._read("max_reuse_dist_in_numel")
+
+    def prefetched_for(self, param: nn.Parameter) -> int:
+        """The last position in the trace for which the parameter was fetched."""
+        return self._read("most_recent_step_id_param_fetched_for")[param]
+
+    @staticmethod
+    def parameters_of(module: nn.Module) -> Iterable[nn.Parameter]:
+        """What is gathered for the module: its own parameters, and those that it borrows from others."""
+        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+        return iter_params(module)
+
+    @staticmethod
+    def id_of(param: nn.Parameter) -> int:
+        return _param(param).ds_id
+
+    def _read(self, name: str) -> Any:
+        return getattr(self._coordinator, _COORDINATOR + name)
+
+
+# Modules and parameters that are added to a model under ZeRO-3
+
+
+def prepare_new_module(zero: Stage3Optimizer, module: nn.Module) -> None:
+    from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
+    from deepspeed.runtime.zero.partition_parameters import _init_external_params
+
+    # A copy of a hooked module has its hooks, and functions that are tied to the original.
+    offload = _zero(zero).parameter_offload
+    zero_keys = {handle.id for handle in offload.forward_hooks + offload.backward_hooks}
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in zero_keys.intersection(hooks):
+            del hooks[key]
+    for attribute in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "_external_params"):
+        vars(module).pop(attribute, None)
+    _init_external_params(module)
+    ensure_zero_ordered_dict(module)
+
+
+def mark_leaf_modules(engine: Engine) -> None:
+    """Apply the config's ``leaf_module`` to the model."""
+    from deepspeed.utils.z3_leaf_module import apply_zero_leaf_module_config
+
+    apply_zero_leaf_module_config(engine.module, config_of(engine).zero_config.leaf_module)
+
+
+def set_leaf_module(param: nn.Parameter, module: nn.Module) -> None:
+    _param(param).ds_z3_leaf_module = module
+
+
+def hook_module(zero: Stage3Optimizer, module: nn.Module) -> None:
+    """Give one module, and none of its children, the hooks that gather and release its parameters."""
+    offload = _zero(zero).parameter_offload
+    register = type(offload)._register_deepspeed_module
+    # The counter holds the id that DeepSpeed gave last. Its recursion would hook old children a second time.
+    (counter,) = register.__defaults__
+    counter[0] += 1
+    with _rebound(offload, "_register_deepspeed_module", lambda child, count: None):
+        register(offload, module)
+
+
+def sharding_function(model: nn.Module) -> Callable[[list[nn.Parameter]], None]:
+    """What shards new parameters as the model's were. It broadcasts the first rank's values."""
+    return _param(next(model.parameters())).convert_to_zero_parameters
+
+
+def register_parameter(zero: Stage3Optimizer, param: nn.Parameter) -> None:
+    """Tie a newly sharded parameter to the optimizer, and make it persistent if it is small enough."""
+    private, new = _zero(zero), _param(param)
+    offload = private.parameter_offload
+    new._z3_optimizer = zero
+    room = offload.model_persistence_threshold - sum(other.ds_numel for other in private.persistent_parameters)
+    new.ds_persist = new.ds_numel <= min(offload.param_numel_persistence_threshold, room)
+    if new.ds_persist:
+        private.persistent_parameters.append(new)
+
+
+def unregister_parameters(zero: Stage3Optimizer, removed: set[nn.Parameter]) -> None:
+    persistent = _zero(zero).persistent_parameters
+    persistent[:] = [param for param in persistent if param not in removed]
+    modules = list(zero.module.modules())
+    for param in removed:
+        _param(param)._z3_optimizer = None
+        for module in modules:
+            vars(module).get("_external_params", {}).pop(id(param), None)
+
+
+def reread_parameters(engine: Engine, zero: Stage3Optimizer) -> None:
+    """Bring DeepSpeed's table of names, and the dtypes that it sends under autocast, up to date with the model."""
+    from deepspeed.runtime.torch_autocast import init_autocast_params
+
+    private = _engine(engine)
+    if private.torch_autocast_enabled():
+        safe_modules = private.torch_autocast_lower_precision_safe_modules()
+        init_autocast_params(engine, private.torch_autocast_dtype(), safe_modules)
+    names = _zero(zero).param_names
+    names.clear()  # in place, because the engine holds the same dict
+    names.update((param, name) for name, param in zero.module.named_parameters())
+
+
+# The masters of plain DeepSpeed's ZeRO-3 optimizer
+
+
+def masters_are_away(zero: Stage3Optimizer) -> bool:
+    """Whether they are on NVMe, or ``offload_states`` has moved them."""
+    return bool(_zero(zero).swap_optimizer or _zero(zero).offloaded_states)
+
+
+def master_of(zero: Stage3Optimizer, param: nn.Parameter) -> torch.Tensor | None:
+    """DeepSpeed's own getters go by ``requires_grad``, but what was frozen after ``initialize`` still has a master."""
+    private = _zero(zero)
+    if private.get_param_id(param) not in private.grad_position:
+        return None
+    return private._get_fp32_opt_state_partition(param, release_swap_buffers=False)[0]

@@ -1,0 +1,94 @@
+"""Makes ``deepspeed.initialize`` check the config for refused features, and build our optimizer."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import compat
+from ..config import BLOCK_PATH, ExtConfig
+from ..errors import ConfigError, DeepSpeedExtError, name_some
+from ..refusals import check_engine
+from ..switching.pending_requests import find_request
+from ..switching.row_restrictions import restricted_names
+from ..switching.startup import plan_startup
+from ..zero3.optimizer import DynamicStage3Optimizer
+from .deepspeed_config import block_of
+
+
+def check_features(original: Callable, engine: compat.Engine) -> None:
+    if block := block_of(compat.config_of(engine)):
+        check_engine(engine)
+        _optimizer_class(block)
+    original(engine)
+
+
+def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, model_parameters: list[Any]) -> None:
+    try:
+        if block := block_of(compat.config_of(engine)):
+            _configure_dynamic_optimizer(original, engine, block, client, model_parameters)
+        else:
+            _refuse_selection_without_block(engine.module)
+            original(engine, client, model_parameters)
+    except DeepSpeedExtError:
+        # The half-built engine has hooked the model, which could then never run again.
+        compat.remove_engine_hooks(engine)
+        raise
+
+
+def _refuse_selection_without_block(model: nn.Module) -> None:
+    if (request := find_request(model)) and request.schedule is not None:
+        raise ConfigError(
+            f"the model has a schedule, which plain DeepSpeed would ignore; add {BLOCK_PATH} to the config"
+        )
+    if restricted := restricted_names(model):
+        raise ConfigError(
+            f"only some rows of {name_some(restricted)} were selected, and plain DeepSpeed would train them all; "
+            f"add {BLOCK_PATH} to the config"
+        )
+
+
+def _configure_dynamic_optimizer(
+    original: Callable, engine: compat.Engine, block: ExtConfig, client: Any, model_parameters: list[Any]
+) -> None:
+    # The engine deletes empty groups from the optimizer, however that was made. Schedulers and later thaws need them.
+    groups: list[dict[str, Any]] = []
+
+    def remembering(make: Callable) -> Callable:
+        def build(parameters: list[Any]) -> torch.optim.Optimizer:
+            # With everything frozen until the config's selection applies, callers pass no parameters at all.
+            optimizer = make(parameters or [{"params": []}])
+            groups[:] = optimizer.param_groups
+            return optimizer
+
+        return build
+
+    def build_zero(optimizer: torch.optim.Optimizer) -> DynamicStage3Optimizer:
+        optimizer.param_groups[:] = groups
+        startup = plan_startup(engine, optimizer, block)
+        zero = compat.build_stage3_optimizer(engine, optimizer, _optimizer_class(block))
+        zero._start(engine, startup)
+        return zero
+
+    if hasattr(client, "param_groups"):
+        groups[:] = client.param_groups
+    elif client is not None:
+        client = remembering(client)
+    with compat.building_optimizers(engine, remembering, build_zero):
+        original(engine, client, model_parameters)
+
+
+def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:
+    try:
+        cls = pkgutil.resolve_name(block.optimizer_class)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{BLOCK_PATH}.optimizer_class: cannot import {block.optimizer_class!r}: {error}") from error
+    if not isinstance(cls, type) or not issubclass(cls, DynamicStage3Optimizer):
+        raise ConfigError(
+            f"{BLOCK_PATH}.optimizer_class: {block.optimizer_class!r} is not a subclass of DynamicStage3Optimizer"
+        )
+    return cls

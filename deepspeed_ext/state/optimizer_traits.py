@@ -1,0 +1,32 @@
+"""What is known about the inner optimizer: whether its state can be split by rows, and merged again."""
+
+from __future__ import annotations
+
+import torch
+
+_ELEMENTWISE = {
+    "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
+    "deepspeed": {"DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
+}
+
+
+def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an element's update depends on that element alone. A subclass with its own ``step`` has to say so."""
+    declared = getattr(optimizer, "elementwise_update", None)
+    if declared is not None:
+        return bool(declared)
+    return _known_name(optimizer) is not None
+
+
+def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether elements of one param group and step count are sure to share all the state that is not their own."""
+    # NAdam and ASGD remember past hyperparameters, and with dampening a missing momentum is not one of zero.
+    dampened = any(group.get("dampening") for group in optimizer.param_groups)
+    return is_elementwise(optimizer) and _known_name(optimizer) not in (None, "NAdam", "ASGD") and not dampened
+
+
+def _known_name(optimizer: torch.optim.Optimizer) -> str | None:
+    # torch wraps `step` again on each subclass, so the author of the code is found through the wrappers.
+    step = type(optimizer).step
+    package, owner = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
+    return owner if owner in _ELEMENTWISE.get(package, ()) else None

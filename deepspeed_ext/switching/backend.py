@@ -1,0 +1,78 @@
+"""What switching, the update and checkpoints need from a ZeRO stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from ..compat import LossScaler
+from ..distributed.collectives import Group
+from ..selection import TensorInfo
+from ..state.gradient_slots import GradientSlots
+from ..state.shard import Shard
+from ..state.trainable_state import StateOptions
+from .model_changes import ModelChanges
+
+
+class Backend(Protocol):
+    """Owns where the weights live and how gradients get into the slots.
+
+    Masters and moments are sharded in the same way at every stage. The weights differ. At stage 3 a rank stores only
+    its shard, and gathered copies come and go. Below stage 3 every rank stores whole weights, and a shard is a view of
+    them. The docstrings say what each method means in both cases.
+
+    Unless a method says that it is local, it is called on every rank and in the same order, so it may communicate.
+    """
+
+    @property
+    def group(self) -> Group:
+        """The data-parallel ranks."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The inner optimizer."""
+
+    @property
+    def loss_scaler(self) -> LossScaler: ...
+
+    @property
+    def state_options(self) -> StateOptions: ...
+
+    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+        """This rank's part of a parameter of the model. It is local."""
+
+    # Switches
+
+    def suspend(self) -> None:
+        """Let the device finish its work, and give up every reference to the slots, which are about to be freed."""
+
+    def reduce_into(self, slots: GradientSlots) -> None:
+        """From now on, reduce the gradients of exactly the tensors that have a slot."""
+
+    def follow_model(self, changes: ModelChanges) -> None:
+        """Give new parameters the first rank's values and the engine's dtype and device, and forget removed ones."""
+
+    # Gradients
+
+    def wait_for_gradients(self) -> None:
+        """Return once every reduction that has begun has reached its slot. It is local."""
+
+    def mark_gradient_written(self, shard: Shard) -> None:
+        """The caller has filled this slot, so later gradients of the window are added to it. It is local."""
+
+    # Weights
+
+    def publish_weights(self, shards: Iterable[Shard]) -> None:
+        """The ranks have written to these shards; make the next forward use the new values.
+
+        Sharded weights drop their gathered copies. Whole weights all-gather the shards.
+        """
+
+    def before_load(self) -> None:
+        """A checkpoint is about to be written to the shards. Nothing may be using or copying them."""
+
+    def after_load(self) -> None:
+        """``publish_weights`` for the whole model."""
