@@ -10,15 +10,46 @@ import pytest
 # DeepSpeed and torch look for ninja on the PATH, which lacks it unless the environment was activated.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
+from tests.support import ranks
 from tests.support.ranks import Pool, available_ranks
 
 _pools = {}
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "ranks(*sizes, fresh=False): run on these world sizes; with fresh, in processes of its own"
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-device",
+        action="store_true",
+        help="run all ranks on the simulated device, and deselect the tests that use no ranks",
     )
+
+
+def pytest_configure(config):
+    ranks.always_simulated = config.getoption("--simulated-device")
+    for marker in (
+        "ranks(*sizes, fresh=False, simulated=False): run on these world sizes; with fresh, in processes of its own; "
+        "with simulated, on the simulated device",
+        "xfail_simulated(reason): must fail on the simulated device, because of a known fault in the package",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def _is_simulated(item):
+    marker = item.get_closest_marker("ranks")
+    return ranks.always_simulated or bool(marker and marker.kwargs.get("simulated"))
+
+
+def _uses_ranks(item):
+    return item.get_closest_marker("ranks") is not None or "launch" in item.fixturenames
+
+
+def pytest_collection_modifyitems(config, items):
+    if ranks.always_simulated:
+        config.hook.pytest_deselected(items=[item for item in items if not _uses_ranks(item)])
+        items[:] = filter(_uses_ranks, items)
+    for item in filter(_is_simulated, items):
+        if marker := item.get_closest_marker("xfail_simulated"):
+            item.add_marker(pytest.mark.xfail(strict=True, **marker.kwargs))
 
 
 @pytest.fixture(autouse=True)
@@ -31,18 +62,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}ranks")
 
 
-def _pool(size):
-    if size > available_ranks():
+def _pool(size, simulated):
+    if size > available_ranks(simulated):
         pytest.skip(f"needs {size} GPUs")
-    if size not in _pools or not _pools[size].alive:
-        _pools[size] = Pool(size)
-    return _pools[size]
+    key = (size, simulated)
+    if key not in _pools or not _pools[key].alive:
+        _pools[key] = Pool(size, simulated)
+    return _pools[key]
 
 
 @pytest.fixture
 def launch():
     """``launch(size, function, **arguments)`` returns each rank's result; for tests that span several world sizes."""
-    return lambda size, function, **arguments: _pool(size).run(function, arguments)
+    return lambda size, function, **arguments: _pool(size, ranks.always_simulated).run(function, arguments)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,13 +82,13 @@ def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("ranks")
     if marker is None:
         return None
-    size = pyfuncitem.funcargs["world_size"]
+    size, simulated = pyfuncitem.funcargs["world_size"], _is_simulated(pyfuncitem)
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    if marker.kwargs.get("fresh") and size <= available_ranks():
-        with Pool(size) as pool:
+    if marker.kwargs.get("fresh") and size <= available_ranks(simulated):
+        with Pool(size, simulated) as pool:
             pool.run(pyfuncitem.obj, arguments)
     else:
-        _pool(size).run(pyfuncitem.obj, arguments)
+        _pool(size, simulated).run(pyfuncitem.obj, arguments)
     return True
 
 

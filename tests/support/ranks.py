@@ -14,16 +14,21 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 
+from tests.support import simulated_device
+from tests.support.simulated_device import build
+
 # Room for the first test on a machine to compile DeepSpeed's ops.
 TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", "400"))
 
 _context = multiprocessing.get_context("forkserver")
-# Importing DeepSpeed may initialize CUDA, which does not survive a fork.
-_context.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.support.preload"])
+
+always_simulated = False
+"""Set by ``pytest --simulated-device``, so that it also reaches the pools that tests start themselves."""
 
 
-def available_ranks():
-    return torch.cuda.device_count() if torch.cuda.is_available() else sys.maxsize
+def available_ranks(simulated=False):
+    on_gpus = torch.cuda.is_available() and not (simulated or always_simulated)
+    return torch.cuda.device_count() if on_gpus else sys.maxsize
 
 
 def free_port():
@@ -33,14 +38,19 @@ def free_port():
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, simulated=False):
+        # Importing DeepSpeed may initialize CUDA, which does not survive a fork. The ranks import this module, and a
+        # simulated one can hide the GPUs only if it has not looked for them yet, so the question is asked here.
+        _context.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.support.preload"])
+        device_library = build.library() if simulated or always_simulated else None
         self.alive = True
         self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._pipes, self._processes = [], []
         port = free_port()
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, size, port, theirs, self._log.name), daemon=True)
+            arguments = (rank, size, port, theirs, self._log.name, device_library)
+            process = _context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -86,7 +96,7 @@ class Pool:
         self.close()
 
 
-def _serve(rank, size, port, pipe, log):
+def _serve(rank, size, port, pipe, log, device_library):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -94,6 +104,8 @@ def _serve(rank, size, port, pipe, log):
     faulthandler.register(signal.SIGUSR1)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    if device_library:
+        simulated_device.install(device_library)
 
     import deepspeed
     from deepspeed.accelerator import get_accelerator

@@ -1,0 +1,105 @@
+"""Registers the device with torch, and closes the gaps between a custom device and CUDA."""
+
+import contextlib
+import functools
+
+import torch
+import torch._dynamo  # It looks torch's functions up when it is imported, and must find the originals.
+import torch.distributed as dist
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_map_only
+
+DEVICE_TYPE = "sim"
+DEVICE_NAME = f"{DEVICE_TYPE}:0"
+
+_COLLECTIVES = [
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+
+class DeviceModule(backend_registration._DummyBackendModule):
+    """``torch.sim``, the counterpart of ``torch.cuda``. Random numbers come from the host's generator."""
+
+    # Activation checkpointing saves a device's generator only if this is set.
+    _initialized = True
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        """Does nothing, because whoever restores a device's generator restores the host's too."""
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    def synchronize(self, device=None):
+        pass
+
+
+def register(library):
+    backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, DeviceModule())
+    torch.ops.load_library(str(library))
+    _let_data_change_device()
+    # Some of the names are newer than the oldest torch that we support.
+    for name in filter(functools.partial(hasattr, dist), _COLLECTIVES):
+        setattr(dist, name, _like_nccl(getattr(dist, name)))
+    # A barrier makes its tensor on this device, and Gloo serves only the host.
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")
+    # Trainer calls this, and torch's own needs a caching allocator.
+    torch.accelerator.empty_cache = lambda: None
+
+
+def _let_data_change_device():
+    """ZeRO-3 and ``Module.to`` move a parameter by setting ``.data``, which torch allows only for built-in devices."""
+    data, is_compatible = torch._C.TensorBase.data, torch._has_compatible_shallow_copy_type
+
+    def crosses(tensor, other):
+        return {tensor.device.type, other.device.type} == {"cpu", DEVICE_TYPE}
+
+    def set_data(tensor, other):
+        if crosses(tensor, other):
+            # A change of dtype resets the gradient accumulator, as the change of device would.
+            dtype = torch.float32 if other.dtype == torch.float64 else torch.float64
+            data.__set__(tensor, tensor.new_empty(0, dtype=dtype))
+            torch.ops.sim.rebind(tensor, other.new_empty(0, dtype=dtype))
+        data.__set__(tensor, other)
+
+    torch.Tensor.data = property(data.__get__, set_data)
+    torch._has_compatible_shallow_copy_type = lambda tensor, other: (
+        crosses(tensor, other) or is_compatible(tensor, other)
+    )
+
+
+def _like_nccl(collective):
+    """Refuses the tensors that NCCL would, and gives Gloo host views of the others."""
+
+    def host_view(tensor):
+        if tensor.device.type != DEVICE_TYPE:
+            raise RuntimeError(f"No backend type associated with device type {tensor.device.type}")
+        if not tensor.is_contiguous():
+            raise ValueError("Tensors must be contiguous")
+        return torch.ops.sim.host_view(tensor.detach())
+
+    @functools.wraps(collective)
+    def checked(*args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, host_view, (args, kwargs))
+        return collective(*args, **kwargs)
+
+    return checked
