@@ -1,89 +1,37 @@
-"""The branches for devices with streams, on a CPU accelerator that pretends to have them and logs what it is asked.
+"""The branches for devices with streams, on the simulated device, which logs what it is asked.
 
-It shows the order of synchronization and allocation. It cannot show a real race, or a tensor on the wrong device.
+These tests show the order of synchronization and allocation. They cannot show a real race.
 """
 
 import contextlib
 
 import pytest
-import torch
-from deepspeed.accelerator import get_accelerator
 
 from deepspeed_ext import ops
 from deepspeed_ext.state.memory import StateMemory
+from tests.support import simulated_device
 from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, destroy_engines
 from tests.support.twin import Twin
 from tests.zero3.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run on real streams")
-
-
-class Stream:
-    def __init__(self, log, name):
-        self.log, self.name = log, name
-
-    def synchronize(self):
-        self.log.append(f"sync {self.name}")
-
-    def wait_stream(self, _):
-        pass
-
-    wait_event = wait_stream
-
-
-class Event:
-    def record(self, *_):
-        pass
-
-    synchronize = record
-
-    def query(self):
-        return True
-
 
 @contextlib.contextmanager
 def streams():
-    """Yields the log, and the set of pinned buffers."""
-    log, pinned = [], set()
-    compute = Stream(log, "compute")
+    """Yields the log, with our allocations and kernels among the synchronizations, and the set of pinned buffers."""
+    with simulated_device.recording() as record, pytest.MonkeyPatch.context() as patch:
 
-    def pin_empty(numel, dtype):
-        # Filled with what would show at once if it were ever read.
-        buffer = torch.full((numel,), float("nan"), dtype=dtype)
-        pinned.add(buffer.data_ptr())
-        return buffer
+        def logged(name, function):
+            return lambda *args, **kwargs: record.log.append(name) or function(*args, **kwargs)
 
-    def logged(name, function):
-        return lambda *args, **kwargs: log.append(name) or function(*args, **kwargs)
-
-    stubs = {
-        "is_synchronized_device": lambda: False,
-        "use_host_timers": lambda: True,
-        "Stream": lambda: Stream(log, "side"),
-        "Event": Event,
-        "current_stream": lambda *_: compute,
-        "default_stream": lambda *_: compute,
-        "synchronize": lambda *_: log.append("sync device"),
-        "pin_empty": pin_empty,
-        "unpin_memory": lambda buffer: pinned.remove(buffer.data_ptr()),
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        accelerator = get_accelerator()
-        patch.setattr(accelerator, "__class__", type("WithStreams", (type(accelerator),), _static(stubs)))
-        patch.setattr(torch.Tensor, "record_stream", lambda *_: None)
         patch.setattr(StateMemory, "release", logged("release", StateMemory.release))
         patch.setattr(StateMemory, "empty", logged("allocate", StateMemory.empty))
         for name in ("mask", "gather", "scatter"):
             patch.setattr(ops, name, logged(name, getattr(ops, name)))
-        yield log, pinned
+        yield record.log, record.pinned
         destroy_engines()
 
 
-def _static(functions):
-    return {name: staticmethod(function) for name, function in functions.items()}
-
-
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("options", [{**FP16, **WINDOW}, {"make": leaf_net}], ids=["fp16", "leaf module"])
 def test_same_results_with_streams(options):
     with streams() as (log, _):
@@ -91,7 +39,7 @@ def test_same_results_with_streams(options):
     assert "sync side" in log
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("on_freeze", ["drop", "keep", "offload"])
 def test_pinned_memory_is_given_back(on_freeze):
     with streams() as (_, pinned):
@@ -100,7 +48,7 @@ def test_pinned_memory_is_given_back(on_freeze):
     assert not pinned
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, simulated=True)
 def test_streams_are_idle_whenever_memory_changes_hands():
     with streams() as (log, _):
         twin = Twin(["layers.0"], **BF16)
