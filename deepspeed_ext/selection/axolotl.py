@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,11 +11,11 @@ import yaml
 
 from ..errors import SelectionError, name_some, warn
 from ..messages import clip, quote
-from .backtracking import MAX_WAYS, count_ways
 from .catalog import Catalog, TensorInfo
 from .edits import Edits
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
 from .rows import RowsByName
+from .timed_regex import matching_names
 
 KEY = "unfrozen_parameters"
 MAX_FILE_BYTES = 16 << 20
@@ -58,8 +57,8 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
             tensors.setdefault(name, []).append(tensor)
     for pattern in pattern_list(read_yaml(Path(os.path.expanduser(str(source)))) if is_file else source):
         try:
-            regex, rows = _split(pattern)
-            found = (tensor for name in filter(_compile(regex).match, tensors) for tensor in tensors[name])
+            expression, rows = _split(pattern)
+            found = (tensor for name in matching_names(expression, tensors) for tensor in tensors[name])
             matched = {tensor.name: picked for tensor, picked in pick_rows(found, rows)}
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
@@ -109,18 +108,3 @@ def _split(pattern: str) -> tuple[str, int | slice | None]:
             "and [n], in digits, at the very end. For other rows use the key 'trainable'"
         )
     return re.sub(r"\.(?!\+)", r"\\.", pattern), rows
-
-
-def _compile(regex: str) -> re.Pattern[str]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # about nested sets, which are legal today
-            compiled, ways = re.compile(regex), count_ways(regex)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
-        raise SelectionError(f"it is not a valid regular expression: {error}") from None
-    if ways > MAX_WAYS:
-        raise SelectionError(
-            "it can match a name in too many ways, and trying them could take hours. Use fewer repeats such as '.+', "
-            "and none around a group with a repeat or a choice in it; or use the key 'trainable'"
-        )
-    return compiled

@@ -1,7 +1,10 @@
 """What the fuzz tests share. For a longer search: ``FUZZ_SCALE=30 pytest tests/fuzz``."""
 
+import functools
 import os
 import signal
+import sys
+import tracemalloc
 from contextlib import contextmanager
 
 import pytest
@@ -12,14 +15,62 @@ SCALE = int(os.environ.get("FUZZ_SCALE", "1"))
 MAX_MESSAGE = 3_000
 
 
-def fuzz(examples):
-    return settings(
+def fuzz(examples, accepts):
+    """Goes above ``@given``, on a check that returns whether its input was accepted and the result examined.
+
+    Code that refuses everything would pass most checks, so the test fails unless at least the share ``accepts`` of
+    the inputs is accepted.
+    """
+    options = settings(
         max_examples=examples * SCALE,
         derandomize=True,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
+
+    def decorate(search):
+        check, accepted = search.hypothesis.inner_test, []
+
+        @functools.wraps(check)
+        def counted(*arguments, **keywords):
+            accepted.append(bool(check(*arguments, **keywords)))
+
+        def test():
+            accepted.clear()
+            search()
+            print("SHARE", check.__qualname__, sum(accepted), len(accepted), accepts)
+            assert sum(accepted) >= accepts * len(accepted) > 0, f"{sum(accepted)} of {len(accepted)} inputs accepted"
+
+        search.hypothesis.inner_test = counted
+        search = options(search)
+        return test
+
+    return decorate
+
+
+def count_work(function, *arguments):
+    """Returns the result, the lines of Python that ran, and the bytes that they allocated, even if only briefly.
+
+    The bytes show work that hides in a single line, such as copying a list or sorting an array.
+    """
+    lines = allocated = held = 0
+
+    def trace(frame, event, argument):
+        nonlocal lines, allocated, held
+        now, peak = tracemalloc.get_traced_memory()
+        lines, allocated, held = lines + 1, allocated + peak - held, now
+        tracemalloc.reset_peak()
+        return trace
+
+    previous = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(trace)
+    try:
+        return function(*arguments), lines, allocated
+    finally:
+        sys.settrace(previous)
+        tracemalloc.stop()
 
 
 @contextmanager
@@ -35,7 +86,7 @@ def without_hanging(seconds=60):
 
 
 def outcome(allowed, function, *arguments, **options):
-    """The result, or None after an error of the allowed kind that a person can read."""
+    """Returns the result, or None after an error of the allowed kind whose message is short enough to read."""
     try:
         with without_hanging():
             return function(*arguments, **options)
@@ -53,6 +104,11 @@ def nested(depth, wrap=lambda inner: [inner]):
 
 def joined(pieces, max_size=8):
     return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
+
+
+def either(*strategies):
+    """Picks each strategy equally often, where ``|`` would give more weight to one that has choices of its own."""
+    return st.sampled_from(strategies).flatmap(lambda strategy: strategy)
 
 
 def json_values(words):
@@ -92,7 +148,7 @@ def mutate(document, draw, values):
 
 @st.composite
 def spliced(draw, content, pieces):
-    """The bytes with a few stretches replaced, or cut short."""
+    """Draws the bytes with a few ranges replaced, or with the end cut off."""
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, len(content)))
         stop = start + draw(st.sampled_from([0, 1, 1, 5, len(content)]))

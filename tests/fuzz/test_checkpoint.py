@@ -21,7 +21,7 @@ from deepspeed_ext.checkpoint.base_model import BaseWeights
 from deepspeed_ext.checkpoint.dtypes import SAFETENSORS_NAMES, dtype_name
 from deepspeed_ext.checkpoint.export import Export
 from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.values import decode
+from deepspeed_ext.checkpoint.values import Encoder, decode
 from deepspeed_ext.checkpoint.weights import Weights
 from deepspeed_ext.cli import main
 from tests.checkpoint.format_1 import FIXTURE, Model
@@ -88,24 +88,27 @@ def test_changed_bytes(copy):
     pieces = [b"\0", b"\xff" * 8, b"9", b"-", b"[", b'"', b"\n", b"/", b"..", b"\xef\xbb\xbf", b"x" * 5_000]
     names = st.sampled_from(["latest", MANIFEST, BASE, *INDEXES]) | st.sampled_from(DATA)
 
-    @fuzz(40)
+    @fuzz(60, accepts=0.1)
     @given(names.flatmap(lambda name: st.tuples(st.just(name), spliced(FILES[name], pieces))))
     @example(("latest", b"x" * 5_000))
     @example(("latest", "global_step3".encode("utf-16")))
     def check(change):
         name, content = change
         copy.change({name: content})
-        for read in (copy.read, copy.export):
-            if (state := outcome(CheckpointError, read)) is not None:
+        states = [outcome(CheckpointError, read) for read in (copy.read, copy.export)]
+        for state in states:
+            if state is not None:
                 assert_identical(dict(sorted(state.items())), dict(sorted(copy.expected.items())))
         damage = outcome(CheckpointError, copy.damage)
         if name not in ("latest", BASE):
             assert (damage == []) == (content == FILES[name])
+        return all(states)
 
     check()
 
 
 def check_rewritten(copy):
+    """Returns whether the checkpoint was verified, read and exported."""
     damage = outcome(CheckpointError, copy.damage)
     state, exported = outcome(CheckpointError, copy.read), outcome(CheckpointError, copy.export)
     assert all(len(message) < MAX_MESSAGE for message in damage or ())
@@ -115,16 +118,17 @@ def check_rewritten(copy):
         # A manifest is believed when it says what the model's dtype was, or that fewer rows have masters.
         if name in ("embed.weight", "dropped.weight", "kept.weight", "kept.bias"):
             assert torch.equal(tensor.bfloat16().flatten(), copy.expected[name].bfloat16().flatten()), name
+    return damage == [] and bool(state) and bool(exported)
 
 
 def test_changed_json_with_right_checksums(copy):
     values = json_values([*DTYPES, *NAMES, *TAGS]) | st.sampled_from([*DTYPES, *NAMES])
 
-    @fuzz(80)
+    @fuzz(120, accepts=0.04)
     @given(st.integers(0, 1), st.integers(1, 2), st.data())
     def check(which, changes, data):
         copy.rewrite(lambda *documents: [mutate(documents[which], data.draw, values) for _ in range(changes)])
-        check_rewritten(copy)
+        return check_rewritten(copy)
 
     check()
 
@@ -141,9 +145,12 @@ def test_changed_json_with_right_checksums(copy):
     ids=["rows", "omitted", "frozen", "weight", "master"],
 )
 def test_every_dtype(place, copy):
+    accepted = []
     for dtype in DTYPES:
         copy.rewrite(lambda *documents, dtype=dtype: place(*documents).update(dtype=dtype))
-        check_rewritten(copy)
+        if check_rewritten(copy):
+            accepted.append(dtype)
+    assert place(*(json.loads(FILES[name]) for name in (MANIFEST, INDEXES[0])))["dtype"] in accepted
 
 
 def rename_buffer(name):
@@ -186,7 +193,7 @@ def test_export_drops_no_tensor_for_its_name(name, copy):
         copy.export()
 
 
-@fuzz(100)
+@fuzz(100, accepts=0.15)
 @given(
     st.recursive(
         json_values([*DTYPES, "00", "0000803f", "cpu", "inf"]),
@@ -202,9 +209,17 @@ def test_export_drops_no_tensor_for_its_name(name, copy):
 def test_any_encoded_value(encoded):
     def read():
         with schema.decoding(FIXTURE):
-            return decode(encoded, {}.__getitem__)
+            return [decode(encoded, {}.__getitem__)]  # The list tells a decoded None from a refusal.
 
-    outcome(CheckpointError, read)
+    decoded = outcome(CheckpointError, read)
+    if decoded is None:
+        return False
+    # What was read can be saved again, and comes back the same.
+    encoder = Encoder("value")
+    text = json.dumps(encoder.encode(decoded, "state"), allow_nan=False)
+    arrays = {array.key: array.fetch(0, array.count) for array in encoder.arrays}
+    assert pprint.pformat(decode(json.loads(text), arrays.__getitem__)) == pprint.pformat(decoded)
+    return True
 
 
 def test_a_manifest_far_above_real_use_is_within_the_limits():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import sys
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
@@ -16,7 +17,18 @@ from deepspeed_ext.cli import main
 from deepspeed_ext.cli.forecast import Forecast
 from deepspeed_ext.config import BLOCK_PATH, parse_block
 from deepspeed_ext.selection import resolve
-from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, places, spliced, without_hanging
+from tests.fuzz.support import (
+    MAX_MESSAGE,
+    either,
+    fuzz,
+    json_values,
+    mutate,
+    nested,
+    outcome,
+    places,
+    spliced,
+    without_hanging,
+)
 from tests.selection.test_patterns import CATALOG, language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarning")
@@ -46,7 +58,7 @@ def use(block):
     return Forecast(MODEL, config_of(block), 2, "bf16").peak(4)
 
 
-@fuzz(200)
+@fuzz(200, accepts=0.1)
 @given(st.sampled_from(BLOCKS), st.integers(1, 2), st.data())
 def test_any_block(block, changes, data):
     block = copy.deepcopy(block)
@@ -54,6 +66,7 @@ def test_any_block(block, changes, data):
         mutate(block, data.draw, VALUES)
     cost = outcome(DeepSpeedExtError, use, block)
     assert cost is None or cost.optimizer > 0
+    return cost is not None
 
 
 @pytest.mark.parametrize(
@@ -68,6 +81,7 @@ def test_odd_objects_in_every_place(odd):
             node[key], before = odd, node[key]
             outcome(DeepSpeedExtError, use, block)
             node[key] = before
+        assert use(block).optimizer > 0
 
 
 @pytest.mark.parametrize(
@@ -97,8 +111,8 @@ def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():
 
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
-    """The plan, or the error message."""
-    # In place of the module, since importing transformers takes longer than all of these tests.
+    """Gives a function that runs ``plan`` on a file's content, and returns the plan or the error message."""
+    # The module is replaced, since importing transformers takes longer than all of these tests.
     monkeypatch.setitem(sys.modules, "deepspeed_ext.hf.meta", SimpleNamespace(build_on_meta=lambda name: MODEL))
 
     def run(content, *options):
@@ -116,8 +130,13 @@ def test_any_file(plan):
     clean = (Path(__file__).parents[2] / "examples/configs/lisa.json").read_bytes()
     pieces = [b"'''", b"/*", b"//", b"#", b"e999", b"9" * 12, b"\\u", b"\xff\xfe", b"\n", b"{", b"}", b"[", b",", b'"']
 
-    @fuzz(80)
-    @given(spliced(clean, pieces))
+    digits = [match.start() for match in re.finditer(rb"[0-9]", clean)]
+    other_numbers = st.tuples(st.sampled_from(digits), st.integers(0, 20)).map(
+        lambda change: b"%s%d%s" % (clean[: change[0]], change[1], clean[change[0] + 1 :])
+    )
+
+    @fuzz(120, accepts=0.1)
+    @given(either(spliced(clean, pieces), other_numbers))
     @example(b'{"a": 1e999}')
     @example(b"{a: '''")
     @example(b"[" * 5_000)
@@ -125,12 +144,13 @@ def test_any_file(plan):
     def check(content):
         result = plan(content)
         assert result.startswith("deepspeed-ext: error: ") if isinstance(result, str) else result["timeline"]
+        return not isinstance(result, str)
 
     check()
 
 
 def test_any_settings_around_the_block(plan):
-    @fuzz(50)
+    @fuzz(50, accepts=0.15)
     @given(st.data())
     def check(data):
         config = config_of({"trainable": "embed"}) | {
@@ -141,6 +161,7 @@ def test_any_settings_around_the_block(plan):
         mutate(config, data.draw, VALUES | st.just("("))
         result = plan(json.dumps(config).encode())
         assert isinstance(result, str) or min(result["peak_bytes"].values()) >= 0
+        return not isinstance(result, str)
 
     check()
 

@@ -1,6 +1,7 @@
-"""Any selection gives the rows that plain Python would, or a ``SelectionError``, and soon."""
+"""Any selection gives the rows that plain Python would, or a ``SelectionError``, without hanging."""
 
 import fnmatch
+import re
 import warnings
 
 import numpy as np
@@ -11,7 +12,19 @@ from hypothesis import strategies as st
 
 from deepspeed_ext import SelectionError
 from deepspeed_ext.selection import Catalog, TensorInfo, resolve, resolve_axolotl
-from tests.fuzz.support import MAX_MESSAGE, fuzz, joined, json_values, nested, outcome, spliced, without_hanging
+from deepspeed_ext.selection.timed_regex import matching_names
+from tests.fuzz.support import (
+    MAX_MESSAGE,
+    count_work,
+    either,
+    fuzz,
+    joined,
+    json_values,
+    nested,
+    outcome,
+    spliced,
+    without_hanging,
+)
 from tests.selection.test_axolotl import SPECTRUM
 from tests.selection.test_patterns import CATALOG
 
@@ -27,22 +40,31 @@ def listed(rows):
 
 
 def assert_fits(selected):
+    """Checks what was selected, and returns whether there was anything to check."""
     for name, rows in (selected or {}).items():
         tensor = CATALOG.tensors[name]
         assert tensor.can_train and rows and not rows - tensor.all_rows
+    return bool(selected)
 
 
 WORDS = ["embed", "layers", "lm_head", "weight", "scale", "codes", "1", "49", "50", "9" * 30, "٣", "\ud800"]
 
 
-@fuzz(150)
-@given(st.lists(joined([*WORDS, "embed[", *"*.![]:,-+ \n\0"]), max_size=3))
+TEXT = joined([*WORDS, "embed[", *"*.![]:,-+ \n\0"])
+NAME = st.sampled_from(["embed", " lm_head", "layers.1", "layers.*", "*", "!embed", "*weight "])
+NAME_AND_ROWS = st.tuples(NAME, joined(["1", "2", "49", *":,- "], 3)).map(
+    lambda pair: f"{pair[0]}[{pair[1]}]" if pair[1] else pair[0]
+)
+
+
+@fuzz(300, accepts=0.1)
+@given(either(st.lists(TEXT, max_size=3), st.lists(NAME_AND_ROWS, min_size=1, max_size=2)))
 @example([f"embed[{'x' * 5_000}]"])
 def test_any_text(patterns):
-    assert_fits(outcome(SelectionError, resolve, patterns, CATALOG))
+    return assert_fits(outcome(SelectionError, resolve, patterns, CATALOG))
 
 
-@fuzz(100)
+@fuzz(100, accepts=0.05)
 @given(joined(["*", "*", ".", "1", "layers", "mlp", "weight", "e", "s"], max_size=6).filter(bool))
 def test_stars_match_as_in_a_shell(pattern):
     expected = {
@@ -51,6 +73,7 @@ def test_stars_match_as_in_a_shell(pattern):
         if tensor.can_train and (fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*"))
     }
     assert set(outcome(SelectionError, resolve, pattern, CATALOG) or ()) == expected
+    return bool(expected)
 
 
 BOUND = st.none() | st.integers(-50, 50)
@@ -63,7 +86,7 @@ def written(index):
     return ":".join("" if field is None else str(field) for field in (index.start, index.stop, index.step))
 
 
-@fuzz(100)
+@fuzz(100, accepts=0.25)
 @given(st.lists(st.tuples(st.booleans(), st.lists(INDEX, min_size=1, max_size=3)), max_size=5))
 def test_rows_are_those_of_a_python_list(steps):
     patterns, expected = [], set()
@@ -74,6 +97,7 @@ def test_rows_are_those_of_a_python_list(steps):
             expected = expected - picked if removes else expected | picked
     selected = resolve(patterns, CATALOG)
     assert [listed(rows) for rows in selected.values()] == ([sorted(expected)] if expected else [])
+    return bool(selected)
 
 
 CONTAINERS = [
@@ -85,7 +109,7 @@ CONTAINERS = [
 ]
 
 
-@fuzz(100)
+@fuzz(100, accepts=1)
 @given(
     st.lists(st.booleans(), min_size=50, max_size=50).filter(any) | st.lists(st.integers(-50, 49), min_size=1),
     st.sampled_from(CONTAINERS),
@@ -94,6 +118,7 @@ CONTAINERS = [
 def test_masks_and_indices_in_any_container(items, container):
     selected = resolve({"embed": container(items)}, CATALOG)
     assert listed(selected["embed.weight"]) == sorted(set(np.arange(50)[items]))
+    return bool(selected)
 
 
 ODD = [
@@ -117,17 +142,27 @@ ROW_VALUES = LEAVES | st.lists(LEAVES, max_size=2) | st.builds(slice, LEAVES, LE
 OBJECTS = LEAVES | st.dictionaries(st.sampled_from(["embed", "!embed", "scale", 1]), ROW_VALUES, max_size=2)
 
 
-@fuzz(100)
-@given(OBJECTS.map(lambda value: lambda: value))  # hidden in a function, since some cannot be printed
+ROWS_OF_EMBED = st.fixed_dictionaries({"embed": either(INDEX, ROW_VALUES)})
+
+
+# Each object is hidden in a function, since some cannot be printed.
+@fuzz(200, accepts=0.1)
+@given(either(OBJECTS, ROWS_OF_EMBED).map(lambda value: lambda: value))
 def test_any_object(selection):
-    assert_fits(outcome(SelectionError, resolve, selection(), CATALOG))
+    return assert_fits(outcome(SelectionError, resolve, selection(), CATALOG))
 
 
 @pytest.mark.parametrize("number", range(len(ODD)))
 def test_odd_objects_in_every_place(number):
-    odd = ODD[number]()
-    for selection in (odd, [odd], {"embed": odd}, {"embed": [odd]}, {"embed": slice(odd, None)}):
-        assert_fits(outcome(SelectionError, resolve, selection, CATALOG))
+    for place, valid in [
+        (lambda value: value, "embed"),
+        (lambda value: [value], "embed"),
+        (lambda value: {"embed": value}, 1),
+        (lambda value: {"embed": [value]}, 1),
+        (lambda value: {"embed": slice(value, None)}, 1),
+    ]:
+        assert_fits(outcome(SelectionError, resolve, place(ODD[number]()), CATALOG))
+        assert assert_fits(resolve(place(valid), CATALOG))
 
 
 @pytest.mark.parametrize(
@@ -146,21 +181,56 @@ def test_what_could_be_read_in_two_ways_is_refused(selection, message):
 REGEX = [*WORDS, ".+", "[0-9]", "[3:]", "{2}", "{9999999999}", "(?i)", "(?L)", "(?=", "(?<=", "\\1", *"^$.*+?|()[]:\\"]
 
 
-@fuzz(150)
-@given(st.lists(joined(REGEX), max_size=2) | joined([*REGEX, "~", "/", ".yml", "\0"]).filter(lambda s: s[:1] != "/"))
+PATH_OR_REGEX = joined([*REGEX, "~", "/", ".yml", "\0"]).filter(lambda text: text[:1] != "/")
+NAME_AND_REGEX = st.tuples(st.sampled_from(["embed", "layers.1", ".+", "lm_head|"]), joined(REGEX, 2)).map("".join)
+
+
+@fuzz(250, accepts=0.1)
+@given(either(st.lists(joined(REGEX), max_size=2), PATH_OR_REGEX, st.lists(NAME_AND_REGEX, min_size=1, max_size=2)))
 @example("~no such user/a.yml")
 @example(["(?a)(?u)embed"])
 def test_any_axolotl_list(source):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        assert_fits(outcome(SelectionError, resolve_axolotl, source, CATALOG))
+        return assert_fits(outcome(SelectionError, resolve_axolotl, source, CATALOG))
+
+
+SHORT_NAMES = ["a", "ab", "aab", "abab", "aaaa", "aA", "b.a", "A1", "1]", "a{e}", "a:]", "a b", "a\nb", "é²", "İa"]
+ITEMS = [*"aaabA1.^$i #{", *(f"\\{letter}" for letter in "bBwWdZ1"), "[^a]", "[[:digit:]]", "[]a]", "\\141", "(?#[)"]
+REPEATS = ["", "", "", "*", "+", "?", "*?", "{2}", "{,2}", "{9}", "{7,9}", "{e}", "{e<=1}", "{1, 2}"]
+GROUPS = ["(", "(", "(?:", "(?i:", "(?x:", "(?a:", "(?m:", "(?s:", "(?=", "(?!", "(?<=", "(?(1)"]
+
+
+def sequences(items):
+    return st.lists(st.tuples(items, st.sampled_from(REPEATS)).map("".join), min_size=1, max_size=3).map("".join)
+
+
+EXPRESSIONS = st.recursive(
+    sequences(st.sampled_from(ITEMS)),
+    lambda inner: sequences(
+        inner | st.builds("{}{})".format, st.sampled_from(GROUPS), inner | st.builds("{}|{}".format, inner, inner))
+    ),
+    max_leaves=4,
+)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@fuzz(400, accepts=0.15)
+@given(EXPRESSIONS)
+def test_an_expression_matches_what_it_matches_in_re(expression):
+    try:
+        expected = list(filter(re.compile(expression).match, SHORT_NAMES))
+    except re.error:
+        expected = None
+    assert outcome(SelectionError, matching_names, expression, SHORT_NAMES) == expected
+    return bool(expected)
 
 
 def test_any_yaml_file(tmp_path):
     path = tmp_path / "snr.yaml"
     pieces = [b"&a ", b"*a", b"!!int ", b"\n---\n", b"\n- ", b": ", b"? ", b'"\\U', b"\xff\xfe", b"%YAML ", b"|9", b"["]
 
-    @fuzz(100)
+    @fuzz(100, accepts=0.1)
     @given(spliced(SPECTRUM.encode(), pieces))
     @example(b'unfrozen_parameters: "\\UFFFFFFFF"')
     @example(b"unfrozen_parameters: &a [*a]")
@@ -168,7 +238,7 @@ def test_any_yaml_file(tmp_path):
     @example(b"- " * 5_000)
     def check(content):
         path.write_bytes(content)
-        assert_fits(outcome(SelectionError, resolve_axolotl, str(path), CATALOG))
+        return assert_fits(outcome(SelectionError, resolve_axolotl, str(path), CATALOG))
 
     check()
 
@@ -176,9 +246,15 @@ def test_any_yaml_file(tmp_path):
 @pytest.mark.parametrize("function", [resolve, resolve_axolotl])
 def test_a_pattern_for_each_row_takes_linear_time(function):
     catalog = Catalog([LARGE.tensors["embed"]])
-    with without_hanging():
-        selected = function([f"embed[{2 * row}]" for row in range(10_000)], catalog)
-    assert listed(selected["embed"]) == list(range(0, 20_000, 2))
+
+    def work_per_pattern(count):
+        selected, lines, allocated = count_work(function, [f"embed[{2 * row}]" for row in range(count)], catalog)
+        assert listed(selected["embed"]) == list(range(0, 2 * count, 2))
+        return np.array([lines, allocated]) / count
+
+    work_per_pattern(2)  # The first call also pays for imports and caches.
+    growth = work_per_pattern(2_000) / work_per_pattern(200)
+    assert growth.max() < 1.25, f"lines and bytes for each pattern grew by {growth}"
 
 
 def test_large_selections_are_within_the_limits():
@@ -198,12 +274,10 @@ def test_large_selections_are_within_the_limits():
         (resolve, "*[::2]", "more than 1,000,000 runs"),
         (resolve, "x" * 10_000_001, "longer than 10,000,000"),
         (resolve_axolotl, ["x" * 1_001], "1 to 1,000 characters"),
-        (resolve_axolotl, [".+" * 12 + "Q"], "too many ways"),
-        (resolve_axolotl, ["(.+)+Q"], "too many ways"),
-        (resolve_axolotl, [r"(\S|\S\S|.+)*Q"], "too many ways"),
-        (resolve_axolotl, [r"\S?" * 40 + "Q"], "too many ways"),
-        (resolve_axolotl, ["(?=(.+)+Q)"], "too many ways"),
-        (resolve_axolotl, ["((){9999}){9999}Q"], "too many ways"),
+        (resolve_axolotl, [r"(\S|\S\S|.+)*\d$"], "too many ways"),
+        (resolve_axolotl, [r"(?=(\S|\S\S|.+)*\d$)"], "too many ways"),
+        (resolve_axolotl, ["(" * 6 + ".?" + "){9999}" * 6], "repeats expand to more than 100,000"),
+        (resolve_axolotl, ["(" * 40 + "m" + ")+" * 40], "repeats expand to more than 100,000"),
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value)[:20],
 )
@@ -211,6 +285,15 @@ def test_what_would_run_for_hours_is_refused(function, selection, message):
     with without_hanging(), pytest.raises(SelectionError, match=message) as caught:
         function(selection, LARGE)
     assert len(str(caught.value)) < MAX_MESSAGE
+
+
+@pytest.mark.parametrize(
+    "regex", [".+" * 12 + "Q", "(.+)+Q", r"(\S|\S\S|.+)*Q", r"\S?" * 40 + "Q", "(?=(.+)+Q)", "((){9999}){9999}Q"]
+)
+def test_what_would_take_re_hours_to_rule_out_is_refused(regex):
+    """``regex`` rules some of these out at once, and runs out of time on the others."""
+    with without_hanging(), pytest.raises(SelectionError, match=r"too many ways|selects no parameter"):
+        resolve_axolotl([regex], LARGE)
 
 
 @pytest.mark.parametrize("regex", [r"(\w+.)+down_proj", r"(\w+.){1,9}down_proj", r"\w+.\w+.\d+.\w+.\w+.\w+.down_proj"])
