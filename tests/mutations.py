@@ -1,5 +1,6 @@
 """Shows that the tests can fail: ``python -m tests.mutations`` breaks one line at a time, in a copy of the tree."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 ROOT = Path(__file__).parent.parent
 
@@ -16,6 +19,16 @@ class Mutation(NamedTuple):
     right: str
     wrong: str
     tests: str
+    simulated: bool = False
+    """The fault is a tensor on the wrong device: the test must fail on the simulated device, and pass on the CPU."""
+
+    @property
+    def source_path(self):
+        return ROOT / "deepspeed_ext" / self.file
+
+
+class MutationError(Exception):
+    """The mutation no longer fits the tree, or its run says nothing about whether the tests catch it."""
 
 
 MUTATIONS = {
@@ -49,36 +62,77 @@ MUTATIONS = {
         "content.name in sound",
         "save_load/test_links.py",
     ),
+    "an index tensor is left on the host": Mutation(
+        "state/rounding.py",
+        "shard.start + len(values), device=master.device)",
+        "shard.start + len(values))",
+        "state/test_rounding.py",
+        simulated=True,
+    ),
+    "a host tensor goes into a collective": Mutation(
+        "distributed/agreement.py",
+        ", device=get_accelerator().current_device_name())",
+        ")",
+        "api/test_trainable.py",
+        simulated=True,
+    ),
+    "a parked moment is not moved back": Mutation(
+        "state/cohort.py", "value.to(master.device)", "value.cpu()", "zero3/test_parity.py", simulated=True
+    ),
 }
 
 
-def pytest(tests, folder):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", tests]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+def mutated_source(mutation):
+    """The text of the mutation's file with the fault in it. Raises if anything that the mutation names is gone."""
+    for path in (mutation.source_path, ROOT / "tests" / mutation.tests):
+        if not path.is_file():
+            raise MutationError(f"{path.relative_to(ROOT)} does not exist")
+    source = mutation.source_path.read_text()
+    if (count := source.count(mutation.right)) != 1:
+        raise MutationError(f"{mutation.right!r} occurs {count} times in {mutation.file}, and must occur once")
+    return source.replace(mutation.right, mutation.wrong)
+
+
+def first_failure(tests, folder, simulated):
+    """The first of these tests that fails in this tree, or None if they pass."""
+    command = [sys.executable, "-m", "pytest", "-q", "-x", tests, *(["--simulated-device"] if simulated else [])]
+    # The ranks must import this tree's package, and not one that is installed or on the caller's path.
+    environment = {**os.environ, "PYTHONPATH": str(folder)}
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if result.returncode == 0:
+        return None
+    if failed := re.search(r"^FAILED (.*?)(?: - .*)?$", result.stdout, re.MULTILINE):
+        return failed[1]
+    raise MutationError(f"pytest could not run {tests}:\n{result.stdout}{result.stderr}")
 
 
 def failing_test(mutation):
+    source = mutated_source(mutation)
     with tempfile.TemporaryDirectory() as folder:
         for name in ("benchmarks", "csrc", "deepspeed_ext", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        path = Path(folder, "deepspeed_ext", mutation.file)
-        source = path.read_text()
-        assert source.count(mutation.right) == 1, f"{mutation.file} has changed; update this mutation"
-        path.write_text(source.replace(mutation.right, mutation.wrong))
-        failed = re.search(r"^FAILED (.*?)(?: - .*)?$", pytest(f"tests/{mutation.tests}", folder).stdout, re.MULTILINE)
-    if failed:
-        assert pytest(failed[1], ROOT).returncode == 0, f"{failed[1]} fails without the mutation too"
-    return failed and failed[1]
+        Path(folder, "deepspeed_ext", mutation.file).write_text(source)
+        failed = first_failure(f"tests/{mutation.tests}", folder, mutation.simulated)
+        # With GPUs the plain ranks run on them, and fail too.
+        if failed and mutation.simulated and not torch.cuda.is_available() and first_failure(failed, folder, False):
+            raise MutationError(f"{failed} fails on the CPU too, so it does not show what the simulated device adds")
+    if failed and first_failure(failed, ROOT, mutation.simulated):
+        raise MutationError(f"{failed} fails without the mutation too")
+    return failed
 
 
 def main():
-    survivors = 0
+    problems = 0
     for name in sys.argv[1:] or MUTATIONS:
-        caught_by = failing_test(MUTATIONS[name])
-        survivors += caught_by is None
-        print(f"{name}: {caught_by or 'NOT CAUGHT'}", flush=True)
-    return survivors
+        try:
+            caught_by = failing_test(MUTATIONS[name])
+            verdict = caught_by or "NOT CAUGHT"
+        except MutationError as error:
+            caught_by, verdict = None, f"ERROR: {error}"
+        problems += caught_by is None
+        print(f"{name}: {verdict}", flush=True)
+    return problems
 
 
 if __name__ == "__main__":
