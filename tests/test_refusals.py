@@ -196,12 +196,12 @@ def test_an_unsupported_deepspeed_is_refused_only_with_the_block():
 
 
 @pytest.mark.ranks(2)
-def test_an_engine_without_the_block_is_stock():
+def test_an_engine_without_the_block_is_plain_deepspeed():
     ours = initialize(build(), make_config())
-    stock = initialize(build(), make_config(block=None), adamw)
-    assert type(stock.optimizer) is stage3.DeepSpeedZeroOptimizer_Stage3 is type(ours.optimizer).__base__
-    assert not hasattr(stock._config.zero_config, "deepspeed_ext")
-    for target in (stock, stock.optimizer, stock.module):
+    plain = initialize(build(), make_config(block=None), adamw)
+    assert type(plain.optimizer) is stage3.DeepSpeedZeroOptimizer_Stage3 is type(ours.optimizer).__base__
+    assert not hasattr(plain._config.zero_config, "deepspeed_ext")
+    for target in (plain, plain.optimizer, plain.module):
         with pytest.raises(dsx.ConfigError, match=r"no zero_optimization\.deepspeed_ext block"):
             dsx.set_trainable(target, [A])
 

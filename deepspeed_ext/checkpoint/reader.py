@@ -120,7 +120,7 @@ class Reader(Source):
         manifest = read_manifest(path)
         if manifest is None:
             raise CheckpointError(
-                f"{path} was written by stock DeepSpeed; convert it with zero_to_fp32.py, or load it into an engine"
+                f"{path} was written by plain DeepSpeed; convert it with zero_to_fp32.py, or load it into an engine"
             )
         return cls(path, manifest)
 

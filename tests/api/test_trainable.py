@@ -217,7 +217,7 @@ def test_masters_follow_weights_that_are_edited_by_hand(on_freeze, precision):
 
 
 @pytest.mark.ranks(2)
-def test_in_fp32_even_an_untraceable_edit_counts_as_it_does_on_stock():
+def test_in_fp32_even_an_untraceable_edit_counts_as_it_does_on_plain_deepspeed():
     engine = initialize(build(), make_config({"trainable": [A]}), partial(torch.optim.SGD, lr=0.0))
     weight = engine.module.get_parameter(f"{A}.weight")
     weight.ds_tensor.data.fill_(0.25)
@@ -252,7 +252,7 @@ def test_switches_after_and_inside_inference_mode():
     twin.train()
     with torch.inference_mode():
         twin.engine(twin.batch())
-        twin.engine.empty_partition_cache()  # as on stock, what stays gathered would be unfit for training
+        twin.engine.empty_partition_cache()  # as in plain DeepSpeed, what stays gathered is unfit for training
     twin.select([B])
     twin.train()
     with torch.inference_mode():

@@ -94,16 +94,16 @@ def test_an_edit_outranks_a_kept_master_and_overflow_is_refused(tmp_path):
 
 
 def save_both(directory):
-    """The same weights and masters, from stock and from us."""
+    """Saves the same weights and masters in DeepSpeed's format and in ours."""
     model = build(partial(Net, tied=True))
     model.layers[0].requires_grad_(False)
     optimizer = adamw(two_groups(param for param in model.parameters() if param.requires_grad))
-    stock = initialize(model, make_config(None, **BF16), optimizer)
-    step(stock)
-    for name in ("stock", "ours"):
-        stock.save_checkpoint(directory / name, "from-stock")
+    plain = initialize(model, make_config(None, **BF16), optimizer)
+    step(plain)
+    for name in ("plain", "ours"):
+        plain.save_checkpoint(directory / name, "from-plain")
     ours = start(make=partial(Net, tied=True), scheduler=None, **BF16)
-    ours.load_checkpoint(directory / "stock")
+    ours.load_checkpoint(directory / "plain")
     ours.save_checkpoint(directory / "ours")
 
 
@@ -126,21 +126,21 @@ def read_output(folder):
     return {name: tensor.detach() for tensors in loaded for name, tensor in tensors.items()}
 
 
-def test_the_scripts_take_stocks_arguments_and_give_stocks_output(launch, tmp_path, monkeypatch):
+def test_the_scripts_take_deepspeeds_arguments_and_give_its_output(launch, tmp_path, monkeypatch):
     launch(2, save_both, directory=tmp_path)
     for script, *arguments in [
         ("zero_to_fp32.py", "--max_shard_size", "1KB"),
         ("zero_to_fp32.py",),
         ("zero_to_torch.py", "--dtype", "fp16", "--safe_serialization"),
-        ("zero_to_fp32.py", "-t", "from-stock", "--exclude_frozen_parameters"),
+        ("zero_to_fp32.py", "-t", "from-plain", "--exclude_frozen_parameters"),
     ]:
-        for name in ("stock", "ours"):
+        for name in ("plain", "ours"):
             run_script(monkeypatch, tmp_path / name / script, tmp_path / name, tmp_path / f"{name}-out", *arguments)
-        outputs = [tmp_path / "ours-out", tmp_path / "stock-out"]
+        outputs = [tmp_path / "ours-out", tmp_path / "plain-out"]
         assert_identical(*map(read_output, outputs))
-        ours, stocks = ({path.name for path in folder.iterdir() if "-of-" not in path.name} for folder in outputs)
-        assert ours == stocks
-    run_script(monkeypatch, tmp_path / "ours" / script, tmp_path / "ours", tmp_path / "out", "-d")  # stock's own fails
+        ours, theirs = ({path.name for path in folder.iterdir() if "-of-" not in path.name} for folder in outputs)
+        assert ours == theirs
+    run_script(monkeypatch, tmp_path / "ours" / script, tmp_path / "ours", tmp_path / "out", "-d")  # DeepSpeed's fails
 
     functions = runpy.run_path(str(FIXTURE / "zero_to_fp32.py"))  # as the first release wrote it
     state = functions["get_fp32_state_dict_from_zero_checkpoint"](FIXTURE, exclude_frozen_parameters=True)

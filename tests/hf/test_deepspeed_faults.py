@@ -24,7 +24,7 @@ def still(faulty, workaround):
     assert faulty, f"upstream has fixed this fault; see whether {workaround} still needs to work around it"
 
 
-def stock_and_ours(folder, **options):
+def plain_and_ours(folder, **options):
     with zoo.zero3():
         return LLAMA.from_pretrained(folder, **options), dsx.hf.from_pretrained(LLAMA, folder, **options)
 
@@ -52,38 +52,38 @@ def test_mismatched_sizes_raise_on_rank_0_alone(saved):
 
 
 def test_unexpected_keys_are_not_reported(saved):
-    (_, stock), (_, ours) = stock_and_ours(saved / "stray", output_loading_info=True)
-    still(not stock["unexpected_keys"], "hf.from_pretrained")
+    (_, plain), (_, ours) = plain_and_ours(saved / "stray", output_loading_info=True)
+    still(not plain["unexpected_keys"], "hf.from_pretrained")
     assert ours["unexpected_keys"] == {"model.stray"}
 
 
 def test_a_checkpoints_own_head_is_lost(saved):
-    stock, ours = stock_and_ours(saved / "own_head")
-    still(stock.lm_head.weight is stock.model.embed_tokens.weight, "hf.from_pretrained")
+    plain, ours = plain_and_ours(saved / "own_head")
+    still(plain.lm_head.weight is plain.model.embed_tokens.weight, "hf.from_pretrained")
     head = load_file(saved / "own_head" / "model.safetensors")["lm_head.weight"]
     assert torch.equal(weights(ours)["lm_head.weight"].cpu(), head)
 
 
 def test_padding_alone_leaves_no_rows(saved):
-    stock, ours = stock_and_ours(saved / "llama")
+    plain, ours = plain_and_ours(saved / "llama")
     with zoo.zero3():
-        stock.resize_token_embeddings(None, pad_to_multiple_of=48)
+        plain.resize_token_embeddings(None, pad_to_multiple_of=48)
         dsx.hf.resize_token_embeddings(ours, None, pad_to_multiple_of=48)
-    still(stock.config.vocab_size == 0, "hf.resize_token_embeddings")
+    still(plain.config.vocab_size == 0, "hf.resize_token_embeddings")
     assert ours.config.vocab_size == dsx.full_shape(ours.lm_head.weight)[0] == 48
 
 
 def test_a_resize_thaws_a_frozen_embedding(saved):
-    stock, ours = (model.requires_grad_(False) for model in stock_and_ours(saved / "llama"))
+    plain, ours = (model.requires_grad_(False) for model in plain_and_ours(saved / "llama"))
     with zoo.zero3():
-        stock.resize_token_embeddings(41)
+        plain.resize_token_embeddings(41)
         dsx.hf.resize_token_embeddings(ours, 41)
-    still(stock.get_input_embeddings().weight.requires_grad, "hf.resize_token_embeddings")
+    still(plain.get_input_embeddings().weight.requires_grad, "hf.resize_token_embeddings")
     assert not any(zoo.flags(ours).values())
 
 
 def test_a_resize_after_initialize_breaks_the_engine(saved):
-    stock, ours = stock_and_ours(saved / "llama")
+    plain, ours = plain_and_ours(saved / "llama")
 
     def step(engine):
         engine.backward(engine(**zoo.batch(41)).loss)
@@ -95,25 +95,25 @@ def test_a_resize_after_initialize_breaks_the_engine(saved):
     step(engine)
     assert (weights(ours)["lm_head.weight"] != before).all()
 
-    engine = initialize(stock, make_config(block=None))
+    engine = initialize(plain, make_config(block=None))
     with zoo.zero3(), failures() as raised:
-        stock.resize_token_embeddings(41)
+        plain.resize_token_embeddings(41)
         step(engine)
     still(all("ds_status" in str(message) for message in raised), "hf.resize_token_embeddings")
 
 
 def test_a_sharded_model_reads_and_saves_as_empty(saved, tmp_path):
-    stock, ours = stock_and_ours(saved / "llama")
-    plain = zoo.build("llama")
-    still(not any(tensor.numel() for tensor in stock.state_dict().values()), "full_state_dict")
-    zoo.assert_same_tensors(dsx.full_state_dict(ours), plain.state_dict())
+    plain, ours = plain_and_ours(saved / "llama")
+    unsharded = zoo.build("llama")
+    still(not any(tensor.numel() for tensor in plain.state_dict().values()), "full_state_dict")
+    zoo.assert_same_tensors(dsx.full_state_dict(ours), unsharded.state_dict())
 
-    still(stock.num_parameters() == 0, "num_parameters")
-    assert dsx.num_parameters(ours) == plain.num_parameters()
+    still(plain.num_parameters() == 0, "num_parameters")
+    assert dsx.num_parameters(ours) == unsharded.num_parameters()
 
-    stock.save_pretrained(tmp_path / "stock")
+    plain.save_pretrained(tmp_path / "plain")
     dsx.hf.save_pretrained(ours, tmp_path / "ours")
     still(
-        not any(t.numel() for t in load_file(tmp_path / "stock" / "model.safetensors").values()), "hf.save_pretrained"
+        not any(t.numel() for t in load_file(tmp_path / "plain" / "model.safetensors").values()), "hf.save_pretrained"
     )
-    zoo.assert_same_tensors(load_file(tmp_path / "ours" / "model.safetensors"), plain.state_dict())
+    zoo.assert_same_tensors(load_file(tmp_path / "ours" / "model.safetensors"), unsharded.state_dict())

@@ -1,4 +1,4 @@
-"""A run in progress on stock DeepSpeed moves over."""
+"""A run in progress on plain DeepSpeed moves over."""
 
 import os
 from functools import partial
@@ -26,11 +26,11 @@ from tests.support.runs import (
 from tests.support.twin import TIGHT
 
 TIED = partial(Counting, tied=True)
-# In a step that raises the loss scale stock divides by the new one, so such a step cannot be compared.
+# In a step that raises the loss scale, DeepSpeed divides by the new one, so such a step cannot be compared.
 GROWS_ONCE = {"fp16": {**FP16["fp16"], "loss_scale_window": 4}}
 
 
-def start_stock(first, make=Counting, **top):
+def start_plain(first, make=Counting, **top):
     model = build(make)
     for name, param in model.named_parameters():
         param.requires_grad_(name.startswith(first))
@@ -38,8 +38,8 @@ def start_stock(first, make=Counting, **top):
     return initialize(model, make_config(None, {"sub_group_size": 30}, **top), optimizer, lr_scheduler=decay)
 
 
-def run_stock(directory):
-    engine = start_stock(("embed", "layers.1", "gain"), TIED)
+def run_plain(directory):
+    engine = start_plain(("embed", "layers.1", "gain"), TIED)
     step(engine)
     engine.save_checkpoint(directory, client_state={"epoch": 3})
     step(engine, 2)
@@ -55,65 +55,65 @@ def move_over(directory, expected):
     assert_close(host_weights(engine), {name: torch.from_numpy(array) for name, array in expected.items()}, **TIGHT)
 
 
-def test_a_stock_run_goes_on_at_any_world_size(launch, tmp_path):
-    expected, _ = launch(2, run_stock, directory=tmp_path)
+def test_a_plain_deepspeed_run_goes_on_at_any_world_size(launch, tmp_path):
+    expected, _ = launch(2, run_plain, directory=tmp_path)
     for size in (2, 3):
         launch(size, move_over, directory=tmp_path, expected=expected)
-    with pytest.raises(dsx.CheckpointError, match="written by stock DeepSpeed"):
+    with pytest.raises(dsx.CheckpointError, match="written by plain DeepSpeed"):
         read_state_dict(tmp_path)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("options", [BF16, GROWS_ONCE], ids=["bf16", "fp16"])
-def test_stock_has_deleted_an_empty_group(tmp_path, options):
-    stock = start_stock(("head.bias", "layers.0.norm"), **options)
-    assert len(stock.optimizer.param_groups) == 1
-    step(stock, 5)
-    stock.save_checkpoint(tmp_path)
+def test_deepspeed_has_deleted_an_empty_group(tmp_path, options):
+    plain = start_plain(("head.bias", "layers.0.norm"), **options)
+    assert len(plain.optimizer.param_groups) == 1
+    step(plain, 5)
+    plain.save_checkpoint(tmp_path)
     engine = start(["head.bias"], seed=1, **options)
     engine.load_checkpoint(tmp_path)
     assert trainable_names(engine) == ["layers.0.norm.weight", "layers.0.norm.bias", "head.bias"]
-    assert_identical(host_weights(engine), host_weights(stock))
-    assert vars(engine.optimizer.loss_scaler) == vars(stock.optimizer.loss_scaler)
-    for each in (stock, engine):
+    assert_identical(host_weights(engine), host_weights(plain))
+    assert vars(engine.optimizer.loss_scaler) == vars(plain.optimizer.loss_scaler)
+    for each in (plain, engine):
         step(each, 2)
     assert [group["weight_decay"] for group in engine.optimizer.param_groups] == [0.1, 0.0]
-    assert (engine.get_lr()[1], engine.optimizer.loss_scale) == (stock.get_lr()[0], stock.optimizer.loss_scale)
-    masters = [each.optimizer.get_full_hp_param(each.module.head.bias) for each in (engine, stock)]
+    assert (engine.get_lr()[1], engine.optimizer.loss_scale) == (plain.get_lr()[0], plain.optimizer.loss_scale)
+    masters = [each.optimizer.get_full_hp_param(each.module.head.bias) for each in (engine, plain)]
     assert_close(*masters, **TIGHT)
 
 
 @pytest.mark.ranks(2)
-def test_stock_without_frozen_weights_and_with_a_flag_flipped(tmp_path):
-    stock = start_stock(("layers.2", "head"))
-    step(stock)
-    stock.save_checkpoint(tmp_path, "small", exclude_frozen_parameters=True)
-    stock.module.head.requires_grad_(False)
-    stock.save_checkpoint(tmp_path, "flipped")
+def test_a_deepspeed_checkpoint_without_frozen_weights_and_with_a_flag_flipped(tmp_path):
+    plain = start_plain(("layers.2", "head"))
+    step(plain)
+    plain.save_checkpoint(tmp_path, "small", exclude_frozen_parameters=True)
+    plain.module.head.requires_grad_(False)
+    plain.save_checkpoint(tmp_path, "flipped")
 
     engine = start(["layers.1"])
     with raises_everywhere(dsx.CheckpointError, "the checkpoint lacks gain, embed.weight"):
         engine.load_checkpoint(tmp_path, "small")
     engine.load_checkpoint(tmp_path, "small", load_module_strict=False)
-    assert_identical(host_weights(engine), host_weights(stock))
+    assert_identical(host_weights(engine), host_weights(plain))
     engine.load_checkpoint(tmp_path, "flipped")
     assert engine.optimizer.refresh_trainable().left == ("head.weight", "head.bias")
 
 
 @pytest.mark.ranks(2)
 def test_saving_over_each_others_tags_and_damage(tmp_path):
-    stock, engine = start_stock("head"), start()
-    stock.save_checkpoint(tmp_path, "tag")
+    plain, engine = start_plain("head"), start()
+    plain.save_checkpoint(tmp_path, "tag")
     engine.save_checkpoint(tmp_path, "tag")
     assert not list(tmp_path.rglob("*.pt"))
     dist.barrier()
-    stock.save_checkpoint(tmp_path, "tag")
+    plain.save_checkpoint(tmp_path, "tag")
     before = local_state(engine)
     with raises_everywhere(dsx.CheckpointError, "now holds two checkpoints"):
         engine.load_checkpoint(tmp_path)
 
-    step(stock)
-    stock.save_checkpoint(tmp_path, "later")
+    step(plain)
+    plain.save_checkpoint(tmp_path, "later")
     name = "zero_pp_rank_1_mp_rank_00_model_states.pt"
     on_first_rank(lambda: os.replace(tmp_path / "tag" / name, tmp_path / "later" / name))
     with raises_everywhere(dsx.RankMismatchError, "rank 0: step 1 of 2 ranks; rank 1: step 0 of 2 ranks"):

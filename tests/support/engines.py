@@ -25,7 +25,7 @@ def device():
 
 
 def make_config(block=(), zero=(), **top):
-    """A ZeRO-3 config in which a tiny model is really sharded. With ``block=None`` it is a stock one."""
+    """A ZeRO-3 config in which a tiny model is really sharded. With ``block=None`` it is plain DeepSpeed's."""
     stage3 = {
         "stage": 3,
         "reduce_bucket_size": 150,

@@ -63,7 +63,7 @@ def two_groups(params=()):
 
 
 def start(first=("head",), seed=0, make=Counting, optimizer=adamw, scheduler=decay, block=(), zero=(), **top):
-    """An engine that trains ``first``; with ``block=None`` a stock one."""
+    """An engine that trains ``first``; with ``block=None`` it is a plain DeepSpeed engine."""
     model = build(make, seed)
     if first is not None:
         dsx.set_trainable(model, first)

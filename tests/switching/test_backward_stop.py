@@ -30,9 +30,9 @@ def test_lower_layers_are_neither_recomputed_nor_gathered(when, reentrant):
         layer.input_layernorm.register_forward_pre_hook(lambda *_, index=index: runs.update([index]))
     for param in model.parameters():
 
-        def gather(params, stock=param.all_gather_coalesced, **options):
+        def gather(params, original=param.all_gather_coalesced, **options):
             gathered.update(engine.param_names[param] for param in params)
-            return stock(params, **options)
+            return original(params, **options)
 
         param.all_gather_coalesced = gather
 

@@ -160,7 +160,7 @@ def test_evaluate_before_train(tmp_path):
         assert all(param.requires_grad for param in model.parameters())
         return trainer
 
-    # Trainer destroys the engine that it made for evaluation and then trains on it, with stock DeepSpeed too. When
+    # Trainer destroys the engine that it made for evaluation and then trains on it, with plain DeepSpeed too. When
     # this stops failing, the workaround below can leave docs/trainer.md.
     with clean_state(), pytest.raises(RuntimeError, match="must be 2-D"):
         evaluated(build(LLAMA), None).train()

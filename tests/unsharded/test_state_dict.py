@@ -190,13 +190,13 @@ def test_a_module_that_was_just_added():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("zero", [{}, OFFLOAD_OPTIMIZER])
-def test_on_a_stock_engine(zero):
+def test_on_a_plain_deepspeed_engine(zero):
     model, state = build(), build(seed=1).state_dict()
     model.embed.requires_grad_(False)
     config = make_config(block=None, zero=zero, zero_force_ds_cpu_optimizer=False, **BF16)
     engine = initialize(model, config, lambda params: torch.optim.SGD(params, lr=0))
     train_step(engine)
-    model.layers[0].requires_grad_(False)  # stock goes on writing its masters back
+    model.layers[0].requires_grad_(False)  # DeepSpeed goes on writing its masters back
     dsx.load_full_state_dict(model, state)
     train_step(engine)
     zoo.assert_same_tensors(weights(model), {name: tensor.bfloat16() for name, tensor in state.items()})

@@ -71,7 +71,7 @@ def test_only_a_real_change_invalidates_the_prefetch_trace():
     assert not engine.optimizer.refresh_trainable()
     assert not dsx.set_trainable(engine, ["layers.0"])
     assert coordinator.is_complete_trace()
-    # A shorter backward, which stock would never notice; and a second switch while the trace is already invalid.
+    # A shorter backward, which DeepSpeed would never notice; and a second switch while the trace is already invalid.
     for patterns in (["layers.2"], ["head"]):
         dsx.set_trainable(engine, patterns)
         assert coordinator.is_invalid_trace()
@@ -114,7 +114,7 @@ class Wide(nn.Sequential):
 
 @pytest.mark.ranks(2, fresh=True)
 @pytest.mark.parametrize(("precision", "extra_copies"), [({}, 1), (BF16, 0)], ids=["fp32", "bf16"])
-def test_state_after_a_switch_is_no_larger_than_stock_from_the_start(precision, extra_copies):
+def test_state_after_a_switch_is_no_larger_than_plain_deepspeed_from_the_start(precision, extra_copies):
     def bytes_of(block):
         before, model = live_tensor_bytes(), build(Wide)
         model.requires_grad_(block is not None)[2].requires_grad_(True)

@@ -1,4 +1,4 @@
-"""Rarer DeepSpeed features whose maths differs from plain PyTorch's, compared with stock after a switch."""
+"""Rarer DeepSpeed features whose maths differs from plain PyTorch's, compared with DeepSpeed after a switch."""
 
 from functools import partial
 
@@ -23,16 +23,16 @@ class KeepsNorms(Net):
         return hidden + layer.linear(layer.norm(hidden.float()).to(hidden.dtype))
 
 
-def compare_with_stock(make=Net, optimizer=adamw, arguments=(), **options):
+def compare_with_deepspeed(make=Net, optimizer=adamw, arguments=(), **options):
     """The first set lacks the norms, so that the switch may need a gradient buffer and a bucket of another dtype."""
     ours = initialize(build(make), make_config({"trainable": ["head"]}, **options), optimizer, **dict(arguments))
     dsx.set_trainable(ours, ["layers"])
     model = build(make)
     model.requires_grad_(False).layers.requires_grad_(True)
-    stock = initialize(model, make_config(None, **options), optimizer, **dict(arguments))
+    plain = initialize(model, make_config(None, **options), optimizer, **dict(arguments))
     start = weights(model)
     for step in range(3):
-        for engine in (ours, stock):
+        for engine in (ours, plain):
             train_step(engine, step)
         assert_close(weights(ours.module), weights(model), atol=1e-6, rtol=0)
     assert not torch.equal(start["layers.0.norm.bias"], weights(model)["layers.0.norm.bias"])
@@ -41,18 +41,18 @@ def compare_with_stock(make=Net, optimizer=adamw, arguments=(), **options):
 
 @pytest.mark.ranks(2)
 def test_torch_autocast():
-    compare_with_stock(torch_autocast={"enabled": True, "dtype": "bfloat16"})
+    compare_with_deepspeed(torch_autocast={"enabled": True, "dtype": "bfloat16"})
 
 
 @pytest.mark.ranks(2)
 def test_modules_kept_in_fp32():
-    engine = compare_with_stock(KeepsNorms, data_types={"keep_in_fp32_modules": ["norm"]}, **BF16)
+    engine = compare_with_deepspeed(KeepsNorms, data_types={"keep_in_fp32_modules": ["norm"]}, **BF16)
     assert {param.dtype for param in engine.parameters()} == {torch.float32, torch.bfloat16}
 
 
 @pytest.mark.ranks(2)
 def test_bf16_masters():
-    engine = compare_with_stock(
+    engine = compare_with_deepspeed(
         optimizer=partial(adamw, cls=DeepSpeedCPUAdam),
         zero=OFFLOAD_OPTIMIZER,
         bf16={"enabled": True, "bf16_master_weights_and_grads": True},
@@ -63,5 +63,5 @@ def test_bf16_masters():
 
 @pytest.mark.ranks(2, fresh=True)
 def test_sequence_parallel_groups():
-    engine = compare_with_stock(arguments={"mesh_param": (1, 2)})
+    engine = compare_with_deepspeed(arguments={"mesh_param": (1, 2)})
     assert engine.sequence_parallel_size == 2
