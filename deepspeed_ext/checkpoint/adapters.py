@@ -1,4 +1,4 @@
-"""PEFT's adapters in a live model. They are recognized by their attributes, since PEFT need not be installed."""
+"""Finds PEFT's adapters in a live model. They are recognized by their attributes, since PEFT may not be installed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..selection.catalog import TORCH_WRAPPERS
 
 
 def adapter_names(model: nn.Module) -> set[str]:
-    """The parameters that PEFT added, whether or not they train. No base model has them."""
+    """Names the parameters that PEFT added, whether or not they train. No base model has them."""
     roots = {
         f"{path}.{child}" if path else child
         for path, module in model.named_modules()
@@ -23,12 +23,15 @@ def adapter_names(model: nn.Module) -> set[str]:
 
 
 def active_adapters(model: nn.Module) -> dict[str, list[str]]:
-    """Those that a forward uses, by the path of each module that PEFT has wrapped or injected."""
+    """Lists the adapters that a forward uses, by the path of each module that PEFT has wrapped or injected."""
     return {path: _active(holder) for path, holder in _holders(model)}
 
 
 def activate(model: nn.Module, adapters: Mapping[str, list[str]]) -> None:
-    """Or a run that changed adapters would resume training one that its forward does not use."""
+    """Restores the active adapters.
+
+    Otherwise a run that changed adapters would resume training one that its forward does not use.
+    """
     for path, holder in _holders(model):
         names = adapters.get(path)
         if not names or names == _active(holder) or not set(names) <= set(holder.peft_config):

@@ -1,4 +1,4 @@
-"""Checking a whole checkpoint, and summing it up."""
+"""Verifies a whole checkpoint, and summarizes its content."""
 
 from __future__ import annotations
 
@@ -15,34 +15,34 @@ from .schema import MASTER, WEIGHT, array_key, moment_field
 
 
 def stored_bytes(reader: Reader) -> int:
-    """The bytes of all arrays, as far as their indexes can be read."""
+    """Counts the bytes of all arrays, skipping the ranks whose index cannot be read."""
     total = 0
     for rank in range(reader.manifest.world_size):
-        with _noting({}):
+        with _collecting_errors({}):
             files = reader.index(rank).files.values()
             total += sum(file.size - file.header_size for file in files)
     return total
 
 
 def find_damage(reader: Reader) -> list[str]:
-    """Read every byte. Returns a message for each damaged file, and for anything that a load would miss."""
+    """Reads every byte, and returns a message for each damaged file and for anything missing that a load needs."""
     problems: dict[str, None] = {}
     manifest = reader.manifest
     for rank in range(manifest.world_size):
-        with _noting(problems):
+        with _collecting_errors(problems):
             by_file: dict[str, dict[object, tuple[str, int]]] = defaultdict(dict)
             for key, entry in reader.index(rank).arrays.items():
                 # Two keys may share their bytes.
                 by_file[entry.file].setdefault((entry.offset, entry.count, *entry.checksums), (key, entry.count))
             for arrays in by_file.values():
-                with _noting(problems):
+                with _collecting_errors(problems):
                     for key, count in arrays.values():
                         for _ in reader.blocks(rank, key, 0, count):
                             pass
     if problems:
         return list(problems)
 
-    with _noting(problems):
+    with _collecting_errors(problems):
         for parameter in manifest.parameters:
             for part in parameter.parts:
                 reader.check_present(WEIGHT, parameter, part.rows)
@@ -59,7 +59,7 @@ def find_damage(reader: Reader) -> list[str]:
 
 
 def summarize(reader: Reader) -> dict[str, Any]:
-    """Plain data, from the manifest and from the sizes of the files that are present."""
+    """Describes the checkpoint as plain data, from the manifest and the sizes of the files that are present."""
     manifest, parameters = reader.manifest, reader.parameters
     with io_errors("read", reader.path):
         sizes = [path.lstat() for path in (reader.path / manifest.data).glob("*/*")]
@@ -99,7 +99,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
 
 
 @contextmanager
-def _noting(problems: dict[str, None]) -> Iterator[None]:
+def _collecting_errors(problems: dict[str, None]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:

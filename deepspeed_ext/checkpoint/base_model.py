@@ -1,4 +1,4 @@
-"""Finding the weights that a checkpoint omitted in the base model's files."""
+"""Searches the base model's files for the weights that a checkpoint omitted."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .schema import Parameter
 
 
 class BaseWeights:
-    """A safetensors file, or a folder of them.
+    """Indexes the tensors of a base model, which is a safetensors file or a folder of them.
 
     Names in such files often differ from the model's, by a prefix or by a renaming at load time. So a weight is
     recognized by its shape and fingerprint, and names only decide what is tried first.

@@ -2,12 +2,12 @@
 
 Note [Commit]
     1. write   All ranks write into a hidden staging folder.
-    2. place   A new tag is that folder, renamed. An existing tag gains the new data folder beside its own.
-    3. commit  The tag's manifest is replaced, which switches it to the new data. Then ``latest`` is.
+    2. place   For a new tag, that folder is renamed. An existing tag gains the new data folder beside its old one.
+    3. commit  The tag's manifest is replaced, which switches it to the new data. Then ``latest`` is replaced.
     4. tidy    The old data is deleted.
 
-    A step starts when the one before is durable on every rank. So wherever the job dies, the manifest that rank 0
-    sees has all of its data, also when each node has a disk of its own.
+    A step starts when the previous one is durable on every rank. So whenever the job dies, all the data of the
+    manifest that rank 0 sees exists, even when each node has its own disk.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ INDEX = "index.json"
 _DATA = re.compile(r"data-[0-9a-f]{16}")
 _STAGING = ".saving-"
 _DISCARDED = ".discarded-"
-_STOCK_FILES = "*zero_pp_rank_*_states.pt"
+_DEEPSPEED_FILES = "*zero_pp_rank_*_states.pt"
 
 StrPath = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def check_tag(tag: str) -> str:
 
 
 def latest_tag(directory: Path) -> str | None:
-    """The tag that ``latest`` names, an empty one if the directory is itself a checkpoint, or else None."""
+    """Returns the tag that ``latest`` names, "" if the directory is itself a checkpoint, or else None."""
     path = directory / LATEST
     with files.io_errors("read", path):
         if not os.path.lexists(path):
@@ -63,25 +63,25 @@ def latest_tag(directory: Path) -> str | None:
 
 
 def read_manifest(checkpoint: Path) -> bytes | None:
-    """The manifest's text, or None for a checkpoint of stock DeepSpeed."""
+    """Returns the manifest's text, or None for a checkpoint that plain DeepSpeed wrote."""
     path = checkpoint / MANIFEST
     with files.io_errors("read", checkpoint):
         if not checkpoint.is_dir():
             raise CheckpointError(f"there is no checkpoint at {checkpoint}")
-        stock = list(checkpoint.glob(_STOCK_FILES))
-        if stock and not os.path.lexists(path):
+        deepspeed_files = list(checkpoint.glob(_DEEPSPEED_FILES))
+        if deepspeed_files and not os.path.lexists(path):
             return None
-        # Older ones are what a save over a stock checkpoint leaves if it is killed before it tidies.
-        if any(file.stat().st_mtime_ns > path.stat().st_mtime_ns for file in stock):
+        # Older files are harmless: our save over a DeepSpeed checkpoint leaves them if it is killed before it tidies.
+        if any(file.stat().st_mtime_ns > path.stat().st_mtime_ns for file in deepspeed_files):
             raise CheckpointError(
-                f"stock DeepSpeed has saved over {checkpoint}, which now holds two checkpoints. Delete {MANIFEST} to "
-                f"load stock's, or {_STOCK_FILES} to load the older one"
+                f"plain DeepSpeed has saved over {checkpoint}, which now holds two checkpoints. Delete {MANIFEST} to "
+                f"load DeepSpeed's, or {_DEEPSPEED_FILES} to load the older one"
             )
     return files.read_small(path)
 
 
 def rank_directories(directory: Path, tag: str, rank: int) -> list[Path]:
-    """This rank's folders in the tag and in the latest checkpoint, as far as they can be found."""
+    """Returns those of this rank's folders that can be found in the tag and in the latest checkpoint."""
     found: list[Path] = []
     with suppress(CheckpointError, OSError):
         found += (directory / tag).glob(f"data-*/{rank_name(rank)}")
@@ -91,10 +91,10 @@ def rank_directories(directory: Path, tag: str, rank: int) -> list[Path]:
 
 
 class Staging:
-    """One save, as one rank sees it. See Note [Commit].
+    """Owns the staging folder of one save, on one rank. See Note [Commit].
 
-    The rank that manages to create the staging folder leads: it takes the steps after the first for all ranks that
-    share its file system. For the others those steps do nothing.
+    The rank that succeeds in creating the staging folder is the leader: it performs steps 2 to 4 for all ranks that
+    share its file system. On the other ranks those steps do nothing.
     """
 
     def __init__(self, directory: Path, tag: str, token: str) -> None:
@@ -151,7 +151,7 @@ class Staging:
                 files.replace(self.directory / LATEST, latest.encode())
 
     def tidy(self) -> None:
-        """The checkpoint is whole by now, so what cannot be deleted is left for the next save of the tag."""
+        """Deletes the old data. The checkpoint is already complete, so what remains is left for the tag's next save."""
         if not self.leads:
             return
         self.abandon()
@@ -159,7 +159,7 @@ class Staging:
             for path in list(self.checkpoint.iterdir()):
                 if _DATA.fullmatch(path.name) and path.name != self.data:
                     shutil.rmtree(path, ignore_errors=True)
-                elif path.match(_STOCK_FILES):
+                elif path.match(_DEEPSPEED_FILES):
                     path.unlink()
 
     def abandon(self) -> None:
@@ -167,18 +167,18 @@ class Staging:
             shutil.rmtree(self._root, ignore_errors=True)
 
     def _sweep(self) -> None:
-        """Delete what killed saves left behind."""
+        """Deletes what killed saves left behind."""
         with suppress(OSError):
             for path in list(self.directory.iterdir()):
                 if path != self._root and path.name.startswith((_STAGING, _DISCARDED)):
-                    # Renamed first: should another job still be saving there, it must fail and not commit a part.
+                    # Rename first, so that another job still saving there fails instead of committing partial data.
                     discarded = path.with_name(path.name.replace(_STAGING, _DISCARDED))
                     os.rename(path, discarded)
                     shutil.rmtree(discarded, ignore_errors=True)
 
 
 def holds_our_format(directory: StrPath, tag: object) -> bool:
-    """It never raises: what is not ours is for stock's loader to judge."""
+    """Tells whether the checkpoint is in our format. It never raises: DeepSpeed's loader judges everything else."""
     try:
         name = latest_tag(Path(directory)) if tag is None else str(tag)
         return name is not None and FORMAT.encode() in (read_manifest(Path(directory) / name) or b"")

@@ -33,7 +33,7 @@ FLOAT_NAMES = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
 }
-"""What a user may ask for."""
+"""The dtype names that a user may give."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -58,7 +58,7 @@ def requested_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def convert(values: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """``values.to(dtype)``, but a finite value that would become infinite is refused."""
+    """Returns ``values.to(dtype)``, but raises if a finite value would become infinite."""
     converted = values.to(dtype)
     narrower = (
         values.is_floating_point()
@@ -71,5 +71,5 @@ def convert(values: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor
 
 
 def as_bytes(flat: torch.Tensor) -> memoryview:
-    """The memory of a contiguous host tensor, with no copy."""
+    """Returns the memory of a contiguous host tensor without copying it."""
     return flat.view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""A checkpoint as a folder for ``from_pretrained``."""
+"""Exports a checkpoint as a folder for ``from_pretrained``."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .weights import Weights
 
 
 def items_of(weights: Weights, parameters: Iterable[Parameter], dtype: torch.dtype | None) -> list[Item]:
-    """These parameters and all buffers, under the names that they had in the model."""
+    """Lists these parameters and all buffers for writing, under the names that they had in the model."""
     items = [
         Item(p.names, p.numel * weights.output_dtype(p.dtype, dtype).itemsize, partial(weights.tensor, p, dtype))
         for p in parameters
@@ -31,7 +31,10 @@ def items_of(weights: Weights, parameters: Iterable[Parameter], dtype: torch.dty
 
 
 class Export:
-    """Making one checks that it can be done. A PEFT model's adapters are written beside the model, as PEFT does."""
+    """Owns the list of tensors for each output file. The constructor checks that the export is possible.
+
+    A PEFT model's adapters are written beside the model, as PEFT does.
+    """
 
     def __init__(self, weights: Weights, dtype: torch.dtype | None) -> None:
         manifest = weights.reader.manifest
@@ -69,7 +72,7 @@ class Export:
             raise CheckpointError(f"exporting to {output} would overwrite the base model; choose another folder")
         if None not in self._files and (output / "config.json").exists():
             raise CheckpointError(
-                f"{output} holds a model, which from_pretrained would take for the adapter's base; choose another "
+                f"{output} holds a model, which from_pretrained would mistake for the adapter's base; choose another "
                 "folder, or export the whole model with --base"
             )
 
@@ -97,7 +100,7 @@ class Export:
     def _adapter_config(self, saved: dict[str, Any]) -> dict[str, Any]:
         config = {**saved, "inference_mode": True}
         if None in self._files:
-            # Its base is the model beside it: neither the original, nor one to be decomposed a second time.
+            # The base is now the exported model. It must not be swapped for the original or decomposed a second time.
             config["base_model_name_or_path"] = None
             if rewrites_base(config):
                 config["init_lora_weights"] = True

@@ -27,7 +27,7 @@ def io_errors(action: str, path: Path) -> Iterator[None]:
 
 
 def write_new(path: Path, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> None:
-    """Write a file that does not exist yet: an existing one may be linked into other checkpoints."""
+    """Writes a file that must not exist yet, because an existing one may be linked into other checkpoints."""
     with io_errors("write", path), open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         for chunk in chunks:
             file.write(chunk)
@@ -36,7 +36,7 @@ def write_new(path: Path, chunks: Iterable[bytes | memoryview], mode: int = 0o66
 
 
 def replace(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """Give a file new content, atomically and durably."""
+    """Replaces a file's content, atomically and durably."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
     try:
         write_new(temporary, [content], mode)
@@ -72,7 +72,7 @@ def refuse_link(path: Path) -> None:
 
 @contextmanager
 def open_regular(path: Path) -> Iterator[tuple[FileIO, int]]:
-    """The file and its size."""
+    """Opens a regular file for reading, and yields it with its size. Links and special files are refused."""
     with io_errors("read", path):
         try:
             # Without O_NONBLOCK, opening a named pipe would hang.
@@ -96,7 +96,7 @@ def read_small(path: Path) -> bytes:
 
 
 def read_into(file: FileIO, offset: int, buffer: memoryview) -> None:
-    # Not through a memory map, where a truncated file or a failing disk would kill the process with SIGBUS.
+    # No memory map is used, since with one a truncated file or a failing disk would kill the process with SIGBUS.
     file.seek(offset)
     while buffer:
         count = file.readinto(buffer)

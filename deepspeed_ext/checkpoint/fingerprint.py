@@ -1,7 +1,7 @@
-"""A fingerprint of a tensor's bits that is the sum of the fingerprints of its shards, however it is cut.
+"""Computes a fingerprint of a tensor's bits as the sum of its shards' fingerprints, however it is sharded.
 
 Each word is multiplied by an odd pseudo-random number that depends on its position, modulo 2**64. A change to one
-word always shows, and an accidental change to several with a probability of at least 1 - 2**-32.
+word is always detected. An accidental change to several is detected with a probability of at least 1 - 2**-32.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from .schema import Parameter
 MODULUS = 1 << 64
 
 _LINE = 4096
-# These bound the widened copy; on the host it stays in cache.
+# The chunk sizes bound the temporary int64 copy. On the host it stays in cache.
 _CHUNK_HOST = 1 << 17
 _CHUNK_DEVICE = 1 << 22
 # No word is wider than 32 bits: the top bits of two 64-bit words would cancel.
@@ -22,7 +22,7 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def partial_fingerprint(flat: torch.Tensor, start: int, dtype: torch.dtype) -> int:
-    """The share of the elements that begin at the flat position ``start``, converted to ``dtype``."""
+    """Returns the partial sum for the elements that begin at the flat position ``start``, converted to ``dtype``."""
     if not flat.numel():
         return 0
     word = _WORDS[dtype.itemsize]
@@ -51,7 +51,7 @@ def is_omitted_weight(parameter: Parameter, whole: torch.Tensor) -> bool:
 
 
 def _multipliers(start: int, stop: int, parity: int) -> torch.Tensor:
-    """Every other output of SplitMix64 from the seed 0, made odd."""
+    """Returns every second output of SplitMix64 with seed 0, with the lowest bit set."""
     draws = np.arange(2 * start + parity + 1, 2 * stop + 1, 2, dtype=np.uint64)
     mixed = draws * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

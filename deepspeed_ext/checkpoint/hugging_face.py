@@ -1,4 +1,4 @@
-"""What an export needs to know of a transformers or PEFT model. Neither library is imported."""
+"""Records what an export needs to know about a transformers or PEFT model. Neither library is imported."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PEFT_WRAPPERS = ("base_layer", "original_module")
 
 
 def describe(model: nn.Module) -> HuggingFace | None:
-    """None for a model that ``from_pretrained`` could not build."""
+    """Collects the model's configs and ties. Returns None for a model that ``from_pretrained`` could not build."""
     root: Any = getattr(model, "_orig_mod", model)
     # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
     inner = root.get_base_model() if hasattr(type(root), "get_base_model") else root
@@ -39,7 +39,7 @@ def describe(model: nn.Module) -> HuggingFace | None:
 
 
 def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str]:
-    """The adapter that a tensor belongs to, or None, and its name in that adapter's or in the model's file."""
+    """Returns the adapter that a tensor belongs to, or None, and its name in that adapter's or the model's file."""
     parts = [part for part in name.split(".") if part not in TORCH_WRAPPERS]
     if model is None or not model.adapters:
         return None, ".".join(parts)
@@ -52,7 +52,7 @@ def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """The config of a composite model names the dtype of each part as well."""
+    """Sets the dtype throughout a config, since that of a composite model also names the dtype of each part."""
     return {
         key: with_dtype(value, dtype) if isinstance(value, dict) else dtype if key == "dtype" and value else value
         for key, value in config.items()

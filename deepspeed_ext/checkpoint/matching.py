@@ -1,4 +1,4 @@
-"""Pairing a checkpoint's tensors with a model's, by name."""
+"""Pairs a checkpoint's tensors with a model's, by name."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from .schema import Parameter
 
 @dataclass
 class Match:
+    """Holds the result of pairing the checkpoint's names with the model's."""
+
     names: dict[str, str] = field(default_factory=dict)
     """The model's name for each of the checkpoint's parameters that it has."""
     missing: list[str] = field(default_factory=list)
-    """In the model alone."""
+    """The names that only the model has."""
     unexpected: list[str] = field(default_factory=list)
-    """In the checkpoint alone."""
+    """The names that only the checkpoint has."""
 
     def describe(self) -> str:
         sides = (("the checkpoint", self.missing), ("the model", self.unexpected))
@@ -37,14 +39,14 @@ def wrong_base(source: Source, parameters: list[Parameter], advice: str = "") ->
     dtypes = ", ".join(sorted({str(parameter.dtype) for parameter in parameters}))
     return CheckpointError(
         f"{source.path} was trained from another base model: it leaves out "
-        f"{name_some(parameter.name for parameter in parameters)}, and the weights at hand are not the ones that it "
+        f"{name_some(parameter.name for parameter in parameters)}, and the weights given are not the ones that it "
         f"left out. Load the base model that the run started from, in {dtypes} or wider, and with the same seed if "
         f"any of these was filled at random{advice}"
     )
 
 
 def other_state(model: nn.Module) -> dict[str, Any]:
-    """What the state dict holds besides parameters: persistent buffers and extra state."""
+    """Returns what the state dict holds besides parameters: persistent buffers and extra state."""
     params = {id(param) for param in model.parameters()}
     names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     entries = model.state_dict(keep_vars=True).items()
@@ -52,7 +54,7 @@ def other_state(model: nn.Module) -> dict[str, Any]:
 
 
 def match_parameters(source: Source, catalog: Catalog) -> Match:
-    """Raises for what no caller can accept: other shapes, other ties, or nothing in common."""
+    """Pairs the parameters. Raises for what no caller can accept: different shapes or ties, or no name in common."""
     saved = {name: parameter for parameter in source.manifest.parameters for name in parameter.names}
     match, reshaped = Match(), []
     for tensor in catalog.tensors.values():
@@ -75,7 +77,7 @@ def match_parameters(source: Source, catalog: Catalog) -> Match:
 
 
 def match_other_state(source: Source, saved: Mapping[str, Any], own: Mapping[str, Any], match: Match) -> None:
-    """Add to ``match`` the buffers and extra state that one side lacks."""
+    """Adds to ``match`` the buffers and extra state that one side lacks."""
     match.missing += [name for name in own if name not in saved]
     match.unexpected += [str(name) for name in saved if name not in own]
     for name, value in own.items():

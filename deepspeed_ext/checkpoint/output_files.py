@@ -1,4 +1,4 @@
-"""Writing a state dict in Hugging Face's sharded layout, with one shard in memory at a time."""
+"""Writes a state dict in Hugging Face's sharded layout, with one shard in memory at a time."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ def parse_size(size: int | str) -> int:
 
 
 def write_shards(items: Iterable[Item], path: Path, max_size: float) -> None:
-    """``path`` is the file's name if one shard is enough; its suffix picks the format."""
-    if path.suffix == ".safetensors":  # which has no way to give a tensor two names
+    """Writes the items to files. ``path`` is the file's name if one shard is enough; its suffix picks the format."""
+    if path.suffix == ".safetensors":  # this format cannot give a tensor two names
         items = [item._replace(names=[name]) for item in items for name in item.names]
     shards: list[list[Item]] = [[]]
     size = 0
@@ -71,7 +71,7 @@ def write_json(path: Path, document: object) -> None:
 
 @contextmanager
 def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
-    """A scratch folder whose files replace the model in ``path``, and its adapter too, once all are written."""
+    """Yields a scratch folder. Once all its files are written, they replace the model and its adapter in ``path``."""
     with files.io_errors("write", path):
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path) as scratch:
@@ -80,7 +80,7 @@ def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
             for new in written:
                 with new.open("rb") as file:
                     os.fsync(file.fileno())
-            # An index comes after what it lists, and old files go last: a kill never leaves the folder without weights.
+            # Move an index after its shards and delete old files last, so that a killed export always leaves weights.
             for new in sorted(written, key=lambda file: file.name.endswith(".index.json")):
                 target = path / new.relative_to(scratch)
                 target.parent.mkdir(exist_ok=True)
@@ -105,5 +105,5 @@ def _write_shard(shard: list[Item], path: Path) -> None:
             path.chmod(mode)
         else:
             torch.save(tensors, path)
-    except (SafetensorError, RuntimeError) as error:  # how the two report a full disk
+    except (SafetensorError, RuntimeError) as error:  # the two libraries report a full disk this way
         raise CheckpointError(f"cannot write {path}: {error}") from error

@@ -1,6 +1,7 @@
-"""Tensors that a fresh copy of the base model would not have, and that no checkpoint may therefore leave out.
+"""Tracks the tensors that a fresh copy of the base model would not have, which no checkpoint may leave out.
 
-The marks live on the modules, so they outlast an engine: one stage's training is not the next stage's base.
+The marks are stored on the modules, so they outlive an engine. Otherwise the next stage of training would mistake the
+weights that this stage trained for the base model's.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ _REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def mark_created(model: nn.Module, names: Iterable[str]) -> None:
-    """Note that these tensors are not the base model's, so that no checkpoint leaves them out."""
+    """Records that these tensors are not the base model's, so that no checkpoint leaves them out."""
     for name in names:
         path, _, key = name.rpartition(".")
         vars(model.get_submodule(path)).setdefault(_CREATED, set()).add(key)
@@ -31,10 +32,10 @@ def created_names(model: nn.Module, catalog: Catalog) -> set[str]:
 
 
 def made_by_libraries(model: nn.Module) -> set[str]:
-    """What transformers or PEFT may have filled at random, or rewritten, after the base model was loaded."""
+    """Names the parameters that transformers or PEFT may have filled at random or rewritten after the base loaded."""
     changed: set[nn.Parameter] = set()
     for module in model.modules():
-        # The frozen twin of one of PEFT's modules_to_save, which is often a new head.
+        # This is the frozen original of one of PEFT's modules_to_save, which is often a new head.
         if (original := module._modules.get("original_module")) is not None and "modules_to_save" in module._modules:
             changed.update(original.parameters())
         if any(rewrites_base(config.to_dict()) for config in vars(module).get("peft_config", {}).values()):
@@ -49,7 +50,7 @@ def made_by_libraries(model: nn.Module) -> set[str]:
 
 
 def rewrites_base(adapter_config: dict[str, Any]) -> bool:
-    """Whether making this adapter moves a part of the base weights into it."""
+    """Tells whether creating this adapter moves a part of the base weights into it."""
     return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
 
 

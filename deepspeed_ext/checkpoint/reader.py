@@ -1,4 +1,4 @@
-"""Reading any stretch of a checkpoint's arrays, whatever world size wrote them. Nothing unverified comes out."""
+"""Reads any slice of a checkpoint's arrays, whatever world size wrote them. All data is verified before use."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from .schema import (
 )
 
 Advance = Callable[[int], object]
-"""Told how many more bytes have been read."""
+"""A progress callback, which receives the number of bytes read since its last call."""
 
 
 class Stretch(NamedTuple):
@@ -54,7 +54,7 @@ class SavedState(NamedTuple):
 
 
 class Source(ABC):
-    """A checkpoint to load from."""
+    """The interface of a checkpoint that can be loaded. It owns the path and the manifest."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
@@ -62,7 +62,7 @@ class Source(ABC):
         self.parameters = {parameter.name: parameter for parameter in manifest.parameters}
 
     def stretches(self, parameter: Parameter, rows: Rows, start: int, stop: int) -> list[Stretch]:
-        """Where those elements of ``rows`` are stored that lie between two flat positions of the tensor."""
+        """Locates the stored elements of ``rows`` that lie between two flat positions of the tensor."""
         if start >= stop:
             return []
         shard_size = -(-parameter.numel // self.manifest.world_size)
@@ -78,7 +78,10 @@ class Source(ABC):
     def read(
         self, field: str, parameter: Parameter, rows: Rows, start: int, stop: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Those elements in chunks, each with its offset among them. A chunk is valid until the next one."""
+        """Yields the elements that ``stretches`` locates in chunks, each with its offset among those elements.
+
+        A chunk is valid only until the next one is read.
+        """
         key, offset = array_key(field, parameter.name, rows), 0
         for stretch in self.stretches(parameter, rows, start, stop):
             for chunk in self._chunks(key, stretch):
@@ -87,21 +90,21 @@ class Source(ABC):
 
     @abstractmethod
     def value(self, rank: int, name: str) -> dict[Any, Any]:
-        """A rank's ``module``, ``engine`` or ``client`` state."""
+        """Returns a rank's ``module``, ``engine`` or ``client`` state."""
 
     @abstractmethod
     def cohort_state(self, rank: int, cohort: int) -> SavedState: ...
 
     @abstractmethod
     def entry_point(self, rank: int) -> Path:
-        """The file that ``load_checkpoint`` reports."""
+        """Returns the file that ``load_checkpoint`` reports."""
 
     @abstractmethod
     def _chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]: ...
 
 
 class Reader(Source):
-    """A checkpoint in our format. It opens only the indexes and files that it is asked about."""
+    """Reads a checkpoint in our format. It owns a read buffer and the indexes, and opens files only on demand."""
 
     def __init__(self, path: Path, manifest: bytes) -> None:
         super().__init__(path, parse_manifest(manifest, path / MANIFEST))
@@ -112,7 +115,7 @@ class Reader(Source):
 
     @classmethod
     def open(cls, directory: StrPath, tag: str | None = None) -> Reader:
-        """``directory`` is a save directory, or the folder of one tag."""
+        """Opens a checkpoint. ``directory`` is a save directory, or the folder of one tag."""
         found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
         if found is None:
             raise CheckpointError(f"{directory} has neither a file 'latest' nor a {MANIFEST}; name a tag")
@@ -165,13 +168,13 @@ class Reader(Source):
         return entry
 
     def check_present(self, field: str, parameter: Parameter, rows: Rows) -> None:
-        """See that an array is on disk in its stated size, before memory of that size is allocated."""
+        """Checks that an array is on disk in its stated size. Call it before allocating memory of that size."""
         for stretch in self.stretches(parameter, rows, 0, parameter.numel):
             entry = self.entry(stretch.rank, array_key(field, parameter.name, rows), stretch.total)
             self._check_file(stretch.rank, entry.file)
 
     def blocks(self, rank: int, key: str, start: int, stop: int) -> Iterator[torch.Tensor]:
-        """Elements of one rank's array. The blocks that hold them are read whole, to be verified."""
+        """Yields elements of one rank's array. The blocks that hold them are read whole, to verify their checksums."""
         entry = self.entry(rank, key)
         self._check_file(rank, entry.file)
         path, itemsize = self.folder(rank) / entry.file, entry.dtype.itemsize
@@ -195,7 +198,7 @@ class Reader(Source):
         return {name for parameter in self.manifest.parameters for name in parameter.names}
 
     def _check_dtypes(self, index: Index) -> None:
-        """Bytes in the wrong dtype would pass their checksums, and come out as other numbers."""
+        """Checks the dtypes, since bytes in the wrong dtype would pass their checksums and give wrong numbers."""
         stated = [(WEIGHT, p.name, part.rows, part.dtype) for p in self.manifest.parameters for part in p.parts]
         for cohort, state in zip(self.manifest.cohorts, index.cohorts, strict=True):
             moments = {moment_field(key): dtype for key, dtype in state.moments.items()} if state else {}
@@ -237,7 +240,7 @@ class Reader(Source):
 
 
 def _elements_before(rows: Rows, row_size: int, positions: list[int]) -> list[int]:
-    """For each flat position of a tensor, how many elements of ``rows`` come before it."""
+    """Counts, for each flat position of a tensor, the elements of ``rows`` that come before it."""
     if len(rows.edges) == 2:
         low, high = (edge * row_size for edge in rows.edges)
         return [min(max(position, low), high) - low for position in positions]

@@ -48,7 +48,7 @@ def moment_field(key: str) -> str:
 
 
 def array_key(field: str, name: str, rows: Rows) -> str:
-    """The arrays of one field have no row in common, so the first row tells them apart."""
+    """Returns an array's key. The arrays of one field have no row in common, so the first row tells them apart."""
     return f"{field}/{rows.edges[0]}/{name}"
 
 
@@ -77,7 +77,7 @@ def _shallow(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def printable(name: str) -> str:
-    """JSON can spell half of a surrogate pair, which no file or terminal takes."""
+    """Rejects a name with half of a surrogate pair, which JSON can encode but no file or terminal accepts."""
     name.encode()
     return name
 
@@ -88,28 +88,31 @@ Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
 SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
-# These become paths, so they may not be able to name anything else.
+# These names become paths, so their patterns must not let them point to any other file.
 DataName = Annotated[str, Field(pattern=r"^data-[0-9a-f]{16}$")]
 FileName = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{32}\.safetensors$")]
 AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
 class Part(BaseModel):
-    """Rows whose weights are one array. Frozen rows are apart from the others, so that they need no rewriting."""
+    """The rows whose weights are stored as one array. Frozen rows are a separate part, so they need no rewriting."""
 
     rows: SomeRows
     dtype: DType
 
 
 class Parameter(BaseModel):
+    """The manifest's record of one parameter: its names, shape and flags, and how its weights are stored."""
+
     names: list[Name] = Field(min_length=1)
     shape: list[Count] = Field(max_length=_MAX_DIMENSIONS)
     dtype: DType
     parts: list[Part] = []
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
-    """Set if the weights are omitted."""
+    """It is set only if the weights are omitted."""
     base: bool = False
     reached: bool = False
+    """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
     requires_grad: bool = False
     restriction: SomeRows | None = None
     group: Count | None = None
@@ -153,15 +156,19 @@ class Parameter(BaseModel):
 
 
 class Cohort(BaseModel):
+    """The manifest's record of a cohort: a set of rows that share a param group and an optimizer step count."""
+
     status: Literal["active", "kept", "parked"]
     group: Count
     steps: Count
     dtype: DType
-    """Of the master."""
+    """The dtype of the master weights."""
     rows: dict[str, SomeRows] = Field(min_length=1)
 
 
 class Counters(BaseModel):
+    """The engine's step and sample counters."""
+
     global_steps: Count
     global_samples: Count
     skipped_steps: Count
@@ -170,19 +177,21 @@ class Counters(BaseModel):
 
 
 class HuggingFace(BaseModel):
-    """What ``export`` needs to write a folder for ``from_pretrained``."""
+    """Holds what ``export`` needs to write a folder for ``from_pretrained``."""
 
     config: Config
     generation_config: Config | None = None
     tied: list[str] = []
     """Names that ``from_pretrained`` ties by itself."""
     prefix: str = ""
-    """What PEFT put before the names."""
+    """The prefix that PEFT added to the parameter names."""
     adapters: dict[AdapterName, Config] = {}
     """PEFT configs, the active one first."""
 
 
 class Manifest(BaseModel):
+    """The content of ``manifest.json``: the metadata that all ranks share."""
+
     format: str = FORMAT
     version: int = VERSION
     checksum: Checksum = _UNSEALED
@@ -225,13 +234,15 @@ class Manifest(BaseModel):
 
 
 class File(BaseModel):
+    """The size of one safetensors file, and the size and checksum of its header."""
+
     size: Count
     header_size: int = Field(ge=8, le=MAX_JSON_SIZE)
     header_checksum: Checksum
 
 
 class Entry(BaseModel):
-    """Where this rank's stretch of an array lies."""
+    """The location and the checksums of this rank's slice of an array."""
 
     file: FileName
     offset: Count
@@ -241,16 +252,20 @@ class Entry(BaseModel):
 
 
 class CohortState(BaseModel):
+    """One rank's record of a cohort's optimizer state. The moments themselves are stored as arrays."""
+
     moments: dict[str, DType]
     other: Any
     """The rest of the optimizer's state, as an encoded value."""
 
 
 class Index(BaseModel):
+    """The content of one rank's ``index.json``: its files, arrays, optimizer state and values."""
+
     files: dict[FileName, File]
     arrays: dict[str, Entry]
     cohorts: list[CohortState | None]
-    """In the manifest's order; None where the rank has no element."""
+    """These follow the manifest's order. An entry is None if the rank has no element of that cohort."""
     values: dict[str, Any]
 
     @model_validator(mode="after")
@@ -278,7 +293,7 @@ def to_json(document: BaseModel) -> bytes:
 
 
 def seal(manifest: Manifest) -> bytes:
-    """The text of a manifest. Its checksum is that of the same text with zeros in the checksum's place."""
+    """Returns the manifest's text. Its checksum is that of the same text with zeros in the checksum's place."""
     text = to_json(manifest.model_copy(update={"checksum": _UNSEALED}))
     return text.replace(_UNSEALED.encode(), checksum(text).encode(), 1)
 
@@ -288,7 +303,7 @@ def parse_manifest(text: bytes, path: Path) -> Manifest:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError("it is not the manifest of a deepspeed_ext checkpoint")
-        # Before anything else, since a newer format may have changed the rest.
+        # The version is checked first, since a newer format may have changed the rest.
         version = document.get("version")
         if type(version) is not int or version < 1:
             raise ValueError("it has no format version")
@@ -322,7 +337,7 @@ def damaged(path: Path, problem: str) -> CheckpointError:
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
-    """Blame the file for whatever its content makes go wrong."""
+    """Reports any error that a file's content causes as damage to that file."""
     try:
         yield
     except ValidationError as error:

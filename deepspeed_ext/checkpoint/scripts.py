@@ -59,7 +59,7 @@ def install_scripts(directory: Path) -> None:
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: StrPath, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, torch.Tensor]:
-    """``lazy_mode`` is accepted, and the tensors are read at once all the same."""
+    """Returns the weights in fp32. For our format ``lazy_mode`` is accepted, but the tensors are still read at once."""
     if converter := _deepspeed_converter(checkpoint_dir, tag):
         return converter.get_fp32_state_dict_from_zero_checkpoint(
             checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode
@@ -127,7 +127,7 @@ def main(asks_dtype: bool, argv: Sequence[str] | None = None) -> int:
 
 
 def _deepspeed_converter(directory: StrPath, tag: str | None) -> ModuleType | None:
-    """DeepSpeed's converter, if plain DeepSpeed wrote this tag. Any other tag does not pay for importing it."""
+    """Returns DeepSpeed's converter if plain DeepSpeed wrote this tag. Other tags avoid the cost of importing it."""
     found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
     if found is None or read_manifest(Path(directory) / found) is not None:
         return None

@@ -1,4 +1,4 @@
-"""A checkpoint as an ordinary state dict."""
+"""Reads a checkpoint as an ordinary state dict."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ Model = TypeVar("Model", bound=nn.Module)
 def read_state_dict(
     directory: StrPath, tag: str | None = None, dtype: torch.dtype | str | None = None, *, base: StrPath | None = None
 ) -> dict[str, torch.Tensor]:
-    """The whole weights and buffers of a checkpoint, on the host. Tied names share one tensor.
+    """Returns the full weights and buffers of a checkpoint, in host memory. Tied names share one tensor.
 
     ``directory`` is what ``save_checkpoint`` was given, and ``tag`` defaults to the latest. Floating-point tensors
     come in ``dtype``, from the fp32 masters where they exist, or by default in the dtype that they had in the model.
-    What a 16-bit model keeps in fp32 stays so.
+    Tensors that a 16-bit model keeps in fp32 stay in fp32.
     Weights that the save excluded are absent, unless ``base`` names the base model's safetensors file or folder.
 
     Raises ``CheckpointError`` for a damaged checkpoint, a wrong base, or a value that overflows ``dtype``.
@@ -48,9 +48,9 @@ def load_state_dict_from_zero_checkpoint(
     """Load a checkpoint's weights and buffers into a model that is not sharded, and return the model.
 
     The model keeps its devices and dtypes; fp32 parameters get the masters where they exist. Weights that the save
-    excluded must be in the model already, and are checked. Unless ``strict`` is false, so are the names.
+    excluded must be in the model already, and are checked. The names must match too, unless ``strict`` is false.
 
-    If it raises ``CheckpointError``, the model is as it was.
+    If it raises ``CheckpointError``, the model is unchanged.
     """
     params = dict(model.named_parameters())
     if any(is_sharded(param) or param.is_meta for param in params.values()):
@@ -71,7 +71,7 @@ def load_state_dict_from_zero_checkpoint(
         raise wrong_base(reader, wrong)
     weights = Weights(reader)
     stored = [(p, found[p.name]) for p in weights.available() if p.name in found]
-    # Read twice, so that damage shows before the first write and yet only one tensor is in memory.
+    # Read twice, so that damage is found before the first write while only one tensor is in memory.
     for parameter, param in stored:
         weights.tensor(parameter, param.dtype)
     with torch.no_grad():

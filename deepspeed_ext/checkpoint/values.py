@@ -1,7 +1,7 @@
-"""Python values as JSON, for ``client_state`` and the like. Unlike a pickle, reading one can run no code.
+"""Encodes Python values such as ``client_state`` as JSON. Unlike unpickling, decoding cannot run code.
 
-None, booleans, integers, finite floats, strings and lists are themselves. Any other value is an object with one key,
-which names its type. Types are matched exactly: a subclass would silently come back as something else.
+None, booleans, integers, finite floats, strings and lists are stored as they are. Any other value is an object with one
+key, which names its type. Types are matched exactly, because a subclass would silently come back as its base.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Encoder:
         self.arrays: list[Array] = []
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
-        """``where`` is the value's name in a message."""
+        """Returns the value as JSON data. ``where`` names the value in error messages."""
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
@@ -84,7 +84,7 @@ class Encoder:
         flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
 
         def fetch(start: int, stop: int) -> torch.Tensor:
-            # A copy, because torch never again lets a storage be resized once NumPy has seen it.
+            # Copy, because torch never again lets a storage be resized once NumPy has seen it.
             return flat[start:stop].clone(memory_format=torch.contiguous_format)
 
         if flat.nbytes <= _INLINE_SIZE:
@@ -94,7 +94,7 @@ class Encoder:
 
 
 def decode(encoded: Any, read_array: Callable[[str], torch.Tensor]) -> Any:
-    """The value, with its tensors on the host. Call it under ``schema.decoding``."""
+    """Returns the value, with its tensors on the host. Call it under ``schema.decoding``."""
     if isinstance(encoded, list):
         return [decode(item, read_array) for item in encoded]
     if not isinstance(encoded, dict):

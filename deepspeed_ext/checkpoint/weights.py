@@ -1,4 +1,4 @@
-"""Whole tensors, put together from the ranks' stretches one at a time."""
+"""Assembles full tensors from the ranks' slices, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from .schema import MASTER, WEIGHT, Parameter
 
 
 class Weights:
+    """Owns a checkpoint's reader and, optionally, its base model, and reads full tensors from the two."""
+
     def __init__(self, reader: Reader, base: BaseWeights | None = None) -> None:
         self.reader = reader
         self.base = base
@@ -30,7 +32,7 @@ class Weights:
         self.main_dtype = max(sizes, key=sizes.__getitem__)
 
     def output_dtype(self, own: torch.dtype, requested: torch.dtype | None) -> torch.dtype:
-        """What the model keeps wider than the rest, such as a router's bias, is never narrowed."""
+        """Chooses a tensor's dtype. One that the model keeps wider than the rest, like a router's bias, stays wide."""
         if requested is None or not own.is_floating_point:
             return own
         return own if own.itemsize > max(self.main_dtype.itemsize, requested.itemsize) else requested
@@ -39,7 +41,7 @@ class Weights:
         return [p for p in self.reader.manifest.parameters if self.base is not None or not p.omitted]
 
     def buffers(self, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-        """Rank 0's."""
+        """Returns rank 0's buffers."""
         return {
             name: convert(value, self.output_dtype(value.dtype, dtype), name)
             for name, value in self.reader.value(0, "module").items()
@@ -47,14 +49,14 @@ class Weights:
         }
 
     def tensor(self, parameter: Parameter, dtype: torch.dtype | None) -> torch.Tensor:
-        """In ``dtype``, or else the model's, and from the masters where they exist."""
+        """Returns the full tensor in ``dtype``, or else in the model's dtype, using the masters where they exist."""
         dtype = self.output_dtype(parameter.dtype, dtype)
         if parameter.omitted:
             return convert(self._from_base(parameter), dtype, parameter.name)
         for part in parameter.parts:
             self.reader.check_present(WEIGHT, parameter, part.rows)
         mastered = self._mastered[parameter.name]
-        # Masters are compared with the weights below, which takes the weights in the model's dtype.
+        # The comparison with the masters below needs the weights in the model's dtype.
         whole = torch.empty(parameter.numel, dtype=parameter.dtype if mastered else dtype, device="cpu")
         for part in parameter.parts:
             for where, chunk in self._chunks(WEIGHT, parameter, part.rows):
@@ -73,7 +75,7 @@ class Weights:
     def _chunks(
         self, field: str, parameter: Parameter, rows: Rows
     ) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
-        """An array in chunks, each with its flat positions in the tensor."""
+        """Yields an array in chunks, each with its flat positions in the tensor."""
         size = parameter.row_size
         starts, stops = torch.tensor(rows.edges, device="cpu").view(-1, 2).T * size
         ends = (stops - starts).cumsum(0)

@@ -1,4 +1,4 @@
-"""Writing one rank's files, and linking those that an earlier checkpoint already has.
+"""Writes one rank's files, and hard-links those that an earlier checkpoint already has.
 
 A file is named after the checksums of its content. So the data is hashed first, and a file of the same name in an
 earlier checkpoint makes writing unnecessary.
@@ -22,20 +22,20 @@ from .directory import INDEX
 from .dtypes import SAFETENSORS_NAMES, as_bytes
 from .schema import BLOCK_SIZE, CohortState, Entry, File, Index, checksum, to_json
 
-# The most of an array that is packed, converted or copied off the device at a time.
+# At most this many bytes of an array are packed, converted or copied off the device at a time.
 _WINDOW_SIZE = 8 * BLOCK_SIZE
 _REMEMBERED_CHECKPOINTS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
-    """This rank's stretch of an array. Its values must not change while the object is in use."""
+    """This rank's slice of an array, with its checksums. The values must not change while the object is in use."""
 
     key: str
     dtype: torch.dtype
     count: int
     fetch: Callable[[int, int], torch.Tensor]
-    """The elements from a start to a stop: contiguous, in ``dtype``, on any device."""
+    """Returns the elements from a start to a stop. They are contiguous, in ``dtype``, and on any device."""
 
     @classmethod
     def of(cls, key: str, tensor: torch.Tensor) -> Array:
@@ -47,14 +47,14 @@ class Array:
         return self.count * self.dtype.itemsize
 
     def windows(self) -> Iterator[memoryview]:
-        """The bytes; each window is valid until the next is asked for."""
+        """Yields the bytes in pieces. Each piece is valid only until the next is requested."""
         step = _WINDOW_SIZE // self.dtype.itemsize
         staging = None
         for start in range(0, self.count, step):
             values = self.fetch(start, min(start + step, self.count))
             if values.device.type != "cpu":
                 if staging is None:
-                    # Of one size, so that torch's cache of pinned memory serves every array with the same pages.
+                    # The size is fixed, so that torch's cache of pinned memory reuses the same pages for every array.
                     staging = torch.empty(step, dtype=self.dtype, device="cpu", pin_memory=values.is_cuda)
                 values = staging[: len(values)].copy_(values)
             yield as_bytes(values)
@@ -69,10 +69,10 @@ class Array:
 
 
 class _Content:
-    """A safetensors file that is yet to be written. The library's writer would need all of it in host memory."""
+    """Owns the header and arrays of an unwritten safetensors file. The library's writer would need it all in memory."""
 
     def __init__(self, kind: str, arrays: Iterable[Array]) -> None:
-        # The widest elements first, which aligns all of them.
+        # Putting the widest dtypes first aligns every array.
         self.arrays = sorted(arrays, key=lambda array: -array.dtype.itemsize)
         tensors: dict[str, Any] = {}
         end = 0
@@ -101,7 +101,7 @@ class _Content:
             yield from array.windows()
 
     def is_in(self, path: Path) -> bool:
-        """Read the file to see that it holds exactly this, and make it durable."""
+        """Reads the file to check that it holds exactly this content, and makes it durable."""
         buffer = memoryview(bytearray(max(BLOCK_SIZE, len(self.header))))
         expected = [(0, len(self.header), self.file.header_checksum)]
         for _, entry in self.entries():
@@ -131,7 +131,7 @@ def _stamp(path: Path) -> Stamp:
 
 
 class History:
-    """This rank's folders in the last few checkpoints, and the files in them that are known to be sound."""
+    """Remembers this rank's folders in the last few checkpoints, and which files in them are known to be intact."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, Mapping[str, Stamp]] = {}
@@ -142,11 +142,13 @@ class History:
         self._folders = {folder: sound, **dict(list(older.items())[: _REMEMBERED_CHECKPOINTS - 1])}
 
     def sources(self, others: Iterable[Path]) -> dict[Path, Mapping[str, Stamp]]:
-        """Where to look for a file, newest first."""
+        """Returns the folders in which to look for a file, newest first."""
         return self._folders | {folder: {} for folder in others if folder not in self._folders}
 
 
 class RankWriter:
+    """Owns one rank's folder during a save. It writes or links each file, and builds the index."""
+
     def __init__(self, folder: Path, sources: Mapping[Path, Mapping[str, Stamp]]) -> None:
         self._folder = folder
         self._sources = sources
@@ -167,7 +169,7 @@ class RankWriter:
         self._entries.update(content.entries())
 
     def add_alias(self, array: Array, key: str) -> bool:
-        """Store an array as a second name of the one under ``key``, if that has the same content."""
+        """Stores an array as a second name of the one under ``key``, if that has the same content."""
         entry = self._entries.get(key)
         if entry is None or (entry.dtype, entry.count) != (array.dtype, array.count):
             return False
@@ -177,7 +179,7 @@ class RankWriter:
         return True
 
     def finish(self, cohorts: Sequence[CohortState | None], values: dict[str, Any]) -> str:
-        """Write the index, and return its checksum."""
+        """Writes the index, and returns its checksum."""
         text = to_json(Index(files=self._files, arrays=self._entries, cohorts=list(cohorts), values=values))
         with files.io_errors("write", self._folder):
             files.write_new(self._folder / INDEX, [text])
@@ -190,7 +192,7 @@ class RankWriter:
                 os.link(folder / content.name, path)
             except OSError:  # not there, on another file system, or on one without links
                 continue
-            # Checked under the new name, since the old one could be given to another file meanwhile.
+            # Check the file under its new name, since another file could take the old name meanwhile.
             if _stamp(path) == sound.get(content.name) or content.is_in(path):
                 return True
             path.unlink()
