@@ -1,4 +1,4 @@
-"""Which implementation serves a device type: decided once in a process, at first use."""
+"""Chooses the implementation for each device type, once in a process, at first use."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ MODE_VARIABLE = "DEEPSPEED_EXT_KERNELS"
 
 @dataclass(frozen=True)
 class Backend:
-    """The compiled library in use, or None for the plain-torch kernels, and why."""
+    """Holds the compiled library in use, or None for the plain-torch kernels, and the reason for that choice."""
 
     library: Path | None
     reason: str
@@ -30,10 +30,10 @@ _deciding = threading.Lock()
 
 
 def prepare(device: torch.device | str) -> Backend:
-    """Build, load and check the kernels for ``device`` now and not at their first call.
+    """Builds, loads and checks the kernels for ``device`` now instead of at their first call.
 
-    If that fails, warn once and settle for the plain-torch kernels. Not collective: ranks may settle differently,
-    as the results are the same.
+    If that fails, it warns once and falls back to the plain-torch kernels. The call is not collective: ranks may choose
+    differently, since the results are the same.
     """
     device = torch.device(device)
     if device.type not in _backends:
@@ -75,7 +75,7 @@ def _load(device: torch.device) -> Backend:
         library = cache.find(device.type) or cache.build(device.type)
         torch.ops.load_library(str(library))
         difference = selfcheck.first_difference(device)
-    # OSError: the cache or the loader. RuntimeError: a launch, say on a GPU that the library has no code for.
+    # The cache and the loader raise OSError. A launch raises RuntimeError, as on a GPU that the library lacks code for.
     except (toolchain.BuildError, OSError, RuntimeError) as error:
         return Backend(None, f"{error}: {error.__cause__}" if error.__cause__ else str(error))
     if difference:

@@ -21,7 +21,7 @@ _PREBUILT = Path(__file__).parent
 
 
 def directory() -> Path:
-    """The cache, under the root that torch's and DeepSpeed's own extensions use."""
+    """Returns the cache folder, which is under the root that torch's and DeepSpeed's own extensions use."""
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or (
         Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "torch_extensions"
     )
@@ -30,13 +30,13 @@ def directory() -> Path:
 
 
 def find(device_type: str) -> Path | None:
-    """A library of the current sources: the cached one, else the one built at installation."""
+    """Finds a library built from the current sources: the cached one, or else the one built at installation."""
     candidates = [_cached(device_type), _PREBUILT / f"{toolchain.library_stem(device_type)}.abi3.so"]
     return next((path for path in candidates if os.path.isfile(path)), None)
 
 
 def build(device_type: str, *, force: bool = False) -> Path:
-    """Compile into the cache, unless another process got there first. Raises ``BuildError`` or ``OSError``."""
+    """Compiles into the cache, unless another process has already done so. Raises ``BuildError`` or ``OSError``."""
     library = _cached(device_type)
     library.parent.mkdir(parents=True, exist_ok=True)
     prefix = f"{library.stem}.build-"

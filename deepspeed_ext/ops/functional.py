@@ -1,4 +1,4 @@
-"""The kernels as the rest of the package calls them: check the operands, then pick an implementation.
+"""The kernels as the rest of the package calls them. Each checks its operands and then picks an implementation.
 
 Tensors are contiguous, one-dimensional and on one device, and may be views at any offset. Autograd does not record
 these calls, but sees that a tensor was written. A table of at most one run is served by slices, so training whole
@@ -64,7 +64,7 @@ def _is_compiled(buffer: torch.Tensor) -> bool:
 def _totals_in_use(table: RunTable, buffer: torch.Tensor) -> torch.Tensor:
     totals = table.totals(buffer.device)
     if buffer.is_cuda:
-        # The table may be dropped while a kernel on another stream than its own is still queued.
+        # The table may be freed while a kernel that reads it is still queued on a different stream.
         totals.record_stream(torch.cuda.current_stream(buffer.device))
     return totals
 

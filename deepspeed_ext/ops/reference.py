@@ -1,4 +1,4 @@
-"""The kernels in plain torch: their specification, and the fallback for any dtype and device.
+"""The kernels in plain torch. They are the specification, and the fallback for any dtype and device.
 
 They take the arguments of the torch ops, but ``totals`` is best left on the host, where it is read. They work on
 views, since an index or a mask over a flat buffer can be larger than the buffer.

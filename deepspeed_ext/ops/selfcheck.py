@@ -14,10 +14,10 @@ _SPECIAL = [float("nan"), float("inf"), -float("inf"), -0.0, 65520.0, 2.0**-25, 
 
 def first_difference(device: torch.device) -> str | None:
     """Name the first kernel whose result differs from the reference's, or return None."""
-    # Every alignment and every length around a vector, then a run and a gap that span several blocks.
+    # The runs cover every alignment and every length near the vector width. One run and one gap span several blocks.
     table = RunTable([*((41 * i, 1 + i % 37) for i in range(100)), (4201, 30_001)])
     totals, host_totals = table.totals(device), table.totals(_HOST)
-    # A generator of our own, and explicit dtypes and devices: the caller's random state and defaults stay out of it.
+    # A private generator and explicit dtypes and devices keep the caller's random state and defaults out of the check.
     values = torch.randn(_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=_HOST)
     for index, special in enumerate(_SPECIAL):
         values[index::101] = special
@@ -44,5 +44,5 @@ def first_difference(device: torch.device) -> str | None:
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Bit equality, but for the payload of a NaN, on which torch's own conversions disagree."""
+    """Compares bit for bit, except for the payload of a NaN, on which torch's own conversions disagree."""
     return bool((((a == b) & (a.signbit() == b.signbit())) | (a.isnan() & b.isnan())).all())

@@ -1,4 +1,4 @@
-"""Run tables: which elements of a flat buffer train.
+"""A run table lists the elements of a flat buffer that train. A run is a range of adjacent elements.
 
 Note [Totals]
 A buffer alternates between gaps and runs: gap 0, run 0, gap 1, ..., run n-1, gap n. The kernels do not read
@@ -9,7 +9,7 @@ A buffer alternates between gaps and runs: gap 0, run 0, gap 1, ..., run n-1, ga
 
 A search in row 0 finds the run of the k-th packed element, and one in row 1 the gap of the k-th masked element, so
 work is shared out by element and not by run. The totals are valid if both rows start at 0 and never fall. The last
-gap is not stored: it reaches to the end of whatever buffer the table is applied to.
+gap is not stored: it extends to the end of whatever buffer the table is applied to.
 """
 
 import numpy as np
@@ -32,7 +32,7 @@ class RunTable:
 
     def __init__(self, runs: npt.ArrayLike) -> None:
         array = _as_pairs(runs)
-        # A switch makes a table of one run or none for each whole tensor: spare those the passes over arrays.
+        # A switch makes a table of at most one run for each whole tensor, so that case skips the array passes.
         offset, length = array.tolist()[0] if len(array) == 1 else (0, 0)
         if len(array) <= 1 and offset >= 0 and 0 <= length <= _INT64_MAX - offset:
             array = array if length else _NO_RUNS
@@ -62,7 +62,7 @@ class RunTable:
         return self._end
 
     def totals(self, device: torch.device) -> torch.Tensor:
-        """The form that the torch ops take; see Note [Totals]. It is cached, so do not write to it."""
+        """Returns the form that the torch ops take; see Note [Totals]. It is cached, so do not write to it."""
         if device not in self._totals:
             offsets, lengths = self._runs.T
             totals = np.zeros((2, len(self) + 1), dtype=np.int64)
@@ -79,7 +79,7 @@ class RunTable:
         return f"<RunTable runs={len(self)} numel={self._numel} end={self._end}>"
 
     def __reduce__(self) -> tuple[type["RunTable"], tuple[npt.NDArray[np.int64]]]:
-        # Leaves the device copies behind.
+        # The cached device copies are not pickled.
         return RunTable, (self._runs,)
 
 

@@ -18,7 +18,7 @@ DEVICE_TYPES = ("cpu", "cuda")
 BUILD_TIMEOUT_SECONDS = 600
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds the sources inside the package; a checkout, and so an editable install, beside it.
+# A wheel holds the sources inside the package. A checkout, and so an editable install, holds them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 _STABLE_ABI_2_10 = "-DTORCH_TARGET_VERSION=0x020a000000000000"
@@ -32,7 +32,7 @@ class BuildError(Exception):
 
 
 def library_stem(device_type: str) -> str:
-    """A file name that changes with the sources and this recipe, so that a stale library is never found.
+    """Returns a file name that changes with the sources and this file, so that a stale library is never found.
 
     It leaves out the version of torch, whose stable ABI makes one library serve them all.
     """
@@ -44,13 +44,13 @@ def library_stem(device_type: str) -> str:
 
 
 def cuda_architectures(capabilities: Sequence[tuple[int, int]] = ()) -> list[str]:
-    """``TORCH_CUDA_ARCH_LIST`` if it is set, else the given capabilities, else Ampere and all that followed."""
+    """Returns ``TORCH_CUDA_ARCH_LIST`` if it is set, else the given capabilities, else Ampere and later."""
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split()
     return listed or sorted({f"{major}.{minor}" for major, minor in capabilities}) or list(_DEFAULT_ARCHITECTURES)
 
 
 def find_cxx() -> list[str] | None:
-    """The command of the C++ compiler. ``CXX`` may hold several words, as in ``ccache g++``."""
+    """Returns the command of the C++ compiler. ``CXX`` may hold several words, as in ``ccache g++``."""
     program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     path = shutil.which(program)
     return [os.path.abspath(path), *arguments] if path else None
@@ -80,7 +80,7 @@ def torch_directory() -> Path:
 
 
 def default_device_types() -> tuple[str, ...]:
-    """The device types that the installed torch was built for."""
+    """Returns the device types that the installed torch was built for."""
     return DEVICE_TYPES if (torch_directory() / "lib" / "libtorch_cuda.so").exists() else ("cpu",)
 
 
@@ -93,7 +93,7 @@ def compile_library(device_type: str, directory: Path, architectures: Sequence[s
 
 
 def build_steps(device_type: str, architectures: Sequence[str] = ()) -> dict[str, tuple[list[str], list[str]]]:
-    """For each output, the outputs that it needs and its command."""
+    """Maps each output to the outputs that it depends on and the command that builds it."""
     cxx = _required(find_cxx(), "no C++ compiler was found; install one, or set CXX")
     torch = torch_directory()
     compile_ops = [*cxx, *_CXX_FLAGS, "-isystem", str(torch / "include"), "-c", str(SOURCES / f"{device_type}_ops.cpp")]
