@@ -1,4 +1,7 @@
-"""Step -> selection. Internal and pure: ranks agree, and a resume lands in the right place, with no state."""
+"""Schedules map a step count to a selection. This package is internal.
+
+A schedule is a pure function with no state, so all ranks agree and a resumed run continues in the right place.
+"""
 
 from .config import ScheduleConfig
 from .schedule import Phase, Schedule, ScheduleSource, bind

@@ -1,4 +1,4 @@
-"""The ``schedule`` key. The names and rows in it are checked when the schedule meets a model."""
+"""Validates the ``schedule`` key. The names and rows in it are checked later, when it is bound to a model."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _blocks(value: Any) -> Any:
 
 
 def _number(value: Any) -> Any:
-    if isinstance(value, bool):  # which pydantic would take for 0 or 1
+    if isinstance(value, bool):  # pydantic would accept it as 0 or 1
         raise ValueError(f"it is a number, not {value}")
     return value
 
@@ -48,10 +48,14 @@ Always = Annotated[Any, BeforeValidator(lambda value: selection([] if value is N
 
 
 class _Strict(BaseModel):
+    """The base of the schedule configs. They are immutable and reject unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class BAdamConfig(_Strict):
+    """The keys of a ``badam`` schedule, which trains one block at a time."""
+
     type: Literal["badam"]
     every: Count = 50
     order: Literal["ascending", "descending", "random"] = "random"
@@ -61,6 +65,8 @@ class BAdamConfig(_Strict):
 
 
 class LisaConfig(_Strict):
+    """The keys of a ``lisa`` schedule, which draws a few blocks at random for each interval."""
+
     type: Literal["lisa"]
     every: Count = 20
     layers: Count = 2
@@ -71,11 +77,15 @@ class LisaConfig(_Strict):
 
 
 class Stage(_Strict):
+    """One stage: the step at which it begins, and what it trains."""
+
     step: Step
     trainable: Annotated[Any, BeforeValidator(selection)]
 
 
 class StagesConfig(_Strict):
+    """The keys of a ``stages`` schedule, which changes the selection at listed steps."""
+
     type: Literal["stages"]
     stages: list[Stage]
 

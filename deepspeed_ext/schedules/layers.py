@@ -1,4 +1,4 @@
-"""The repeated layers of a model, for ``blocks: "auto"``."""
+"""Finds the repeated layers of a model, for ``blocks: "auto"``."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..selection.catalog import has_parameters
 
 
 def find_layers(model: nn.Module) -> list[str]:
-    """Paths of the members of the outermost stacks, in the model's order: an encoder's before its decoder's.
+    """Returns the paths of the outermost stacks' layers in the model's order, an encoder's before its decoder's.
 
     Lists inside a layer, such as its experts, are not stacks. A model with no stack of composite modules, such as a
     plain MLP, is split into the members of its outermost containers.
@@ -35,6 +35,6 @@ def _is_stack(module: nn.Module, members: list[nn.Module], composite: bool) -> b
         return len(members) > 1
     if not members or not all(any(map(has_parameters, member.children())) for member in members):
         return False
-    # A list may mix kinds of layer, as hybrid models do. A Sequential of unlike parts is a projector or a head.
+    # A list may mix kinds of layer, as hybrid models do. A Sequential of different parts is a projector or a head.
     alike = len({type(member) for member in members}) == 1 and not hasattr(members[0], "base_layer")
     return isinstance(module, nn.ModuleList) or (alike and len(members) == len(module))

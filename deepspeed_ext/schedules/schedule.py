@@ -1,4 +1,4 @@
-"""Schedules, bound to a model."""
+"""The schedules, and how they are bound to a model."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ ScheduleSource = BAdamConfig | LisaConfig | StagesConfig | Callable[[int], Selec
 
 @dataclass(frozen=True)
 class Phase:
-    """What trains during one stretch of steps, or one block of it."""
+    """The selection that trains during a range of steps, or one block of that selection."""
 
     label: str
     selected: RowsByName
     indices: tuple[int, ...] = ()
-    """Which blocks, or which stage."""
+    """The indices of the blocks, or the index of the stage."""
 
 
 class Schedule(ABC):
@@ -35,27 +35,27 @@ class Schedule(ABC):
 
     @abstractmethod
     def at(self, step: int) -> Phase:
-        """What trains once ``step`` optimizer steps have been taken or skipped."""
+        """Returns what trains once ``step`` optimizer steps have been taken or skipped."""
 
     @abstractmethod
     def parts(self) -> list[Phase]:
-        """Everything that phases are made of, as far as it can be known ahead."""
+        """Returns the blocks or stages that phases are made of, as far as they are known in advance."""
 
     def starts(self, steps: int) -> Iterable[int]:
-        """The steps below ``steps`` at which a phase may begin."""
+        """Returns the steps below ``steps`` at which a phase may begin."""
         return range(steps)
 
     def typical_steps(self) -> int:
-        """The length of a run that shows how the schedule goes."""
+        """Returns a number of steps that is enough to show how the schedule behaves."""
         return 1
 
     def may_train(self) -> set[str]:
-        """The tensors that may ever train."""
+        """Names the tensors that the schedule may ever train."""
         return {name for part in self.parts() for name in part.selected}
 
 
 def bind(source: ScheduleSource, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> Schedule:
-    """Check all of a schedule against the model. ``auto`` stays within ``baseline``, what trained before."""
+    """Checks the whole schedule against the model. ``auto`` covers only ``baseline``, which is what trained before."""
     if isinstance(source, StagesConfig):
         return _Stages(source, catalog)
     if isinstance(source, BAdamConfig):
@@ -66,6 +66,8 @@ def bind(source: ScheduleSource, model: nn.Module, catalog: Catalog, baseline: R
 
 
 class _Function(Schedule):
+    """Wraps a user's function, whose selection is resolved and checked step by step."""
+
     def __init__(self, function: Callable[[int], Selection], catalog: Catalog) -> None:
         self._function = function
         self._catalog = catalog
@@ -82,6 +84,8 @@ class _Function(Schedule):
 
 
 class _Stages(Schedule):
+    """Holds the first step and the resolved selection of each stage."""
+
     def __init__(self, config: StagesConfig, catalog: Catalog) -> None:
         self._starts = [stage.step for stage in config.stages]
         self._phases = [
@@ -103,7 +107,7 @@ class _Stages(Schedule):
 
 
 class _Rotation(Schedule):
-    """Some blocks for each interval, beside what always trains."""
+    """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
 
     def __init__(
         self, config: BAdamConfig | LisaConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName
@@ -141,12 +145,14 @@ class _Rotation(Schedule):
         return self._every * len(self._blocks)
 
     def _uniforms(self, draw: int) -> list[float]:
-        """One for each block. Of ``random``'s methods only this one is promised to stay the same in every Python."""
+        """Draws one number for each block. Only ``random()`` is guaranteed to be the same in every Python version."""
         generator = random.Random(f"{self._seed}:{draw}")
         return [generator.random() for _ in self._blocks]
 
 
 class _BAdam(_Rotation):
+    """Trains one block in each interval, and visits every block once in each pass."""
+
     def __init__(self, config: BAdamConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
         super().__init__(config, model, catalog, baseline)
         self._order = config.order
@@ -160,6 +166,8 @@ class _BAdam(_Rotation):
 
 
 class _Lisa(_Rotation):
+    """Holds the blocks' sampling weights, and draws blocks without replacement for each interval."""
+
     def __init__(self, config: LisaConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
         super().__init__(config, model, catalog, baseline)
         self._count = config.layers
@@ -174,7 +182,7 @@ class _Lisa(_Rotation):
             raise ConfigError(f"schedule.layers is {self._count}, and only {len(self._candidates)} blocks can be drawn")
 
     def _draw(self, interval: int) -> Iterable[int]:
-        # The first to finish in a race of exponential clocks: the same as drawing by weight, without replacement.
+        # Taking the smallest exponential variates, with the weights as rates, is a weighted draw without replacement.
         uniforms = self._uniforms(interval)
         return sorted(self._candidates, key=lambda i: -math.log1p(-uniforms[i]) / self._weights[i])[: self._count]
 
