@@ -1,4 +1,4 @@
-"""A DeepSpeed config file, read as DeepSpeed would read it, for a command that builds no engine."""
+"""Reads a DeepSpeed config file as DeepSpeed would, for a command that builds no engine."""
 
 from collections import Counter
 from pathlib import Path
@@ -13,7 +13,7 @@ _MAX_BYTES = 16 << 20
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """With the parser that DeepSpeed uses, which allows comments and trailing commas."""
+    """Parses the file with the parser that DeepSpeed uses, which allows comments and trailing commas."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)

@@ -19,9 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", help="a save directory, or the folder of one tag")
     parser.add_argument("output", type=Path, help="the folder to write; weights that are already there are replaced")
     parser.add_argument("--tag", help="which checkpoint (default: the latest)")
-    parser.add_argument("--dtype", choices=FLOAT_NAMES, help="of the output (default: the model's)")
+    parser.add_argument("--dtype", choices=FLOAT_NAMES, help="the dtype of the output (default: the model's)")
     parser.add_argument("--base", help="the safetensors file or folder that has the weights which the save excluded")
-    parser.add_argument("--max-shard-size", default="5GB", help="of one file, and so of memory (default: 5GB)")
+    parser.add_argument(
+        "--max-shard-size",
+        default="5GB",
+        help="the size limit of one file, which also bounds memory use (default: 5GB)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""What a config will train and what that will cost, worked out from shapes alone."""
+"""Works out what a config will train and how much memory that will take, from shapes alone."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ _MOMENTS = {"adam": 2, "adamw": 2, "adamax": 2, "nadam": 2, "radam": 2, "lamb": 
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes on the fullest rank."""
+    """The bytes of each kind on the rank that holds the most."""
 
     weights: int
     gradients: int
     optimizer: int
-    """Masters and moments, with those that are kept for a thaw."""
+    """Masters and moments, including those kept for frozen rows under ``on_freeze="keep"``."""
     parked: int = 0
     """Masters and moments in host memory under ``on_freeze="offload"``."""
 
@@ -64,7 +64,7 @@ class Forecast:
         self._read_sizes(model, config)
 
     def timeline(self, steps: int) -> Iterator[tuple[range, Phase]]:
-        """The phases of the first ``steps`` steps."""
+        """Yields the phases of the first ``steps`` steps."""
         if self.schedule is None:
             yield range(steps), Phase("the whole run", self._fixed)
             return
@@ -75,7 +75,7 @@ class Forecast:
         return sum(len(rows) * self.catalog.tensors[name].row_size for name, rows in selected.items())
 
     def peak(self, steps: int) -> Cost:
-        """The most of each kind over the first ``steps`` steps."""
+        """Returns the peak of each kind of memory over the first ``steps`` steps."""
         costs, trained = [], RowsByName()
         for _, phase in self.timeline(steps):
             if self.block.on_freeze != "drop":
@@ -87,7 +87,7 @@ class Forecast:
         active, frozen = self._held(selected), self._held(frozen_with_state)
         gradients = sum(self._shard_size(name) * self._gradient_size[name] for name in selected)
         if self._offloads:
-            # The step's buffer for the largest cohort, which under offload is not freed in between.
+            # Add the step's buffer for the largest cohort, which under offload is not freed between steps.
             largest = max(map(self._shard_size, selected))
             gradients += int(min(active.max(), self._sub_group_size + largest)) * self._master_size
         parks = self.block.on_freeze == "offload"
@@ -118,7 +118,7 @@ class Forecast:
         return shard_size(self.catalog.tensors[name].numel, self._world_size)
 
     def _held(self, selected: RowsByName) -> np.ndarray:
-        """Selected elements on each rank."""
+        """Counts the selected elements on each rank."""
         held = np.zeros(self._world_size, dtype=np.int64)
         for name, rows in selected.items():
             borders = np.arange(self._world_size + 1) * self._shard_size(name)
@@ -177,9 +177,11 @@ def _dtype(config: Mapping[str, Any], auto_dtype: str) -> str:
 
 
 def _moments(config: Mapping[str, Any]) -> int:
-    """With no optimizer in the config, Trainer's AdamW is assumed."""
+    """Counts the optimizer's moments. With no optimizer in the config, Trainer's AdamW is assumed."""
     optimizer = _section(config, "optimizer")
     kind, params = str(optimizer.get("type", "adamw")).lower(), _section(optimizer, "params")
     if kind not in _MOMENTS:
-        raise ConfigError(f"the state of optimizer {kind!r} has no known size; these have: {', '.join(_MOMENTS)}")
+        raise ConfigError(
+            f"the state of optimizer {kind!r} has no known size; the known ones are: {', '.join(_MOMENTS)}"
+        )
     return _MOMENTS[kind] + bool(params.get("amsgrad") or (kind == "sgd" and params.get("momentum")))

@@ -1,6 +1,6 @@
 """Show what a checkpoint holds.
 
-It reads the manifest alone, and so is quick at any size.
+It reads only the manifest, so it is quick at any size.
 """
 
 import argparse
@@ -42,6 +42,6 @@ def run(args: argparse.Namespace) -> int:
     state = Table(Column("optimizer state of", overflow="fold"), "status", *numbers, box=None)
     for entry in summary["state"]:
         state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
-    # Rows are written in square brackets.
+    # Markup is off because rows are written in square brackets.
     Console(markup=False).print(overview, "", state)
     return 0

@@ -123,7 +123,7 @@ def _show(plan: dict[str, Any], blocks: list[str]) -> None:
     for kind in filter(ours.get, ours):
         memory.add_row(kind, decimal(ours[kind]), decimal(full[kind]) if full[kind] else "")
     memory.add_row("total", decimal(sum(ours.values())), decimal(sum(full.values())))
-    memory.caption = "Activations and communication buffers come on top."
+    memory.caption = "Activations and communication buffers are not included."
     console.print(memory)
 
 

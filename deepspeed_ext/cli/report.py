@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         table.add_row(f"{device_type} kernels", f"{state['backend']}: {state['reason']}")
         if state["library"]:
             table.add_row("", state["library"])
-    # Compiler output is full of square brackets.
+    # Markup is off because compiler output is full of square brackets.
     Console(markup=False).print(table)
     return 0
 

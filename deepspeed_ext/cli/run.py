@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.target:
         raise DeepSpeedExtError("name a script to run, or a module after -m")
     target, *arguments = args.target
-    # The deepspeed launcher puts this before all other arguments, where it reaches us and not the script.
+    # The deepspeed launcher puts this before all other arguments, so our parser gets it instead of the script.
     passed_on = [] if args.local_rank is None else [f"--local_rank={args.local_rank}"]
     sys.argv = [target, *passed_on, *arguments]
     if args.module:
