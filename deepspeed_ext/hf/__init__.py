@@ -1,4 +1,7 @@
-"""Load, resize and save a sharded transformers model as if it were whole. Only this package imports transformers."""
+"""Load, resize and save a sharded transformers model as if it were unsharded.
+
+Only this package imports transformers.
+"""
 
 from .load import from_pretrained
 from .resize import resize_token_embeddings

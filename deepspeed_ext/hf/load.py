@@ -3,7 +3,8 @@
 Note [Plain load]
     Every rank runs transformers' ordinary loader, so keys, conversions, ties, buffers and reports are those of a plain
     load. It does not communicate, so a failure cannot leave a rank waiting. To bound memory, a rank keeps only its own
-    part of each tensor as it arrives, and the model gets a stand-in. The ranks then agree, and shard the model.
+    shard of each tensor as it is read, and the model gets a placeholder (``StandIn``). The ranks then check that they
+    loaded the same model, and shard it.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ _SAMPLES = 16
 
 
 def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_args: Any, **kwargs: Any) -> Any:
-    """``model_class.from_pretrained(name, ...)`` with the weights, ties, reports and errors of a plain load, sharded.
+    """Like ``model_class.from_pretrained``, but sharded. Weights, ties, reports and errors are a plain load's.
 
     It shards inside ``deepspeed.zero.Init``, or while transformers has a ZeRO-3 config, as after ``TrainingArguments``
     or ``HfDeepSpeedConfig``. Then call it on every rank. The model gets the dtype of the DeepSpeed config, and what
@@ -86,11 +87,11 @@ def _check_arguments(kwargs: dict[str, Any], dtype: torch.dtype) -> None:
 
 
 class _NeedsValues(Exception):
-    pass
+    """Stops a streaming load when the model's code reads the values of a placeholder."""
 
 
 class _Parts:
-    """This rank's parts of the loaded tensors. See Note [Plain load]."""
+    """Owns this rank's shards of the loaded tensors until the model is sharded. See Note [Plain load]."""
 
     def __init__(self, init: ZeroInit) -> None:
         self._init = init
@@ -115,11 +116,11 @@ class _Parts:
                 model, report = load()
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("a quantized model cannot be sharded while it loads; use its own from_pretrained")
-        self._settle(model)
+        self._replace_stand_ins(model)
         return model, report
 
     def whole_of(self, param: nn.Parameter) -> torch.Tensor:
-        """Call it on every rank, once for each parameter."""
+        """Returns the parameter's full tensor. Call it on every rank, once for each parameter."""
         if param not in self._shapes:
             return param.data
         return all_gather_shards(param.data, self._shapes.pop(param), group_of_init(self._init))
@@ -136,14 +137,14 @@ class _Parts:
         with ExitStack() as stack:
             stack.enter_context(register_module_module_registration_hook(self._on_module))
             stack.enter_context(register_module_parameter_registration_hook(self._on_parameter))  # type: ignore[arg-type]
-            # Or transformers' threads would read all tensors ahead.
+            # Otherwise transformers' threads would read all tensors ahead.
             stack.enter_context(_environment("HF_DEACTIVATE_ASYNC_LOAD", "1"))
             yield
 
     def _on_module(self, parent: nn.Module, _name: str, _child: nn.Module) -> None:
         if isinstance(parent, PreTrainedModel) and parent not in self._models:
             self._models[parent] = None
-            if named := named_for_fp32(self._init):  # so that these are not rounded on the way in
+            if named := named_for_fp32(self._init):  # so that these are not rounded while they load
                 parent._keep_in_fp32_modules_strict = [*(parent._keep_in_fp32_modules_strict or ()), *named]
 
     def _on_parameter(self, owner: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
@@ -174,14 +175,14 @@ class _Parts:
         self._streaming = False
         raise _NeedsValues
 
-    def _settle(self, model: nn.Module) -> None:
-        """Replace each stand-in by an ordinary parameter that holds the part, and note what the ranks must share."""
+    def _replace_stand_ins(self, model: nn.Module) -> None:
+        """Replaces each placeholder by a parameter that holds the shard, and records what the ranks must compare."""
         to_compare = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
         settled: dict[nn.Parameter, nn.Parameter] = {}
         for name, param in model.named_parameters():
             to_compare[name] = f"{list(param.shape)} {param.dtype}"
             if isinstance(param, StandIn):
-                # The parts come from each rank's own files, and one node's could be out of date.
+                # The shards come from each rank's own files, and one node's could be out of date.
                 to_compare[name] += f" with values #{self._samples[param.source]}"
                 settled[param] = nn.Parameter(param.source, param.requires_grad)
                 settled[param]._is_hf_initialized = True  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""A model's structure without its weights."""
+"""Builds a model's structure without its weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from ..errors import DeepSpeedExtError
 
 
 def build_on_meta(name: str) -> torch.nn.Module:
-    """The model that a hub name, a folder or a config.json describes. Only the config is read, and no remote code."""
+    """Builds the model that a hub name, a folder or a config.json describes.
+
+    Only the config is read, and no remote code is run.
+    """
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:

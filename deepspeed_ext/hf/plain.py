@@ -1,4 +1,4 @@
-"""Letting transformers take the paths that it takes for a whole model, which are the ones that it gets right."""
+"""Makes transformers use its code paths for an unsharded model, which are the ones that work correctly."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def is_peft_model(model: nn.Module) -> bool:
 
 
 def transformers_model(module: nn.Module) -> Any:
-    """The transformers model, or the PEFT model around it, behind ``torch.compile`` and ``DistributedDataParallel``."""
+    """Unwraps ``torch.compile`` and ``DistributedDataParallel`` to find the transformers or PEFT model."""
     if isinstance(module, PreTrainedModel) or is_peft_model(module):
         return module
     if isinstance(module, torch._dynamo.OptimizedModule | nn.parallel.DistributedDataParallel):
@@ -44,7 +44,7 @@ def transformers_model(module: nn.Module) -> Any:
 
 
 def replica(model: nn.Module, values_of: Callable[[nn.Parameter], torch.Tensor]) -> Any:
-    """The same modules and ties around other parameters, with configs of its own and no forward hooks.
+    """Copies the model's modules and ties around other parameters. The copy has its own configs and no forward hooks.
 
     ``deepcopy`` would follow the hooks to the engine and copy that too.
     """

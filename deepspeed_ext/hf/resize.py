@@ -3,7 +3,7 @@
 Note [Resizing a replica]
     A model's own method knows which tensors, buffers and config entries follow the vocabulary, and how new rows start.
     So it runs twice on a replica: on the meta device, to learn which parameters change, and then with those gathered.
-    The model itself only takes over the differences, in place, and is untouched if either run fails.
+    Only the differences are then copied into the model, in place, so it is unchanged if either pass fails.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def resize_token_embeddings(
         _keep_ties(twin, base)
         if not values:
             _skip_statistics(twin)
-        # Only what differs from the defaults, because some models take nothing but the size.
+        # Pass only the options that differ from the defaults, because some models accept nothing but the size.
         options: dict[str, Any] = {} if mean_resizing else {"mean_resizing": False}
         if pad_to_multiple_of is not None:
             options["pad_to_multiple_of"] = _count(pad_to_multiple_of)
@@ -69,7 +69,7 @@ def resize_token_embeddings(
         return changes | {"mean_resizing": str(bool(mean_resizing))}
 
     values = {param: gather(param) for param in access.agree("resize_token_embeddings", plan, to_compare)}
-    # On every rank, so that their random generators stay as alike as they were.
+    # This runs on every rank, so that random generators that were in step stay in step.
     twin = access.agree("resize_token_embeddings", lambda: run(values))
     values.clear()
     resize(access, _resized(base, twin))
@@ -104,7 +104,10 @@ def _on_meta(param: nn.Parameter) -> torch.Tensor:
 
 
 def _keep_ties(twin: Any, model: Any) -> None:
-    """The resize ends by tying what the config says is tied, which would discard a checkpoint's own head."""
+    """Keeps only the ties that the model really has.
+
+    A resize ends by tying what the config says is tied, which would discard a checkpoint's own head.
+    """
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     find = model.get_parameter_or_buffer
     held = {target: source for target, source in ties.items() if find(target) is find(source)}
@@ -112,14 +115,14 @@ def _keep_ties(twin: Any, model: Any) -> None:
 
 
 def _skip_statistics(twin: nn.Module) -> None:
-    """Meta tensors have no mean, and some models use it whatever ``mean_resizing`` says."""
+    """Disables mean initialization. Meta tensors have no mean, and some models ignore ``mean_resizing``."""
     for module in twin.modules():
         for step in ("embeddings_weights", "lm_head_weights", "lm_head_bias"):
             vars(module)[f"_init_added_{step}_with_mean"] = lambda *_, **__: None
 
 
 def _resized(model: nn.Module, twin: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
-    """The parameters whose shape differs in the twin, each with the twin's tensor."""
+    """Maps each parameter whose shape differs in the replica to the replica's tensor."""
     found: dict[nn.Parameter, torch.Tensor] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         new = twin.get_parameter(name).detach()
@@ -129,10 +132,10 @@ def _resized(model: nn.Module, twin: nn.Module) -> dict[nn.Parameter, torch.Tens
 
 
 def _copy_sizes(source: object, target: object) -> None:
-    """Take over ``num_embeddings``, ``padding_idx``, ``vocab_size`` and the like, in modules and their configs."""
+    """Copies ``num_embeddings``, ``padding_idx``, ``vocab_size`` and the like, in modules and their configs."""
     own = vars(target)
     for key, value in vars(source).items():
-        # The twin may have another layer in this place by now, whose other numbers, such as ZeRO's id, are its own.
+        # The replica may have a new layer here, whose other integers, such as ZeRO's id, must not be copied.
         if isinstance(source, nn.Embedding | nn.Linear) and key not in _LAYER_SIZES:
             continue
         if isinstance(value, PreTrainedConfig) and key in own:

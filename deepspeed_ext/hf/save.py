@@ -1,4 +1,4 @@
-"""``save_pretrained`` for ZeRO-3. Rank 0 writes, and fetches each tensor when its file is next."""
+"""``save_pretrained`` for ZeRO-3. Rank 0 writes, and gathers each tensor just before writing its file."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def save_pretrained(
     save_original_format: bool = True,
     **peft_options: Any,
 ) -> None:
-    """Write what ``model.save_pretrained(directory)`` would write for the whole model; of a PEFT model, the adapters.
+    """Write what ``model.save_pretrained(directory)`` would write if unsharded. For PEFT, that is the adapters.
 
     ``model`` is a transformers or PEFT model, or its engine. Call it on every rank; the files are complete when it
     returns. Rank 0 writes, and holds one file's tensors at a time. ``peft_options`` are PEFT's ``selected_adapters``,
@@ -80,7 +80,7 @@ def save_pretrained(
 
 
 def _adapter_parameters(model: Any, options: dict[str, Any]) -> set[torch.Tensor]:
-    """The parameters behind the tensors that PEFT is going to save."""
+    """Returns the parameters behind the tensors that PEFT is going to save."""
     from peft import get_peft_model_state_dict
 
     embeddings = options.get("save_embedding_layers", "auto")
@@ -115,7 +115,7 @@ def _without_ties(model: nn.Module, state: Tensors) -> list[str]:
 
 
 def _items(state: Tensors, convert: Callable[[Tensors], Tensors]) -> Iterator[Item]:
-    """The tensors as the files hold them, which may be fused, split or renamed."""
+    """Yields the tensors in the form that the files hold, which may be fused, split or renamed."""
     hollow = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in state.items()}
     for names, outputs in _independent_groups(hollow, convert, convert(hollow), depth=1):
         group = _Group({name: state[name] for name in names}, convert)
@@ -142,14 +142,14 @@ def _independent_groups(
 def _convert_apart(parts: list[Tensors], convert: Callable[[Tensors], Tensors], together: Tensors) -> list[Tensors]:
     try:
         converted = [convert(part) for part in parts]
-    except Exception:  # a conversion has missed one of its inputs; it worked with all of them
+    except Exception:  # the conversion worked on all inputs together, so this part lacks one
         return []
     shapes = sorted((name, tuple(value.shape)) for part in converted for name, value in part.items())
     return converted if shapes == sorted((name, tuple(value.shape)) for name, value in together.items()) else []
 
 
 class _Group:
-    """Tensors that are converted together, when the first result is needed."""
+    """Owns tensors that must be converted together, and converts them when the first result is needed."""
 
     def __init__(self, inputs: Tensors, convert: Callable[[Tensors], Tensors]) -> None:
         self._inputs = inputs
