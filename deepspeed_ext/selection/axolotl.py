@@ -1,4 +1,4 @@
-"""axolotl's ``unfrozen_parameters``, as a list or in an axolotl or Spectrum YAML file."""
+"""Resolves axolotl's ``unfrozen_parameters``, given as a list or in an axolotl or Spectrum YAML file."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ KEY = "unfrozen_parameters"
 MAX_FILE_BYTES = 16 << 20
 
 _RANGE = re.compile(r"\[([0-9]*)(:[0-9]*)?\]$")
-# Meant as rows, but axolotl would read it as a character class and quietly select something else.
+# These brackets are meant as rows, but axolotl would read them as a character class and select something else.
 # A plain class of digits such as [0-3] is left alone: that is how people pick layers.
 _MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
 
 
 def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
-    """Select what axolotl would. A string is the path of a YAML file, or else a list of one."""
+    """Selects what axolotl would. A string is the path of a YAML file, or else a single pattern."""
     whole: RowsByName = {}
     edits = Edits()
     unmatched = []
@@ -48,7 +48,7 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
 
 
 def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:
-    """Each pattern, with what it matches by itself."""
+    """Yields each pattern with what it matches by itself."""
     is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
     # An alias of one tensor may be another's name.
     tensors: dict[str, list[TensorInfo]] = {}
@@ -66,7 +66,7 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
 
 
 def read_yaml(path: Path) -> object:
-    """The value of the one key that we use; the rest of an axolotl config is not ours to judge."""
+    """Returns the value of ``unfrozen_parameters``. The rest of an axolotl config is not validated."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)

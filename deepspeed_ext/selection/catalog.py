@@ -1,4 +1,4 @@
-"""A model's tensors under every name by which a user may know them."""
+"""Indexes a model's tensors under every name that a user may give them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..compat import full_shape
 from ..errors import name_some
 from .rows import Rows, RowsByName
 
-# Path components that torch.compile and checkpoint wrappers put into a name, and then PEFT's as well.
+# The path components that torch.compile and checkpoint wrappers add to a name. The second set adds PEFT's.
 TORCH_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _WRAPPER_COMPONENTS = TORCH_WRAPPERS | {"base_layer"}
 
@@ -26,7 +26,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """The names and the whole shape of one parameter."""
+    """The names and the full, unsharded shape of one parameter."""
 
     names: tuple[str, ...]
     """Its names in the model; several if it is tied."""
@@ -36,7 +36,7 @@ class TensorInfo:
     can_train: bool = True
     """False for integer, quantized and empty tensors."""
     peft_base: bool = False
-    """A weight that PEFT's own save leaves out."""
+    """True for a weight that PEFT's own save leaves out."""
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ class TensorInfo:
 
     @cached_property
     def all_rows(self) -> Rows:
-        """A scalar counts as one row."""
+        """All rows of the tensor. A scalar counts as one row."""
         return Rows.span(0, self.shape[0] if self.shape else 1)
 
     @property
@@ -60,7 +60,7 @@ class TensorInfo:
 
 
 class Catalog:
-    """The tensors of one model, in the order of ``named_parameters()``."""
+    """Owns the ``TensorInfo`` of each tensor of a model, in ``named_parameters()`` order, and an index by path."""
 
     def __init__(self, tensors: Iterable[TensorInfo]) -> None:
         self.tensors = {tensor.name: tensor for tensor in tensors}
@@ -95,7 +95,7 @@ class Catalog:
         return ((name, tensor) for tensor in self.tensors.values() for name in tensor.names + tensor.aliases)
 
     def match(self, pattern: str) -> list[TensorInfo]:
-        """The tensors that the pattern names, and those below the modules that it names."""
+        """Returns the tensors that the pattern names, and those inside the modules that it names."""
         if "*" not in pattern:
             return list(self._below.get(pattern, {}).values())
         found: dict[str, TensorInfo] = {}
@@ -104,13 +104,13 @@ class Catalog:
         return list(found.values())
 
     def names_a_list(self, pattern: str) -> bool:
-        """Whether it names a module whose children are numbered."""
+        """Tells whether the pattern names a module whose children are numbered."""
         if "*" not in pattern:
             return pattern in self._lists
         return not pattern.endswith("*") and bool(_glob(pattern, self._lists))
 
     def near(self, pattern: str) -> list[str]:
-        """Names to suggest for a pattern that matched nothing."""
+        """Returns names to suggest for a pattern that matched nothing."""
         longer = [path for path in self._below if path.endswith(f".{pattern}")]
         return longer[:3] or difflib.get_close_matches(pattern, self._below, n=3, cutoff=0.5)
 
@@ -125,12 +125,12 @@ class Catalog:
 
 
 def _is_packed(param: nn.Parameter) -> bool:
-    """To be sharded, bitsandbytes packs 4-bit codes into floats, which weight decay would scramble."""
+    """Detects a quantized weight. For sharding, bitsandbytes packs 4-bit codes into floats; decay would ruin them."""
     return type(param).__name__ in ("Params4bit", "Int8Params") or getattr(param, "quant_state", None) is not None
 
 
 def _glob(pattern: str, paths: Iterable[str]) -> list[str]:
-    """The paths that a pattern with stars matches. Unlike a regex, this cannot backtrack."""
+    """Returns the paths that a pattern with ``*`` matches. Unlike a regex, this cannot backtrack."""
     head, *middle, tail = pattern.split("*")
     middle = list(filter(None, middle))
     longest = max(head, *middle, tail, key=len)  # rules out most paths at a fraction of the cost
@@ -150,7 +150,7 @@ def _has_parts(text: str, head: str, middle: list[str], tail: str) -> bool:
 
 
 class _PeftNames:
-    """What PEFT did to a model's names, found without importing PEFT."""
+    """Holds the prefixes that PEFT added to a model's names and the parts that PEFT saves. PEFT is not imported."""
 
     def __init__(self, model: nn.Module) -> None:
         self._prefixes: list[tuple[str, str]] = []  # a PEFT model's path, and that of the model inside it

@@ -1,4 +1,4 @@
-"""Adding rows and taking them away, pattern by pattern."""
+"""Adds rows to a selection and removes rows from it, pattern by pattern."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def check_runs(count: int) -> None:
 
 
 class Edits:
-    """They are applied together at the end. One at a time, a pattern for each row would take quadratic time."""
+    """Collects each tensor's additions and removals of rows, and applies them together at the end.
+
+    Applying them one at a time would take quadratic time for a selection with a pattern for each row.
+    """
 
     def __init__(self) -> None:
         self._by_name: dict[str, list[tuple[Rows, bool]]] = {}

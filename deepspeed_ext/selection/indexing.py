@@ -1,4 +1,4 @@
-"""The ways to write rows: the text in a pattern's brackets, and the values of the mapping form."""
+"""Parses the ways to write rows: the text in a pattern's brackets, and the values of the mapping form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 
 
 def parse_indices(text: str) -> list[Index]:
-    """Read ``3,17,40:48``."""
+    """Parses text such as ``3,17,40:48``."""
     indices: list[Index] = []
     for item in text.split(","):
         fields = [field.strip() for field in item.split(":")]
@@ -31,7 +31,7 @@ def parse_indices(text: str) -> list[Index]:
 
 
 def rows_from(value: object, count: int) -> Rows:
-    """The rows that ``value`` picks out of ``count``, by Python's rules, except that no bound is clamped."""
+    """Returns the rows that ``value`` picks out of ``count``. Python's rules apply, but no bound is clamped."""
     value = _plain(value)
     if isinstance(value, str):
         value = parse_indices(value.strip().removeprefix("[").removesuffix("]"))
@@ -59,7 +59,7 @@ def rows_from(value: object, count: int) -> Rows:
 
 
 def _plain(value: object) -> Any:
-    """Tensors and NumPy's types as Python's, so that a boolean of any kind is never taken for row 0 or 1."""
+    """Converts tensors and NumPy values to Python's types, so that no boolean is mistaken for row 0 or 1."""
     if not isinstance(value, torch.Tensor | np.ndarray | np.integer | np.bool_):
         return value
     if isinstance(value, torch.Tensor):
@@ -73,7 +73,7 @@ def _plain(value: object) -> Any:
 
 
 def _range(item: object, count: int) -> range:
-    """In ascending order."""
+    """Returns the rows of an index or a slice, in ascending order."""
     if not isinstance(item, slice):
         position = _position(item, count)
         return range(position, position + 1)

@@ -1,4 +1,4 @@
-"""Our own selection syntax."""
+"""Parses and resolves the package's own selection syntax."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from .rows import Rows, RowsByName
 
 Selection = str | Iterable[str] | Mapping[str, Any]
 
-# Far above any real use; they keep a mistake, such as a data file given as a selection, from running for hours.
+# These limits are far above real use. They keep a mistake, such as a data file for a selection, from taking hours.
 MAX_PATTERNS = 100_000
 MAX_NAME_LENGTH = 1_000
 MAX_PATTERN_LENGTH = 10_000_000
 
 
 def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
-    """Apply the patterns in order. Raises ``SelectionError`` naming the first that is wrong."""
+    """Applies the patterns in order. Raises ``SelectionError`` naming the first that is wrong."""
     edits = Edits()
     for pattern, rows in _entries(selection):
         try:
@@ -39,7 +39,7 @@ def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
 
 
 def checked_selection(selection: object) -> Selection:
-    """As far as it can be checked without a model, and in a form that can be read twice."""
+    """Checks a selection as far as is possible without a model, and returns it in a form that can be read twice."""
     patterns = pattern_list(selection)
     if isinstance(selection, Mapping):
         return dict(selection)
@@ -47,7 +47,7 @@ def checked_selection(selection: object) -> Selection:
 
 
 def pattern_list(patterns: object) -> list[str]:
-    """Check a list of patterns; a lone string counts as a list of one."""
+    """Checks a list of patterns. A single string counts as a list of one."""
     if isinstance(patterns, str):
         patterns = [patterns]
     if not isinstance(patterns, Iterable) or isinstance(patterns, bytes) or getattr(patterns, "ndim", 1) == 0:
@@ -61,14 +61,14 @@ def pattern_list(patterns: object) -> list[str]:
         listed.append(pattern)
         if len(listed) > MAX_PATTERNS:
             raise SelectionError(f"a selection holds at most {MAX_PATTERNS:,} patterns")
-    # Each process would read it in another order.
+    # Each process would iterate over a set in a different order.
     if isinstance(patterns, set | frozenset) and any(pattern.lstrip().startswith("!") for pattern in listed):
         raise SelectionError("'!' takes away from earlier patterns, and a set has no order; use a list")
     return listed
 
 
 def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Rows]]:
-    """The given rows of each tensor; ``None`` stands for all."""
+    """Yields each tensor with the given rows of it. ``None`` means all rows."""
     by_count: dict[int, Rows] = {}
     for tensor in tensors:
         if rows is None:
@@ -91,7 +91,7 @@ def _entries(selection: Selection) -> list[tuple[str, object]]:
 
 
 def _split(pattern: str, rows: object) -> tuple[bool, str, object]:
-    """Whether the pattern takes away, its name part, and its rows."""
+    """Returns whether the pattern removes rows (``!``), its name part, and its rows."""
     text = pattern.strip()
     name, bracket, rest = text.removeprefix("!").partition("[")
     name = name.strip()

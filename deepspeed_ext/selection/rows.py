@@ -14,7 +14,7 @@ class Rows:
     """An immutable set of indices along dimension 0."""
 
     edges: tuple[int, ...] = ()
-    """start, stop, start, stop, ... of half-open intervals. Strictly ascending, so equal sets compare equal."""
+    """The alternating starts and stops of half-open intervals. They strictly ascend, so equal sets compare equal."""
 
     @classmethod
     def span(cls, start: int, stop: int) -> Rows:
@@ -22,7 +22,7 @@ class Rows:
 
     @classmethod
     def of(cls, intervals: Iterable[tuple[int, int]]) -> Rows:
-        """The union of half-open intervals, given in any order."""
+        """Returns the union of half-open intervals, given in any order."""
         edges: list[int] = []
         for start, stop in sorted(intervals):
             if start >= stop:
@@ -35,7 +35,7 @@ class Rows:
 
     @classmethod
     def at(cls, indices: NDArray[np.int64]) -> Rows:
-        """At least one index, in any order and with any repeats."""
+        """Returns the rows at these indices. There must be at least one; they may be in any order and may repeat."""
         ordered = np.sort(indices)
         gaps = np.diff(ordered) > 1
         starts, lasts = ordered[np.append(True, gaps)], ordered[np.append(gaps, True)]
@@ -45,7 +45,7 @@ class Rows:
         return list(zip(self.edges[::2], self.edges[1::2], strict=True))
 
     def runs(self, row_size: int, start: int, stop: int) -> NDArray[np.int64]:
-        """(offset, length) of these rows' elements within the flat range [start, stop), counted from ``start``."""
+        """Returns these rows' elements in the flat range [start, stop) as (offset from ``start``, length) pairs."""
         edges = np.minimum(np.maximum(np.array(self.edges, dtype=np.int64) * row_size, start), stop) - start
         runs = edges.reshape(-1, 2)
         runs[:, 1] -= runs[:, 0]
@@ -73,7 +73,7 @@ class Rows:
         return self._combine(other, np.greater) if self and other else self
 
     def __str__(self) -> str:
-        """The rows in the syntax of a pattern, shortened if there are many intervals."""
+        """Formats the rows in the syntax of a pattern, shortened if there are many intervals."""
         first = Rows(self.edges[:14])
         shown = [str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in first.intervals()]
         return "[" + ",".join([*shown[:6], "..."] if len(shown) > 6 else shown) + "]"
