@@ -1,6 +1,6 @@
-"""A whole BAdam pass over layers of the 135M shape, with gradient checkpointing on: time and peak memory.
+"""Measure the time and peak memory of a whole BAdam pass over layers of the 135M shape, with gradient checkpointing.
 
-Each way runs in new processes, so that none inherits another's memory.
+Each method runs in new processes, so that none inherits another's memory.
 """
 
 import argparse
@@ -24,7 +24,7 @@ Step = Callable[[int], None]
 
 
 def config(block: dict[str, Any] | None) -> dict[str, Any]:
-    """A small model would otherwise stay gathered from forward to backward, as no large one can."""
+    """Limits reuse. Otherwise a small model would stay gathered from forward to backward, which a large one cannot."""
     settings = harness.config(block)
     settings["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 10**7}
     return settings
@@ -35,8 +35,8 @@ def ours(model: Any, every: int) -> Step:
     return lambda _: harness.train_step(engine)
 
 
-def flags_on_stock(model: Any, every: int) -> Step:
-    """Wrong, since frozen layers keep moving, but it is what people do."""
+def flags_on_plain_deepspeed(model: Any, every: int) -> Step:
+    """Flips ``requires_grad``. This is common practice, but wrong, since frozen layers keep changing."""
     engine = harness.initialize(model, config(None))
 
     def step(index: int) -> None:
@@ -73,7 +73,7 @@ def plain_torch(model: Any, every: int) -> Step:
     return step
 
 
-WAYS = {"ours": ours, "flags on stock": flags_on_stock, "badam": badam, "FSDP2": fsdp2, "floor": plain_torch}
+WAYS = {"ours": ours, "flags on plain": flags_on_plain_deepspeed, "badam": badam, "FSDP2": fsdp2, "floor": plain_torch}
 
 
 def run_one(args: argparse.Namespace) -> None:

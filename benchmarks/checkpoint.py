@@ -1,7 +1,8 @@
-"""Save and load a bf16 model with one layer trainable, beside stock DeepSpeed: time, new bytes and extra memory.
+"""Measure time, new bytes and extra memory to save and load a bf16 model with one layer trainable.
 
-Each save goes to a new folder, as under Trainer. Ours are durable when they return; stock's are in the page cache.
-The floor writes a repeat save's new bytes to one file a rank, and waits for the disk.
+The baseline is plain DeepSpeed. Each save goes to a new folder, as under Trainer. Our saves are durable when they
+return, while DeepSpeed's are in the page cache. The floor writes the new bytes of a repeat save to one file per rank,
+and waits for the disk.
 """
 
 import argparse
@@ -44,8 +45,8 @@ def resident(field: str) -> int:
 
 
 def extra_megabytes(action: Callable[[], object]) -> float:
-    """The peak of host and device memory above the level before, on the rank where that is highest."""
-    ctypes.CDLL(None).malloc_trim(0)  # or the action could hide in memory that was freed earlier
+    """Returns the peak of host and device memory above the earlier level, on the rank where that is highest."""
+    ctypes.CDLL(None).malloc_trim(0)  # otherwise the action could hide in memory that was freed earlier
     Path("/proc/self/clear_refs").write_text("5")
     on_device = harness.device().type != "cpu"
     if on_device:
@@ -71,7 +72,7 @@ def remove(folder: Path) -> None:
 
 
 def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
-    engines = {"ours": build(name, {}), "stock": build(name, None)}
+    engines = {"ours": build(name, {}), "plain": build(name, None)}
     save, load, new = defaultdict(list), defaultdict(list), defaultdict(list)
     newest: dict[str, Path] = {}
 
@@ -97,7 +98,7 @@ def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
         dsx.set_trainable(engines["ours"], [f"model.layers.{2 + repeat}"])
         timed_save("ours", "ours, after a switch")
 
-    # With nothing left to link to, so that all of the model is written.
+    # Leave nothing to link to, so that all of the model is written.
     remove(root)
     memory = {way: extra_megabytes(partial(engine.save_checkpoint, root / way)) for way, engine in engines.items()}
     size = {way: round(megabytes(root / way), 1) for way in engines}
@@ -109,9 +110,9 @@ def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
         "checkpoint_mb": size,
         "most_new_mb": {case: round(max(values), 1) for case, values in new.items()},
         "save_ms": saves,
-        "save_times_faster": round(saves["stock"] / saves["ours"], 2),
+        "save_times_faster": round(saves["plain"] / saves["ours"], 2),
         "load_ms": loads,
-        "load_times_stock": round(loads["ours"] / loads["stock"], 2),
+        "load_times_plain": round(loads["ours"] / loads["plain"], 2),
         "extra_memory_mb": memory,
     }
 

@@ -64,7 +64,7 @@ def device() -> torch.device:
 
 
 def llama(shape: str, dtype: torch.dtype = torch.float32, layers: int | None = None) -> LlamaForCausalLM:
-    """SmolLM2-135M's shape, or a larger one. The weights are noise, which no timing here depends on."""
+    """Builds SmolLM2-135M's shape, or a larger one. The weights are noise, which no timing here depends on."""
     sizes: dict[str, Any] = dict(SHAPES[shape])
     sizes["num_attention_heads"], sizes["num_key_value_heads"] = sizes.pop("heads")
     sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
@@ -85,7 +85,7 @@ def only_layer(model: torch.nn.Module, index: int) -> torch.nn.Module:
 
 
 def config(block: dict[str, Any] | None, bf16: bool = False) -> dict[str, Any]:
-    """With the bucket sizes that Trainer would choose for the 135M shape. ``block=None`` gives stock DeepSpeed."""
+    """Uses the bucket sizes that Trainer would choose for the 135M shape. ``block=None`` gives plain DeepSpeed."""
     zero = {"stage": 3, "reduce_bucket_size": 576**2, "stage3_prefetch_bucket_size": int(0.9 * 576**2)}
     zero["stage3_param_persistence_threshold"] = 5760
     return {
@@ -115,7 +115,7 @@ def train_step(engine: Any, tokens: int = 32) -> None:
 
 
 def bare_update(elements: int) -> Callable[[], object]:
-    """The floor of a ``step()``: AdamW on this rank's share of so many elements, and nothing else."""
+    """Returns the floor of a ``step()``: AdamW on this rank's share of that many elements, and nothing else."""
     shard = torch.nn.Parameter(torch.randn(elements // dist.get_world_size(), device=device()))
     shard.grad = torch.randn_like(shard)
     optimizer = torch.optim.AdamW([shard], lr=1e-5)
@@ -124,6 +124,8 @@ def bare_update(elements: int) -> Callable[[], object]:
 
 
 class _ProductsInFp32(TorchDispatchMode):
+    """Computes bf16 matrix products in fp32, and rounds the result once."""
+
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and args[0].dtype == torch.bfloat16:
             return operator(*(operand.float() for operand in args), **kwargs or {}).bfloat16()
@@ -131,12 +133,12 @@ class _ProductsInFp32(TorchDispatchMode):
 
 
 def fast_bf16() -> contextlib.AbstractContextManager:
-    """For what is not timed. Most CPUs are slow at bf16 products, so sum them in fp32 and round once, as GPUs do."""
+    """Speeds up untimed work. Most CPUs are slow at bf16 products, so this sums in fp32 and rounds once, as GPUs do."""
     return _ProductsInFp32() if device().type == "cpu" else contextlib.nullcontext()
 
 
 def timed(action: Callable[[], object]) -> float:
-    """Milliseconds on the slowest rank."""
+    """Returns the milliseconds that the action takes on the slowest rank."""
     get_accelerator().synchronize()
     dist.barrier()
     began = time.perf_counter()
@@ -164,7 +166,7 @@ def forget_peak_memory() -> None:
 
 
 def peak_megabytes() -> float:
-    """Allocated on the GPU, or else resident in the process, on the largest rank."""
+    """Returns the peak memory of the largest rank: allocated on the GPU, or else resident in the process."""
     if device().type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     else:

@@ -2,9 +2,9 @@
 
     python benchmarks/kernels.py [--device cuda] [--output kernels.json] [--check]
 
-Each kernel meets a *ceiling*, ``zero_`` or a converting ``copy_`` of as many contiguous elements as it must write,
-and a *rival*, the torch operation that one would use without it. The targets are 70% of the ceiling's bandwidth,
-and less time than the rival.
+Each kernel is compared with two operations. The *ceiling* is ``zero_`` or a converting ``copy_`` of as many
+contiguous elements as the kernel must write. The *rival* is the torch operation that one would use without it. The
+targets are 70% of the ceiling's bandwidth, and less time than the rival.
 """
 
 import argparse
@@ -33,14 +33,18 @@ Call = Callable[[], object]
 
 @dataclass(frozen=True)
 class Layout:
+    """A matrix shape and the rows that are selected in it."""
+
     name: str
     shape: tuple[int, int]
     rows: np.ndarray
-    offset: int = 0  # of the buffer in its allocation
+    offset: int = 0  # where the buffer starts in its allocation
 
 
 @dataclass(frozen=True)
 class Result:
+    """The measurements of one kernel on one layout."""
+
     layout: str
     runs: int
     kernel: str
@@ -162,7 +166,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--elements", type=int, default=2**26, help="size of the buffer")
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help="of the buffer")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help="dtypes of the buffer")
     parser.add_argument("--packed-dtype", choices=DTYPES, default="fp32")
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--output", type=Path, default=Path("output/benchmarks/kernels.json"))

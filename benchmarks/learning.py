@@ -26,6 +26,8 @@ Result = dict[str, Any]
 
 
 class Experiment:
+    """Owns the tokenized text and its splits, and trains a fresh model on it for each method and rate."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)

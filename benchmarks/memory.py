@@ -1,4 +1,4 @@
-"""Memory as the process sees it, independent of the package's own accounts."""
+"""Measures memory as the process sees it, independently of the package's own accounting."""
 
 import gc
 

@@ -1,4 +1,7 @@
-"""Train the last 256 rows of the 135M shape's embedding: as rows, and on stock with a hook that zeroes the others."""
+"""Train the last 256 rows of the 135M shape's embedding.
+
+A selection of rows is compared with plain DeepSpeed and a hook that zeroes the gradient of the other rows.
+"""
 
 import argparse
 from collections import defaultdict
@@ -19,7 +22,7 @@ def zero_old_rows(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def master_and_moment_bytes(engine: Any) -> float:
-    """Read from the inner optimizer in the same way for both, and summed over ranks."""
+    """Reads the size from the inner optimizer, in the same way for both engines, and sums it over ranks."""
     state = engine.basic_optimizer.state
     tensors = [*state, *(value for values in state.values() for value in values.values() if value.dim())]
     return harness.across_ranks(sum(tensor.nbytes for tensor in tensors))
@@ -29,12 +32,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
     args = harness.start("rows", parser)
-    ours, stock = harness.llama("135M"), harness.llama("135M")
+    ours, plain = harness.llama("135M"), harness.llama("135M")
     dsx.set_trainable(ours, [f"model.embed_tokens.weight[-{ROWS}:]"])
-    stock.requires_grad_(False).model.embed_tokens.weight.requires_grad_(True).register_hook(zero_old_rows)
+    plain.requires_grad_(False).model.embed_tokens.weight.requires_grad_(True).register_hook(zero_old_rows)
     engines = {
         "rows": harness.initialize(ours, harness.config({})),
-        "gradient hook": harness.initialize(stock, harness.config(None)),
+        "gradient hook": harness.initialize(plain, harness.config(None)),
     }
     samples = defaultdict(list)
     floor = harness.bare_update(dsx.summary(ours).trainable_elements)

@@ -1,4 +1,4 @@
-"""A job of 300 tensors, 10 cohorts and 10,000 runs beside one of ten times each: no cost should grow faster.
+"""Compare a job of 300 tensors, 10 cohorts and 10,000 runs with one of ten times each. No cost should grow faster.
 
 The tensors are tiny, so that the time is that of the bookkeeping.
 """
@@ -22,6 +22,8 @@ WIDTH, TENSORS_IN_A_BLOCK = 16, 30
 
 
 class Block(nn.Module):
+    """A residual layer with many tiny parameters."""
+
     def __init__(self) -> None:
         super().__init__()
         for index in range(TENSORS_IN_A_BLOCK):
@@ -32,7 +34,7 @@ class Block(nn.Module):
 
 
 class Job:
-    """Every block is a cohort, and every second row of the table a run."""
+    """Owns an engine in which every block is a cohort, and every second row of the embedding is a run."""
 
     def __init__(self, size: int) -> None:
         self.blocks, self.rows = 10 * size, torch.arange(0, 20_000 * size, 2)

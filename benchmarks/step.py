@@ -1,4 +1,7 @@
-"""Steps and state after a switch to one layer of the 135M shape, beside a stock engine started with that layer."""
+"""Measure steps and state after a switch to one layer of the 135M shape.
+
+The baseline is a plain DeepSpeed engine that was started with that layer.
+"""
 
 import argparse
 from collections import defaultdict
@@ -14,7 +17,7 @@ LAYER = 15
 
 
 def start_engine(ours: bool, bf16: bool) -> tuple[Any, float]:
-    """The engine after a step on the layer, and the bytes of all its tensors but the weights, summed over ranks."""
+    """Returns the engine after a step on the layer, and the bytes of its tensors but the weights, over all ranks."""
     before = live_tensor_bytes()
     model = harness.only_layer(harness.llama("135M", torch.bfloat16 if bf16 else torch.float32), 3 if ours else LAYER)
     engine = harness.initialize(model, harness.config({} if ours else None, bf16))
@@ -27,7 +30,7 @@ def start_engine(ours: bool, bf16: bool) -> tuple[Any, float]:
 
 
 def compare(values: dict[str, float]) -> dict[str, float]:
-    return {**values, "ours / stock": round(values["ours"] / values["stock"], 3)}
+    return {**values, "ours / plain": round(values["ours"] / values["plain"], 3)}
 
 
 def main() -> None:
@@ -36,7 +39,7 @@ def main() -> None:
     args = harness.start("step", parser)
     results = {}
     for precision in ("bf16", "fp32"):
-        started = {name: start_engine(name == "ours", precision == "bf16") for name in ("ours", "stock")}
+        started = {name: start_engine(name == "ours", precision == "bf16") for name in ("ours", "plain")}
         results[f"state_bytes_{precision}"] = compare({name: size for name, (_, size) in started.items()})
     whole, update = defaultdict(list), defaultdict(list)
     floor = harness.bare_update(dsx.summary(started["ours"][0]).trainable_elements)

@@ -1,4 +1,4 @@
-"""Switch one bf16 Llama layer for another: beside initializing again, the badam package, and the floor."""
+"""Time a switch from one bf16 Llama layer to another, against initializing again, the badam package and the floor."""
 
 import argparse
 import contextlib
@@ -19,6 +19,8 @@ STEPS_AFTER = 2  # the first records a new prefetch trace, and the second runs w
 
 
 class Ours:
+    """Owns an engine that switches with ``set_trainable``."""
+
     def __init__(self, shape: str) -> None:
         self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config({}))
 
@@ -27,6 +29,8 @@ class Ours:
 
 
 class Reinitialize:
+    """Owns a plain DeepSpeed engine, which it destroys and initializes again to switch."""
+
     def __init__(self, shape: str) -> None:
         self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config(None))
 
@@ -36,6 +40,8 @@ class Reinitialize:
 
 
 class BAdam:
+    """Owns a plain DeepSpeed engine that switches with the badam package's ``BlockOptimizer``."""
+
     def __init__(self, shape: str) -> None:
         self.engine, self.optimizer = badam_engine(harness.llama(shape, torch.bfloat16), _config(None), every=10**9)
 
@@ -63,7 +69,7 @@ def _config(block: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def fill_floor(shards: list[torch.Tensor], kept: list[torch.Tensor]) -> None:
-    """Allocate and fill a master and a gradient for the shards. ``kept`` has them freed outside the timing."""
+    """Allocate and fill a master and a gradient for the shards. ``kept`` delays freeing them past the timing."""
     sizes = [shard.numel() for shard in shards]
     master = torch.empty(sum(sizes), device=harness.device())
     for part, shard in zip(master.split(sizes), shards, strict=True):

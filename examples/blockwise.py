@@ -105,7 +105,7 @@ def main(args: argparse.Namespace) -> None:
         dsx.hf.save_pretrained(model, args.save)
         if dist.get_rank() == 0:
             tokenizer.save_pretrained(args.save)
-    dist.barrier()  # or gloo may abort a process that exits straight after a collective
+    dist.barrier()  # otherwise gloo may abort a process that exits straight after a collective
     dist.destroy_process_group()
 
 

@@ -40,7 +40,7 @@ def make_batch(tokenizer, seed, device, rank=0, world_size=1):
 
 
 def train(args):
-    """What each rank runs."""
+    """Runs one phase of training. Every rank calls it."""
     import deepspeed
 
     import deepspeed_ext as dsx
@@ -87,12 +87,12 @@ def train(args):
     if rank == 0:
         tokenizer.save_pretrained(args.output / "model")
         torch.save(output.logits, args.output / "logits.pt")
-    torch.distributed.barrier()  # or gloo may abort a process that exits straight after a collective
+    torch.distributed.barrier()  # otherwise gloo may abort a process that exits straight after a collective
     torch.distributed.destroy_process_group()
 
 
 def check(args):
-    """With nothing but transformers."""
+    """Checks the exported model with nothing but transformers."""
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).state_dict()
     model = AutoModelForCausalLM.from_pretrained(args.output / "model")
     tokenizer = AutoTokenizer.from_pretrained(args.output / "model")
@@ -124,7 +124,7 @@ def launch(world_size, phase):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
-    parser.add_argument("--steps", type=int, default=8, help="before the checkpoint, and again after it")
+    parser.add_argument("--steps", type=int, default=8, help="steps before the checkpoint, and again after it")
     parser.add_argument("--output", type=Path, default=Path("output/new_tokens"))
     parser.add_argument("--phase", choices=["start", "resume"], help=argparse.SUPPRESS)
     args = parser.parse_args()
