@@ -30,6 +30,14 @@ ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
 ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"
 ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
 
+# What DeepSpeed's own checkpoints hold beside the client's state.
+CHECKPOINT_KEYS = {
+    *("module", "buffer_names", "optimizer", "param_shapes", "shared_params", "lr_scheduler", "data_sampler"),
+    *("frozen_param_shapes", "frozen_param_fragments", "random_ltd", "skipped_steps", "global_steps", "global_samples"),
+    *("dp_world_size", "mp_world_size", "ds_config", "ds_version", "sparse_tensor_module_names"),
+    *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
+}
+
 _STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__"
 _COORDINATOR = "_PartitionedParameterCoordinator__"
 

@@ -45,7 +45,7 @@ MUTATIONS = {
         "state/update.py", "cohort.write_weights()", "pass", "zero3/test_parity.py"
     ),
     "a switch keeps the trace": Mutation(
-        "zero3/backend.py", "coordinator._invalidate_trace()", "pass", "zero3/test_costs.py"
+        "zero3/backend.py", "compat.forget_trace(self._zero)", "pass", "zero3/test_costs.py"
     ),
     "the index of the trace outlives it": Mutation(
         "zero3/reuse_distance.py", "cache.clear()", "pass", "zero3/test_reuse_distance.py"

@@ -139,7 +139,7 @@ def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return section
 
 
-def _check_deepspeed_keys(config: dict[str, Any]) -> None:
+def _check_deepspeed_keys(config: Mapping[str, Any]) -> None:
     """Check the keys that a forecast computes with. DeepSpeed's own checks need every "auto" filled in."""
 
     def setting(section: str, key: str, default: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from ..checkpoint import schema
 from ..checkpoint.reader import SavedState, Source, Stretch
 from ..checkpoint.schema import MASTER, WEIGHT, array_key, moment_field
-from ..compat import loss_scaler_state
+from ..compat import CHECKPOINT_KEYS, loss_scaler_state
 from ..errors import CheckpointError
 from ..selection import Rows, TensorInfo
 from ..state.optimizer_traits import is_elementwise
@@ -19,14 +19,6 @@ from . import engine_state
 from .context import CheckpointContext
 
 _CHUNK = 1 << 22  # elements
-
-# What DeepSpeed adds to the client's state.
-_ENGINE_KEYS = {
-    *("module", "buffer_names", "optimizer", "param_shapes", "shared_params", "lr_scheduler", "data_sampler"),
-    *("frozen_param_shapes", "frozen_param_fragments", "random_ltd", "skipped_steps", "global_steps", "global_samples"),
-    *("dp_world_size", "mp_world_size", "ds_config", "ds_version", "sparse_tensor_module_names"),
-    *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
-}
 
 
 class _RankFiles:
@@ -84,7 +76,7 @@ class DeepSpeedCheckpoint(Source):
         files = self._files(rank)
         with schema.decoding(files.path):
             if name == "client":
-                return {key: value for key, value in files.model.items() if key not in _ENGINE_KEYS}
+                return {key: value for key, value in files.model.items() if key not in CHECKPOINT_KEYS}
             if name == "module":
                 entries, buffers = files.model["module"].items(), set(files.model["buffer_names"])
                 return {key: value for key, value in entries if key in buffers or key.endswith("_extra_state")}

@@ -39,7 +39,6 @@ def fuzz(examples, accepts):
         def test():
             accepted.clear()
             search()
-            print("SHARE", check.__qualname__, sum(accepted), len(accepted), accepts)
             assert sum(accepted) >= accepts * len(accepted) > 0, f"{sum(accepted)} of {len(accepted)} inputs accepted"
 
         search.hypothesis.inner_test = counted

@@ -5,6 +5,7 @@ another writer of the format could produce, and has to be caught by the reader's
 """
 
 import json
+import pprint
 import re
 import shutil
 

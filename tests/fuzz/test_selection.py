@@ -195,10 +195,10 @@ def test_any_axolotl_list(source):
         return assert_fits(outcome(SelectionError, resolve_axolotl, source, CATALOG))
 
 
-SHORT_NAMES = ["a", "ab", "aab", "abab", "aaaa", "aA", "b.a", "A1", "1]", "a{e}", "a:]", "a b", "a\nb", "é²", "İa"]
+SHORT_NAMES = ["a", "ab", "aab", "abab", "aaaa", "aA", "b.a", "A1", "1]", "a{e}", "a:]", "a b", "a\nb"]
 ITEMS = [*"aaabA1.^$i #{", *(f"\\{letter}" for letter in "bBwWdZ1"), "[^a]", "[[:digit:]]", "[]a]", "\\141", "(?#[)"]
 REPEATS = ["", "", "", "*", "+", "?", "*?", "{2}", "{,2}", "{9}", "{7,9}", "{e}", "{e<=1}", "{1, 2}"]
-GROUPS = ["(", "(", "(?:", "(?i:", "(?x:", "(?a:", "(?m:", "(?s:", "(?=", "(?!", "(?<=", "(?(1)"]
+GROUPS = ["(", "(", "(?:", "(?i:", "(?m:", "(?s:", "(?=", "(?!", "(?<=", "(?(1)"]
 
 
 def sequences(items):

@@ -114,6 +114,8 @@ def _serve(rank, size, port, pipe, log, device_library):
 
     torch.set_num_threads(1)
     get_accelerator().set_device(rank)
+    # DeepSpeed's shared-memory all-reduce takes minutes to compile, and spins when there are more ranks than cores.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(verbose=False)
     # DeepSpeed refuses fp16 on most CPUs, where it is merely slow.
     get_accelerator().is_fp16_supported = lambda: True

@@ -1,20 +1,20 @@
 """Fails when a DeepSpeed release adds state, or a new use of state, that nobody has classified yet.
 
 To classify an attribute, ask whether it depends on the trainable set. If it does and the reduce path reads it, derive
-it in ``deepspeed_ext/zero3/stock.py``. If only stock's step or checkpoints read it, it is unused.
+it in ``deepspeed_ext/compat.py``. If only DeepSpeed's own step or checkpoints read it, it is unused.
 """
 
 import ast
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 from deepspeed.runtime import engine
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stock
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Original
 from deepspeed.utils import tensor_fragment
 
 import deepspeed_ext as dsx
+from deepspeed_ext import compat
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build
 
@@ -53,7 +53,7 @@ INDEPENDENT = """
     reduce_scatter sequence_parallel_size sub_group_size timers torch_autocast_dtype torch_autocast_enabled unflatten
     zero_hpz_partition_size
 """
-# Stock code that can run with our optimizer and reads something unused, with why that does no harm.
+# DeepSpeed's code that can run with our optimizer and reads something unused, with why that does no harm.
 HARMLESS = {
     "__init__": "finds the lists empty",
     "destroy": "finds the hook lists empty",
@@ -61,8 +61,8 @@ HARMLESS = {
     "_apply_all_deferred_grad_scales": "finds no deferred scale",
     "set_grad_positions": "runs in the constructor, with no sub-group",
 }
-# Reached only from a loop over something empty, under a refused feature, from stock's checkpoint code, or on a stock
-# optimizer.
+# Called only from a loop over something empty, under a refused feature, from DeepSpeed's checkpoint code, or on an
+# optimizer of plain DeepSpeed.
 NEVER_CALLED = {
     "_get_fp32_opt_state_partition",
     "_apply_deferred_grad_scale",
@@ -78,22 +78,25 @@ def own_attributes(node, context):
     return {child.attr for child in nodes if getattr(child.value, "id", None) == "self"}
 
 
-def stock_class():
-    return ast.parse(inspect.getsource(Stock)).body[0]
+def original_class():
+    return ast.parse(inspect.getsource(Original)).body[0]
 
 
 def test_every_attribute_is_classified():
     classified = " ".join([DERIVED, PER_WINDOW, UNUSED, OF_REFUSED_FEATURES, INDEPENDENT]).split()
-    assert sorted(classified) == sorted(own_attributes(stock_class(), ast.Store))
+    assert sorted(classified) == sorted(own_attributes(original_class(), ast.Store))
 
 
-def test_no_stock_code_that_runs_reads_what_we_leave_unused():
-    methods = {node.name: node for node in stock_class().body if isinstance(node, ast.FunctionDef)}
-    ours = "".join(path.read_text() for path in Path(dsx.__file__).parent.glob("**/*.py"))
+def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
+    methods = {node.name: node for node in original_class().body if isinstance(node, ast.FunctionDef)}
+    # Only these two may call a private method.
+    ours = inspect.getsource(compat) + inspect.getsource(dsx.DynamicStage3Optimizer)
     callers = ours + inspect.getsource(engine) + inspect.getsource(tensor_fragment)
     through_super = {"__init__", *re.findall(r"super\(\)\.(\w+)", ours)}
     replaced = (set(vars(dsx.DynamicStage3Optimizer)) - through_super) | NEVER_CALLED
-    called = re.findall(r"(?:optimizer|zero|self)\.(?:_DeepSpeedZeroOptimizer_Stage3)?(\w+)\(", callers)
+    called = re.findall(r"(?:optimizer|zero\)?|private|self)\.(?:_DeepSpeedZeroOptimizer_Stage3)?(\w+)\(", callers)
+    called += [f"__{name}" for name in re.findall(r"{_STAGE3}(\w+)", ours)]
+    called += [name for name, member in vars(compat.Stage3Optimizer).items() if inspect.isfunction(member)]
     waiting, running = {*called, *through_super}, set()
     while waiting := (waiting & methods.keys()) - replaced - running:
         running |= waiting
@@ -102,14 +105,14 @@ def test_no_stock_code_that_runs_reads_what_we_leave_unused():
     assert readers == HARMLESS.keys()
 
 
-def test_every_override_has_a_stock_method_to_override():
+def test_every_override_has_a_method_to_override():
     own = {name for name, value in vars(dsx.DynamicStage3Optimizer).items() if inspect.isfunction(value)}
-    added = {"refresh_trainable", "_start", "_before_forward"}
-    assert {name for name in own if not hasattr(Stock, name)} == added
+    added = {"refresh_trainable", "_start"}
+    assert {name for name in own if not hasattr(Original, name)} == added
 
 
 @pytest.mark.ranks(2)
-def test_a_switched_optimizer_shows_stock_what_a_new_one_does():
+def test_a_switched_optimizer_shows_deepspeed_what_a_new_one_does():
     def derived(first):
         optimizer = (engine := initialize(build(), make_config({"trainable": first}, **BF16))).optimizer
         train_step(engine)

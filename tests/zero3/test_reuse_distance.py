@@ -1,4 +1,4 @@
-"""The index of the prefetch trace releases the same parameters as stock's walk along it."""
+"""The index of the prefetch trace releases the same parameters as DeepSpeed's walk along it."""
 
 from functools import partial
 
@@ -30,7 +30,7 @@ def compare_answers(engine):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("model", MODELS)
-def test_same_answers_as_stock(model):
+def test_same_answers_as_deepspeed(model):
     released = []
     for distance, prefetch, persistent in [
         (0, 0, 0),

@@ -1,0 +1,97 @@
+"""Cohorts, slots and the update, for several ranks' shards in one process and with no process group."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from deepspeed_ext.compat import Partition
+from deepspeed_ext.selection import Catalog, intersect, resolve, subtract
+from deepspeed_ext.state import cohort_store
+from deepspeed_ext.state.trainable_state import StateOptions, TrainableState
+from tests.support.engines import adamw
+from tests.support.models import build, seeded
+from tests.support.reference import Reference
+from tests.support.whole_weights import WholeShard
+
+
+def tables():
+    return nn.ParameterDict({name: torch.randn(5, 3) for name in "abc"})
+
+
+class Rank:
+    def __init__(self, model, rank=0, world_size=1, **options):
+        self.catalog = Catalog.of(model)
+        shards = [WholeShard(self.catalog.tensors[name], model[name], Partition(rank, world_size)) for name in model]
+        self.state = TrainableState(
+            adamw([{"params": []}]), StateOptions(device=torch.device("cpu"), **options), shards
+        )
+
+    def select(self, patterns, on_freeze="keep"):
+        state, target = self.state, resolve(patterns, self.catalog)
+        thawing, frozen = subtract(target, state.active), state.store.frozen_rows()
+        state.freeze(subtract(state.active, target), on_freeze)
+        state.thaw(intersect(thawing, frozen), subtract(thawing, frozen), dict.fromkeys(target, 0))
+        state.activate(target)
+
+    @torch.no_grad()
+    def step(self, gradients):
+        for shard, slot in self.state.slots.by_shard.items():
+            slot[: shard.stop - shard.start] = gradients[shard.name].flatten()[shard.start : shard.stop]
+        self.state.slots.mask()
+        self.state.updater.update(1.0)
+        return self.state.slots.squared_norm()
+
+    def cohorts(self):
+        described = (
+            (self.catalog.describe({s.name: r for s, r in c.rows.items()}), c) for c in self.state.store.cohorts
+        )
+        return sorted((rows, cohort.steps) for rows, cohort in described)
+
+
+def gradients(seed=0):
+    return dict(zip("abc", torch.randn(3, 5, 3, generator=seeded(seed)), strict=True))
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 4, 16])
+@pytest.mark.parametrize("on_freeze", ["drop", "keep", "offload"])
+def test_the_ranks_together_equal_pytorch(world_size, on_freeze):
+    model, reference = build(tables), Reference(build(tables), adamw([{"params": []}]), lambda _: 0)
+    ranks = [Rank(model, rank, world_size) for rank in range(world_size)]
+    for seed, patterns in enumerate([["a", "b[1:4]"], ["a[::2]", "b"], ["c[4]"], ["*"], ["a[1]", "b[0]"]]):
+        reference.select(patterns, on_freeze)
+        for rank in ranks:
+            rank.select(patterns, on_freeze)
+        norm = sum(rank.step(gradients(seed)) for rank in ranks).sqrt()
+        assert_close(norm.float(), reference.step(gradients(seed)))
+        assert_close(model.state_dict(), reference.model.state_dict())
+        assert all(rank.cohorts() == ranks[0].cohorts() for rank in ranks)
+
+
+def test_fragments_are_merged_only_at_the_same_step_count():
+    rank = Rank(build(tables))
+    for patterns in (["a[0]"], ["a[1]"], ["a[1:3]"]):
+        rank.select(patterns)
+        rank.step(gradients())
+    rank.select(["a[:3]"])
+    assert rank.cohorts() == [("a[0,2]", 1), ("a[1]", 2)]
+
+
+def test_a_cohort_is_closed_at_the_size_limit():
+    rank = Rank(build(tables), cohort_size=20)
+    rank.select(["*"])
+    assert rank.cohorts() == [("a, b", 0), ("c", 0)]
+
+
+def test_merging_does_not_size_a_cohort_that_shares_no_tensor(monkeypatch):
+    rank = Rank(build(tables))
+    for patterns in (["a"], ["b[0]"], ["b[:2]"]):
+        rank.select(patterns)
+    rank.select(["c"])
+    rank.state.store.join(rank.state.by_shard(resolve(["b[3]"], rank.catalog)), {"b": 0})
+    rank.state.store.join(rank.state.by_shard(resolve(["b[4]"], rank.catalog)), {"b": 0})
+    sized, size = [], cohort_store._size
+    monkeypatch.setattr(cohort_store, "_size", lambda rows: sized.extend(shard.name for shard in rows) or size(rows))
+    rank.state.store.merge_fragments()
+    assert sized == ["b", "b"]
+    assert ("b[3:5]", 0) in rank.cohorts()
