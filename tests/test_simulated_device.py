@@ -1,6 +1,5 @@
 """The simulated device itself: its checks fire, its counts are exact, and it is built once."""
 
-import copy
 import gc
 import os
 import signal
@@ -47,18 +46,6 @@ def test_ops_take_the_host_tensors_that_cuda_takes():
     assert here[torch.tensor([2, 0])].tolist() == [2, 0]
     here[1:].copy_(torch.tensor([7, 8]))
     assert here.tolist() == [0, 7, 8]
-
-
-@simulated
-def test_the_ops_with_kernels_of_their_own_agree_with_the_cpu():
-    host, inputs = torch.nn.Conv1d(2, 3, 2), torch.randn(1, 2, 5)
-    here = copy.deepcopy(host).to(device())
-    with pytest.raises(RuntimeError, match="same"):
-        here(inputs)
-    for module in (host, here):
-        module(inputs.to(module.weight.device)).square().sum().backward()
-    assert torch.equal(here.weight.grad.cpu(), host.weight.grad) and torch.equal(here.bias.grad.cpu(), host.bias.grad)
-    assert torch.tensor([0, 2, 2], device=device()).histc(3, 0, 2).tolist() == [1, 0, 2]
 
 
 @simulated

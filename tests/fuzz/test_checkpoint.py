@@ -26,7 +26,7 @@ from deepspeed_ext.checkpoint.values import Encoder, decode
 from deepspeed_ext.checkpoint.weights import Weights
 from deepspeed_ext.cli import main
 from tests.checkpoint.format_1 import FIXTURE, Model
-from tests.fuzz.support import MAX_MESSAGE, fuzz, json_values, mutate, nested, outcome, spliced, without_hanging
+from tests.fuzz.support import MAX_MESSAGE, either, fuzz, json_values, mutate, nested, outcome, spliced, without_hanging
 from tests.support.runs import assert_identical
 
 MANIFEST = "global_step3/manifest.json"
@@ -194,10 +194,15 @@ def test_export_drops_no_tensor_for_its_name(name, copy):
         copy.export()
 
 
+ENCODED = Encoder("value").encode(
+    [1, "a", (2.5, None), {"b": b"c"}, {3}, range(4), torch.ones(2), torch.int8], "values"
+)
+
+
 @fuzz(100, accepts=0.15)
 @given(
     st.recursive(
-        json_values([*DTYPES, "00", "0000803f", "cpu", "inf"]),
+        either(json_values([*DTYPES, "00", "0000803f", "cpu", "inf"]), st.sampled_from(ENCODED)),
         lambda inner: (
             st.lists(inner, max_size=3)
             | st.dictionaries(st.sampled_from([*TAGS, "ndarray", "numpy_scalar"]), inner, min_size=1, max_size=1)

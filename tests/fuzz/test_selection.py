@@ -276,6 +276,7 @@ def test_large_selections_are_within_the_limits():
         (resolve_axolotl, ["x" * 1_001], "1 to 1,000 characters"),
         (resolve_axolotl, [r"(\S|\S\S|.+)*\d$"], "too many ways"),
         (resolve_axolotl, [r"(?=(\S|\S\S|.+)*\d$)"], "too many ways"),
+        (resolve_axolotl, ["((){9999}){9999}Q"], "repeats expand to more than 100,000"),
         (resolve_axolotl, ["(" * 6 + ".?" + "){9999}" * 6], "repeats expand to more than 100,000"),
         (resolve_axolotl, ["(" * 40 + "m" + ")+" * 40], "repeats expand to more than 100,000"),
     ],
@@ -287,9 +288,7 @@ def test_what_would_run_for_hours_is_refused(function, selection, message):
     assert len(str(caught.value)) < MAX_MESSAGE
 
 
-@pytest.mark.parametrize(
-    "regex", [".+" * 12 + "Q", "(.+)+Q", r"(\S|\S\S|.+)*Q", r"\S?" * 40 + "Q", "(?=(.+)+Q)", "((){9999}){9999}Q"]
-)
+@pytest.mark.parametrize("regex", [".+" * 12 + "Q", "(.+)+Q", r"(\S|\S\S|.+)*Q", r"\S?" * 40 + "Q", "(?=(.+)+Q)"])
 def test_what_would_take_re_hours_to_rule_out_is_refused(regex):
     """``regex`` rules some of these out at once, and runs out of time on the others."""
     with without_hanging(), pytest.raises(SelectionError, match=r"too many ways|selects no parameter"):

@@ -136,7 +136,7 @@ def test_auto_rotates_a_peft_model_s_adapters():
     model = get_peft_model(FAMILIES["llama"](), LoraConfig(target_modules=["q_proj"], layers_to_transform=[0, 2]))
     schedule = bound({"type": "lisa", "every": 1, "layers": 1}, model)
     assert [part.label for part in schedule.parts()] == [f"base_model.model.model.layers.{i}" for i in (0, 2)]
-    assert len(schedule.reach()) == 4 and all("lora_" in name for name in schedule.reach())
+    assert len(schedule.may_train()) == 4 and all("lora_" in name for name in schedule.may_train())
 
 
 @pytest.mark.parametrize(
