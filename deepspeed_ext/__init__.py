@@ -64,6 +64,8 @@ _install()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf" or name in _MODULE_OF:
+        _import_module(f"{__name__}.refusals").check_version()  # or their own imports would fail in DeepSpeed's code
     if name in _SUBPACKAGES:
         return _import_module(f"{__name__}.{name}")
     if name in _MODULE_OF:

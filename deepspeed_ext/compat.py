@@ -9,6 +9,7 @@ are installed in the middle of DeepSpeed's own import, can use this module.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
+from packaging.specifiers import SpecifierSet
 from torch import nn
 from torch.autograd.graph import increment_version
 from torch.utils.hooks import RemovableHandle
@@ -53,6 +55,7 @@ class Config(Protocol):
     quantization_config: Any
     expert_parallel_config: Any
     hybrid_engine: Any
+    tensor_parallel_config: Any
     optimizer_name: str | None
     load_universal_checkpoint: bool
     torch_autocast_enabled: bool
@@ -77,8 +80,8 @@ class Engine(Protocol):
     seq_data_parallel_group: dist.ProcessGroup
 
     def gradient_accumulation_steps(self) -> int: ...
-    def autotp_size(self) -> int: ...
     def use_node_local_storage(self) -> bool: ...
+    def destroy(self) -> None: ...
 
 
 class _Engine(Engine, Protocol):
@@ -86,6 +89,7 @@ class _Engine(Engine, Protocol):
     _running_engine_step: bool
     _configure_basic_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
     engine_timers: Any
+    timers: Any
     module_forward_pre_hook: RemovableHandle
     module_forward_post_hook: RemovableHandle
     mp_world_size: int
@@ -95,6 +99,7 @@ class _Engine(Engine, Protocol):
     random_ltd_scheduler: Any
 
     def _configure_zero_optimizer(self, optimizer: torch.optim.Optimizer) -> Any: ...
+    def _backward_prologue(self) -> None: ...
     def _stop_timers(self, names: list[str]) -> None: ...
     def curriculum_learning_enabled(self) -> bool: ...
     def random_ltd_enabled(self) -> bool: ...
@@ -116,6 +121,7 @@ class Stage3Optimizer(Protocol):
     offload_optimizer: bool
     offload_optimizer_pin_memory: bool
 
+    def zero_grad(self) -> None: ...
     def checkpoint_event_prologue(self) -> None: ...
     def checkpoint_event_epilogue(self) -> None: ...
 
@@ -182,6 +188,17 @@ if TYPE_CHECKING:
         partition: Callable[[], None]
 
 
+def is_supported() -> bool:
+    import deepspeed
+
+    return _is_in_range(deepspeed.__version__)
+
+
+@functools.cache
+def _is_in_range(version: str) -> bool:
+    return SpecifierSet(SUPPORTED_DEEPSPEED).contains(version, prereleases=True)
+
+
 def _engine(engine: Engine) -> _Engine:
     return cast("_Engine", engine)
 
@@ -223,8 +240,19 @@ def zero_config_class() -> type:
     return DeepSpeedZeroConfig
 
 
+def parse_config(settings: dict[str, Any]) -> Config:
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    return DeepSpeedConfig(settings)
+
+
 def config_of(engine: Engine) -> Config:
     return _engine(engine)._config
+
+
+def offloads_optimizer(engine: Engine) -> bool:
+    settings = config_of(engine).zero_config.offload_optimizer
+    return settings is not None and settings.device != "none"
 
 
 def config_dict(config: Config) -> dict[str, Any]:
@@ -283,6 +311,11 @@ def has_masters_below_stage3(model: nn.Module) -> bool:
     return any(hasattr(param, "_hp_mapping") for param in model.parameters())
 
 
+def optimizer_below_stage3(model: nn.Module) -> object | None:
+    """The ZeRO-1 or ZeRO-2 optimizer that trains the model."""
+    return next(filter(None, (getattr(param, "_zero_optimizer", None) for param in model.parameters())), None)
+
+
 # The engine
 
 
@@ -315,10 +348,18 @@ def remove_engine_hooks(engine: Engine) -> None:
     _engine(engine).module_forward_post_hook.remove()
 
 
+def is_destroyed(engine: Engine) -> bool:
+    return vars(engine).get("_destroyed", False)
+
+
+def begin_backward(engine: Engine) -> None:
+    _engine(engine)._backward_prologue()
+
+
 def abandon_step(engine: Engine) -> None:
     """Undo what ``engine.step`` did before the optimizer raised, so that it can be called again."""
     private = _engine(engine)
-    private._stop_timers(private.engine_timers.step_timers)
+    private._stop_timers([name for name in private.engine_timers.step_timers if private.timers(name).started_])
     private._running_engine_step = False
 
 
@@ -385,6 +426,11 @@ def is_sharded(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_id")
 
 
+def id_of(param: torch.Tensor) -> int:
+    """A number that is the same on every rank."""
+    return _param(param).ds_id
+
+
 def full_shape(param: torch.Tensor) -> torch.Size:
     """The shape of the whole tensor, whether ZeRO-3 has partitioned it or not."""
     return torch.Size(getattr(param, "ds_shape", param.shape))
@@ -430,6 +476,14 @@ def is_inside_gathered_parameters(param: torch.Tensor) -> bool:
 def release(param: torch.Tensor) -> None:
     """Free the gathered copy. The shard is not written."""
     _param(param).partition()
+
+
+def set_gathered(param: torch.Tensor, whole: torch.Tensor) -> None:
+    """Give a released parameter a gathered copy that DeepSpeed did not make."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    param.data = whole
+    _param(param).ds_status = ZeroParamStatus.AVAILABLE
 
 
 def forget_users(param: torch.Tensor) -> None:
@@ -610,6 +664,37 @@ def release_all(optimizer: object) -> None:
         offload.partition_all_parameters()
 
 
+def before_each_fetch(
+    zero: Stage3Optimizer, callback: Callable[[list[nn.Parameter]], None]
+) -> AbstractContextManager[None]:
+    """Inside the block, ``callback`` gets a module's parameters before DeepSpeed gathers those that are released."""
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    from deepspeed.utils import z3_leaf_module
+
+    coordinator = _zero(zero)._get_param_coordinator()
+    original = coordinator.fetch_sub_module
+
+    def fetch(module: nn.Module, forward: bool) -> None:
+        with torch.no_grad():
+            callback(list(iter_params(module, recurse=z3_leaf_module(module))))
+        original(module, forward)
+
+    return _rebound(coordinator, "fetch_sub_module", fetch)
+
+
+def module_id_of(node: object) -> int | None:
+    """The module whose parameters this node of the autograd graph gathers or releases, if it is one of ZeRO's."""
+    module = vars(node).get("module")
+    return vars(module).get("ds_id") if isinstance(module, nn.Module) else None
+
+
+def forget_backward_functions(model: nn.Module) -> None:
+    """DeepSpeed leaves them on the modules, where they would tie the next engine's backward to this one."""
+    for module in model.modules():
+        for attribute in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+            vars(module).pop(attribute, None)
+
+
 class ReleasePolicy(Protocol):
     """Gives the ids of the parameters to release after a module has run, at a position in the trace."""
 
@@ -649,10 +734,6 @@ class Prefetcher:
         from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 
         return iter_params(module)
-
-    @staticmethod
-    def id_of(param: nn.Parameter) -> int:
-        return _param(param).ds_id
 
     def _read(self, name: str) -> Any:
         return getattr(self._coordinator, _COORDINATOR + name)

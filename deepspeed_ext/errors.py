@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable
 
+import torch
+
 
 class DeepSpeedExtError(Exception):
     """Base of every error that the package raises on purpose."""
@@ -30,6 +32,14 @@ class RankMismatchError(DeepSpeedExtError):
 
 class CheckpointError(DeepSpeedExtError):
     """A checkpoint cannot be written, or is damaged, or does not fit the model."""
+
+
+class OutOfMemoryError(DeepSpeedExtError, torch.OutOfMemoryError):
+    """Some rank ran out of memory. Code that catches torch's error catches this one, on every rank."""
+
+
+class SwitchOutOfMemoryError(SwitchError, OutOfMemoryError):
+    """Some rank ran out of memory in a switch."""
 
 
 class DeepSpeedExtWarning(UserWarning):

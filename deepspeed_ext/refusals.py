@@ -7,14 +7,13 @@ from typing import Any
 
 import deepspeed
 import torch
-from packaging.specifiers import SpecifierSet
 
-from .compat import SUPPORTED_DEEPSPEED, Engine, config_of
+from .compat import SUPPORTED_DEEPSPEED, Config, Engine, config_of, is_supported
 from .errors import UnsupportedError
 
 
 def check_version() -> None:
-    if not SpecifierSet(SUPPORTED_DEEPSPEED).contains(deepspeed.__version__, prereleases=True):
+    if not is_supported():
         raise UnsupportedError(
             f"deepspeed_ext does not support DeepSpeed {deepspeed.__version__}; "
             f"run pip install 'deepspeed{SUPPORTED_DEEPSPEED}'"
@@ -23,7 +22,17 @@ def check_version() -> None:
 
 def check_engine(engine: Engine) -> None:
     """Call it before the engine changes the model."""
-    _refuse([(feature, instead) for used, feature, instead in _features(engine) if used])
+    features = [
+        *_features(config_of(engine)),
+        (engine.pipeline_parallelism, "pipeline parallelism", "pass a plain nn.Module"),
+        (_model_parallel_size(engine.mpu) > 1, "model parallelism", "leave out mpu"),
+    ]
+    _refuse([(feature, instead) for used, feature, instead in features if used])
+
+
+def check_config(config: Config) -> None:
+    """The refusals that need no engine."""
+    _refuse([(feature, instead) for used, feature, instead in _features(config) if used])
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -39,8 +48,7 @@ def _refuse(found: list[tuple[str, str]]) -> None:
         raise UnsupportedError("; ".join(f"deepspeed_ext does not support {what}: {fix}" for what, fix in found))
 
 
-def _features(engine: Engine) -> Iterator[tuple[object, str, str]]:
-    config = config_of(engine)
+def _features(config: Config) -> Iterator[tuple[object, str, str]]:
     zero = config.zero_config
     optimizer, weights = zero.offload_optimizer, zero.offload_param
     offloads = optimizer is not None and optimizer.device != "none"
@@ -61,11 +69,9 @@ def _features(engine: Engine) -> Iterator[tuple[object, str, str]]:
     yield zero.zero_quantized_weights, "quantized all-gathers", "remove zero_quantized_weights"
     yield zero.zero_quantized_gradients, "quantized gradients", "remove zero_quantized_gradients"
     yield config.quantization_config.subchannel.enabled, "subchannel quantization", "remove quantization.subchannel"
-    yield engine.autotp_size() > 1, "AutoTP", "remove tensor_parallel.autotp_size"
+    yield config.tensor_parallel_config.autotp_size > 1, "AutoTP", "remove tensor_parallel.autotp_size"
     yield config.expert_parallel_config.enabled, "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
     yield config.hybrid_engine.enabled, "the hybrid engine", "remove hybrid_engine and call generate on the model"
-    yield engine.pipeline_parallelism, "pipeline parallelism", "pass a plain nn.Module"
-    yield _model_parallel_size(engine.mpu) > 1, "model parallelism", "leave out mpu"
     yield zero.elastic_checkpoint, "elastic_checkpoint", "remove it; checkpoints load at any world size anyway"
     yield config.load_universal_checkpoint, "universal checkpoints", "remove checkpoint.load_universal"
     yield (

@@ -10,6 +10,7 @@ from .. import compat
 from ..config import BLOCK_PATH
 from ..errors import ConfigError, DeepSpeedExtError
 from ..switching.job import TrainingJob, job_of
+from ..switching.live_engines import engine_that_trains
 from ..unsharded.model_access import ModelAccess
 
 
@@ -34,9 +35,9 @@ def look_up(target: Any) -> Found:
     """``target`` is an engine, its optimizer, a model or a part of one, or Accelerate's wrapper around one of them."""
     if compat.is_engine(target):
         own = target.optimizer
-        return Found(target.module, own if _trains(own) else compat.optimizer_of(target.module) or own)
+        return Found(target.module, own if _trains(own) else _optimizer_of(target.module) or own)
     if isinstance(target, nn.Module):
-        return Found(target, compat.optimizer_of(target))
+        return Found(target, _optimizer_of(target))
     if zero := compat.as_stage3_optimizer(target):
         return Found(zero.module, zero)
     if compat.is_optimizer_wrapper(target):  # below stage 3 it does not know its model
@@ -47,9 +48,18 @@ def look_up(target: Any) -> Found:
     raise DeepSpeedExtError(f"expected an engine, its optimizer or a model, and got {type(target).__name__}")
 
 
+def _optimizer_of(module: nn.Module) -> object | None:
+    # The parameters point to a ZeRO optimizer, even if it was built before the package was imported.
+    found = compat.optimizer_of(module) or compat.optimizer_below_stage3(module)
+    return found or getattr(engine_that_trains(module), "optimizer", None)
+
+
 def _trains(optimizer: object) -> bool:
     return optimizer is not None and not compat.is_inference_only(optimizer)
 
 
 def _no_block() -> ConfigError:
-    return ConfigError(f"this engine's trainable set is fixed, because its config has no {BLOCK_PATH} block")
+    return ConfigError(
+        f"this engine's trainable set is fixed, because its config has no {BLOCK_PATH} block. If the engine is no "
+        "longer used, destroy() it first"
+    )

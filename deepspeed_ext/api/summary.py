@@ -116,7 +116,7 @@ def summary(target: Any) -> Summary:
         trainable=_tensors(catalog, state.active, state),
         total_elements=_total(catalog),
         weight_bytes=_bytes(shard.weights for shard in state.shards.values()),
-        gradient_bytes=_bytes([*state.slots.buffers.values(), state.updater.scratch]),
+        gradient_bytes=_bytes([*state.slots.buffers.values(), state.host_gradients and state.host_gradients.buffer]),
         master_bytes=masters[Status.ACTIVE],
         moment_bytes=moments[Status.ACTIVE],
         kept_bytes=masters[Status.KEPT] + moments[Status.KEPT],
@@ -149,5 +149,5 @@ def _total(catalog: Catalog) -> int:
     return sum(tensor.numel for tensor in catalog.tensors.values())
 
 
-def _bytes(tensors: Iterable[torch.Tensor | None]) -> int:
+def _bytes(tensors: Iterable[Any]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)

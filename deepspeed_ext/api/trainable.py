@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,7 +11,8 @@ from ..config import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
 from ..schedules import ScheduleSource, bind
 from ..selection import Catalog, Selection, resolve
-from ..switching.pending_requests import Request, check_schedule_scope, find_request, leave_request
+from ..switching.adapter_flags import note_selection
+from ..switching.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
 from ..switching.plan import Change, GroupOf, Plan
 from ..switching.row_restrictions import RecordedSelection
 from ..switching.switcher import Choice, Switcher, schedule_in_the_way
@@ -29,12 +29,14 @@ def set_trainable(
     arguments.
 
     After ``initialize``, call it on every rank, between optimizer steps. If it raises, it does so on every rank and
-    has changed nothing.
+    the trainable set is as it was. If memory ran out after state had been dropped, the error names that state.
     """
     found = look_up(target)
     module, job = found.module, found.job()
     if job is not None:
-        return job.switcher.select(lambda: _choose(module, job.switcher, selection), on_freeze, group_of)
+        change = job.switcher.select(lambda: _choose(module, job.switcher, selection), on_freeze, group_of)
+        note_selection(module)
+        return change
     if on_freeze is not None:
         check_on_freeze(on_freeze)
     if (request := find_request(module)) and request.schedule is not None:
@@ -44,7 +46,8 @@ def set_trainable(
     recorded = RecordedSelection(module, catalog, dict(module.named_parameters()))
     before = recorded.read(check_sizes=False)
     recorded.write(selected)
-    leave_request(module, Request(selected=True, group_of=group_of))
+    note_selection(module)
+    leave_selection(module, group_of)
     return Plan.between(before, selected).change(catalog)
 
 
@@ -68,7 +71,7 @@ def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Sele
     if source is not None:
         catalog = Catalog.of(module)
         bind(source, module, catalog, RecordedSelection.of(module).read()).at(0)
-    leave_request(module, replace(find_request(module) or Request(), schedule=source))
+    leave_schedule(module, source)
     return Change()
 
 

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError, name_some
+from ..messages import clip
 from ..selection import Catalog
+from .buffers import other_state, try_other_state
 from .reader import Source
 from .schema import Parameter
 
@@ -45,14 +47,6 @@ def wrong_base(source: Source, parameters: list[Parameter], advice: str = "") ->
     )
 
 
-def other_state(model: nn.Module) -> dict[str, Any]:
-    """Returns what the state dict holds besides parameters: persistent buffers and extra state."""
-    params = {id(param) for param in model.parameters()}
-    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    entries = model.state_dict(keep_vars=True).items()
-    return {name: value for name, value in entries if id(value) not in params and name not in names}
-
-
 def match_parameters(source: Source, catalog: Catalog) -> Match:
     """Pairs the parameters. Raises for what no caller can accept: different shapes or ties, or no name in common."""
     saved = {name: parameter for parameter in source.manifest.parameters for name in parameter.names}
@@ -76,15 +70,17 @@ def match_parameters(source: Source, catalog: Catalog) -> Match:
     return match
 
 
-def match_other_state(source: Source, saved: Mapping[str, Any], own: Mapping[str, Any], match: Match) -> None:
-    """Adds to ``match`` the buffers and extra state that one side lacks."""
-    match.missing += [name for name in own if name not in saved]
-    match.unexpected += [str(name) for name in saved if name not in own]
-    for name, value in own.items():
-        if name in saved and torch.is_tensor(value) and not name.endswith("_extra_state"):
-            shape = getattr(saved[name], "shape", None)
-            if shape != value.shape:
-                raise misfit(source, _shapes(name, shape or (), value.shape))
+def match_other_state(source: Source, saved: Mapping[str, Any], model: nn.Module, match: Match) -> None:
+    """Adds to ``match`` the buffers and extra state that one side lacks. Raises if a module's loader refuses one."""
+    try:
+        missing, unexpected = try_other_state(model, saved)
+    except Exception as error:
+        own = {name: value for name, value in other_state(model).items() if torch.is_tensor(value) and name in saved}
+        shapes = {name: getattr(saved[name], "shape", ()) for name in own}
+        reshaped = [_shapes(name, shapes[name], own[name].shape) for name in own if shapes[name] != own[name].shape]
+        raise misfit(source, name_some(reshaped, limit=4) or f"its loader raises {clip(repr(error))}") from error
+    match.missing += missing
+    match.unexpected += unexpected
 
 
 def _shapes(name: str, saved: Iterable[int], own: Iterable[int]) -> str:

@@ -11,10 +11,11 @@ from ..compat import is_sharded
 from ..errors import CheckpointError
 from ..selection import Catalog
 from .base_model import BaseWeights
+from .buffers import load_other_state
 from .directory import StrPath
 from .dtypes import requested_dtype
 from .fingerprint import is_omitted_weight
-from .matching import match_other_state, match_parameters, misfit, other_state, wrong_base
+from .matching import match_other_state, match_parameters, misfit, wrong_base
 from .provenance import mark_created
 from .reader import Reader
 from .weights import Weights
@@ -60,8 +61,8 @@ def load_state_dict_from_zero_checkpoint(
         )
     reader = Reader.open(checkpoint_dir, tag)
     match = match_parameters(reader, Catalog.of(model))
-    saved, own = reader.value(0, "module"), other_state(model)
-    match_other_state(reader, saved, own, match)
+    saved = reader.value(0, "module")
+    match_other_state(reader, saved, model, match)
     if strict and (match.missing or match.unexpected):
         raise misfit(reader, match.describe())
 
@@ -78,5 +79,5 @@ def load_state_dict_from_zero_checkpoint(
         for parameter, param in stored:
             param.copy_(weights.tensor(parameter, param.dtype))
     mark_created(model, [match.names[parameter.name] for parameter, _ in stored if not parameter.base])
-    model.load_state_dict({name: value for name, value in saved.items() if name in own}, strict=False)
+    load_other_state(model, saved)
     return model

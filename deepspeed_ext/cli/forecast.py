@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from deepspeed_ext.compat import kept_in_fp32
+from deepspeed_ext.compat import kept_in_fp32, parse_config
 from deepspeed_ext.config import BLOCK_KEY, BLOCK_PATH, parse_block
 from deepspeed_ext.distributed.shard_math import shard_size
-from deepspeed_ext.errors import ConfigError, SelectionError
-from deepspeed_ext.messages import quote
+from deepspeed_ext.errors import ConfigError, DeepSpeedExtError, SelectionError, UnsupportedError
+from deepspeed_ext.messages import clip, quote
+from deepspeed_ext.refusals import check_config
 from deepspeed_ext.schedules import Phase, bind
 from deepspeed_ext.selection import Catalog, Rows, RowsByName, subtract, unite
 from deepspeed_ext.switching.row_restrictions import RecordedSelection
@@ -48,6 +49,7 @@ class Forecast:
         if BLOCK_KEY not in zero or zero.get("stage") != 3:
             raise ConfigError(f"the config needs zero_optimization.stage 3 and a {BLOCK_PATH} block")
         self.block = parse_block(zero[BLOCK_KEY])
+        _check_as_initialize_would(config)
         self.catalog = Catalog.of(model)
         self.everything = RecordedSelection.of(model).read()
         source = self.block.schedule
@@ -56,11 +58,10 @@ class Forecast:
         self._fixed = self.everything if selected is None else selected
         if not self._fixed:
             raise SelectionError("the config selects nothing to train")
+        self._check_row_support(config)
         self.dtype = _dtype(config, auto_dtype)
         self._world_size = world_size
         self._offloads = _section(zero, "offload_optimizer").get("device", "none") != "none"
-        size = zero.get("sub_group_size")
-        self._sub_group_size = size if isinstance(size, int | float) else 1e9
         self._read_sizes(model, config)
 
     def timeline(self, steps: int) -> Iterator[tuple[range, Phase]]:
@@ -72,7 +73,7 @@ class Forecast:
         yield from ((range(start, stop), self.schedule.at(start)) for start, stop in pairwise(starts))
 
     def elements(self, selected: RowsByName) -> int:
-        return sum(len(rows) * self.catalog.tensors[name].row_size for name, rows in selected.items())
+        return self.catalog.elements(selected)
 
     def peak(self, steps: int) -> Cost:
         """Returns the peak of each kind of memory over the first ``steps`` steps."""
@@ -87,9 +88,7 @@ class Forecast:
         active, frozen = self._held(selected), self._held(frozen_with_state)
         gradients = sum(self._shard_size(name) * self._gradient_size[name] for name in selected)
         if self._offloads:
-            # Add the step's buffer for the largest cohort, which under offload is not freed between steps.
-            largest = max(map(self._shard_size, selected))
-            gradients += int(min(active.max(), self._sub_group_size + largest)) * self._master_size
+            gradients += int(active.max()) * self._master_size  # the packed copy that the host's optimizer reads
         parks = self.block.on_freeze == "offload"
         return Cost(
             weights=self._weight_bytes,
@@ -97,6 +96,17 @@ class Forecast:
             optimizer=int((active if parks else active + frozen).max()) * self._state_size,
             parked=int(frozen.max()) * self._state_size if parks else 0,
         )
+
+    def _check_row_support(self, config: Mapping[str, Any]) -> None:
+        if str(_section(config, "optimizer").get("type")).lower() == "lamb":
+            for selected in [part.selected for part in self.schedule.parts()] if self.schedule else [self._fixed]:
+                if partial := {
+                    name: rows for name, rows in selected.items() if rows != self.catalog.tensors[name].all_rows
+                }:
+                    raise UnsupportedError(
+                        f"training rows ({self.catalog.describe(partial)}) needs an optimizer that updates each "
+                        "element on its own, such as AdamW or SGD, and LAMB does not"
+                    )
 
     def _read_sizes(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         dtype, types = DTYPES[self.dtype], _section(config, "data_types")
@@ -139,8 +149,26 @@ def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return section
 
 
+def _check_as_initialize_would(config: Mapping[str, Any]) -> None:
+    """Let DeepSpeed parse the config, with its defaults for what Trainer would fill in, and refuse what we refuse."""
+
+    def without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
+        given = {key: value for key, value in section.items() if value != "auto"}
+        return {k: without_auto(v) if isinstance(v, Mapping) and k != BLOCK_KEY else v for k, v in given.items()}
+
+    try:
+        settings = without_auto(config) | {"train_micro_batch_size_per_gpu": 1}
+        settings.pop("train_batch_size", None)  # it fits the job's world size, and this process is alone
+        parsed = parse_config(settings)
+    except DeepSpeedExtError:
+        raise
+    except Exception as error:  # DeepSpeed checks with assertions and with pydantic
+        raise ConfigError(f"DeepSpeed refuses the config: {clip(str(error))}") from None
+    check_config(parsed)
+
+
 def _check_deepspeed_keys(config: Mapping[str, Any]) -> None:
-    """Check the keys that a forecast computes with. DeepSpeed's own checks need every "auto" filled in."""
+    """Check the keys that a forecast computes with. DeepSpeed would coerce some of these, and pass over others."""
 
     def setting(section: str, key: str, default: Any) -> Any:
         return config[section].get(key, default) if isinstance(config.get(section), dict) else default

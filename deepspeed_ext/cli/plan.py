@@ -50,12 +50,16 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(args.config)
     # Only this subcommand needs DeepSpeed. With no GPU its import logs a line, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
+        from deepspeed_ext.refusals import check_version
+
+        check_version()
         from deepspeed_ext.cli.forecast import Forecast
     try:
         from deepspeed_ext.hf.meta import build_on_meta
     except ImportError as error:
         raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
-    forecast = Forecast(build_on_meta(args.model), config, args.world_size, args.dtype)
+    with contextlib.redirect_stdout(sys.stderr):
+        forecast = Forecast(build_on_meta(args.model), config, args.world_size, args.dtype)
     steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
     plan = {
         "model": args.model,

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from ..errors import DeepSpeedExtError, RankMismatchError, name_some
+from ..errors import DeepSpeedExtError, OutOfMemoryError, RankMismatchError, name_some
 from .collectives import Group, gather_objects, is_alone
 
 T = TypeVar("T")
@@ -37,18 +38,21 @@ def agree(
     The usual cost is one all-reduce of three integers. Every operation sends the same shape, so ranks that are in
     different operations find that out and do not hang.
     """
-    cause = None
-    try:
-        result = prepare()
-        report = _Report(operation, to_compare(result), None)
-    except Exception as error:
-        cause = error
-        ours = isinstance(error, DeepSpeedExtError)
-        kind = type(error) if isinstance(error, DeepSpeedExtError) else DeepSpeedExtError
-        report = _Report(operation, {}, (kind, str(error) if ours else f"{operation} failed with {error!r}"))
+    result, report, cause = _attempt(operation, prepare, to_compare)
     if _all_well(group, report):
         return result
     raise _common_error(gather_objects(group, report)) from cause
+
+
+def all_equal(group: Group, operation: str, prepare: Callable[[], str]) -> bool:
+    """``agree`` for a value that the ranks may well differ in. It raises only for an error, or another operation."""
+    _, report, cause = _attempt(operation, prepare, lambda value: {"": value})
+    if _all_well(group, report):
+        return True
+    reports = gather_objects(group, report)
+    if any(other.error or other.operation != operation for other in reports):
+        raise _common_error(reports) from cause
+    return False
 
 
 def agree_keeping_error_type(
@@ -69,15 +73,36 @@ def digest(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=7).hexdigest()
 
 
+def _attempt(
+    operation: str, prepare: Callable[[], T], to_compare: Callable[[T], ToCompare]
+) -> tuple[T, _Report, Exception | None]:
+    try:
+        result = prepare()
+        return result, _Report(operation, to_compare(result), None), None
+    except DeepSpeedExtError as error:
+        return cast("T", None), _Report(operation, {}, (type(error), str(error))), error
+    except Exception as error:
+        kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError | MemoryError) else DeepSpeedExtError
+        return cast("T", None), _Report(operation, {}, (kind, f"{operation} failed with {error!r}")), error
+
+
 def _all_well(group: Group, report: _Report) -> bool:
     if is_alone(group):
         return report.error is None
     number = int(digest((report.operation, sorted(report.to_compare.items()))), 16)
-    # The maximum of a number and of its negative give its range in one reduction. NCCL needs a device tensor.
-    votes = torch.tensor([number, -number, report.error is not None], device=get_accelerator().current_device_name())
+    # The maximum of a number and of its negative give its range in one reduction.
+    votes = _ballot(get_accelerator().current_device_name())
+    votes.copy_(torch.tensor([number, -number, report.error is not None], device="cpu"))
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
     highest, lowest, failed = votes.tolist()
     return highest == -lowest and not failed
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _ballot(device: str) -> torch.Tensor:
+    """NCCL needs a device tensor. It is allocated once, so that a rank that is out of memory can still say so."""
+    return torch.empty(3, dtype=torch.int64, device=device)
 
 
 def _common_error(reports: list[_Report]) -> DeepSpeedExtError:

@@ -70,6 +70,10 @@ def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_arg
                 group_of_init(init), "from_pretrained", prepare, lambda _: parts.to_compare
             )
             shard_model(model, init, parts.whole_of)
+            if getattr(
+                model, "use_kernels", False
+            ):  # transformers chose its hub kernels while the model was on the host
+                model.set_use_kernels(True)
     return (model, report) if wants_report else model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -22,13 +23,23 @@ def block_of(config: compat.Config) -> ExtConfig | None:
 
 def parse_zero_config(original: Callable, config: dict[str, Any]) -> Any:
     zero = config.get("zero_optimization")
-    if BLOCK_KEY in config:
-        # DeepSpeed ignores unknown keys at the top, and would train everything.
-        raise ConfigError(f"the {BLOCK_KEY} block belongs inside zero_optimization, not at the top of the config")
+    if stray := _stray_block(config):
+        # DeepSpeed ignores unknown keys in most places, and would train everything.
+        raise ConfigError(f"the {BLOCK_KEY} block belongs inside zero_optimization, under that name, not {stray}")
     if not isinstance(zero, dict) or BLOCK_KEY not in zero:
         return original(config)
     check_version()
     return ExtendedZeroConfig(**{**zero, BLOCK_KEY: parse_block(zero[BLOCK_KEY])})
+
+
+def _stray_block(config: dict[str, Any]) -> str | None:
+    places = {"at the top of the config": config} | {f"in {key}": value for key, value in config.items()}
+    for place, section in places.items():
+        for key in section if isinstance(section, dict) else ():
+            is_ours = re.sub(r"[\W_]", "", str(key).lower()) in ("deepspeedext", "zerooptimizationdeepspeedext")
+            if is_ours and (place, key) != ("in zero_optimization", BLOCK_KEY):
+                return place if key == BLOCK_KEY else f"as {key!r} {place}"
+    return None
 
 
 def log_config(original: Callable, config: compat.Config) -> None:

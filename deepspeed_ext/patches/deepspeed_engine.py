@@ -8,17 +8,33 @@ from typing import Any
 from .. import compat
 from ..checkpoint.adapters import adapter_names
 from ..checkpoint.directory import holds_our_format
-from ..config import BLOCK_PATH
-from ..errors import CheckpointError, DeepSpeedExtError
+from ..config import BLOCK_PATH, ExtConfig
+from ..errors import CheckpointError
+from ..save_load.checkpointer import options_of
+from ..save_load.inference import load_weights
+from ..switching.backward_pass import run_backward
 from ..switching.job import job_of
 from ..switching.requires_grad import set_flag
+from .deepspeed_config import block_of
+
+
+def backward(original: Callable, engine: compat.Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    if job := job_of(engine.optimizer):
+        return run_backward(job, loss, lambda checked: original(engine, checked, *args, **kwargs))
+    return original(engine, loss, *args, **kwargs)
 
 
 def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
-    """A step that we refuse can be tried again."""
+    """A step that we refuse can be tried again, and one that fails after the update cannot."""
+    job = job_of(engine.optimizer)
+    if job is None:
+        return original(engine, *args, **kwargs)
+    updates = job.updates
     try:
         return original(engine, *args, **kwargs)
-    except DeepSpeedExtError:
+    except BaseException as error:
+        if job.updates != updates:  # a scheduler has raised, say, and a second call would step again
+            job.condition.damage = f"engine.step() failed after the update with {error!r}"
         compat.abandon_step(engine)
         raise
 
@@ -34,12 +50,15 @@ def load_checkpoint(
 ) -> Any:
     if job_of(engine.optimizer):
         return engine.optimizer._checkpointer.load(load_dir, tag, *args, **kwargs)
-    if holds_our_format(load_dir, tag):
-        raise CheckpointError(
-            f"the checkpoint in {load_dir} needs an engine with an optimizer and a {BLOCK_PATH} block. For the weights "
-            "alone, use deepspeed_ext.checkpoint.read_state_dict or deepspeed-ext export"
-        )
-    return original(engine, load_dir, tag, *args, **kwargs)
+    if not holds_our_format(load_dir, tag):
+        return original(engine, load_dir, tag, *args, **kwargs)
+    if engine.optimizer is None or compat.is_inference_only(engine.optimizer):
+        settings = (block_of(compat.config_of(engine)) or ExtConfig()).checkpoint
+        return load_weights(engine, settings, load_dir, None if tag is None else str(tag), options_of(*args, **kwargs))
+    raise CheckpointError(
+        f"to train on from the checkpoint in {load_dir}, the config needs a {BLOCK_PATH} block. For the weights alone, "
+        "use an engine with no optimizer, deepspeed_ext.checkpoint.read_state_dict or deepspeed-ext export"
+    )
 
 
 def consolidated_state_dict(original: Callable, engine: compat.Engine, exclude_frozen_parameters: bool = False) -> Any:

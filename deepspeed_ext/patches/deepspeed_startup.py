@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..config import BLOCK_PATH, ExtConfig
+from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig
 from ..errors import ConfigError, DeepSpeedExtError, name_some
 from ..refusals import check_engine
-from ..switching.pending_requests import find_request
+from ..switching import live_engines
+from ..switching.pending_requests import check_waiting_schedules, find_request
 from ..switching.row_restrictions import restricted_names
 from ..switching.startup import plan_startup
 from ..zero3.optimizer import DynamicStage3Optimizer
@@ -28,16 +30,30 @@ def check_features(original: Callable, engine: compat.Engine) -> None:
 
 
 def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, model_parameters: list[Any]) -> None:
+    block = block_of(compat.config_of(engine))
     try:
-        if block := block_of(compat.config_of(engine)):
+        live_engines.retire_rivals(engine.module, plain_ones_too=block is not None)
+        if block:
             _configure_dynamic_optimizer(original, engine, block, client, model_parameters)
         else:
+            _refuse_block_in_accelerate_yaml()
             _refuse_selection_without_block(engine.module)
             original(engine, client, model_parameters)
     except DeepSpeedExtError:
         # The half-built engine has hooked the model, which could then never run again.
         compat.remove_engine_hooks(engine)
         raise
+    live_engines.register(engine)
+
+
+def _refuse_block_in_accelerate_yaml() -> None:
+    """Accelerate drops the keys of ``deepspeed_config`` that it does not know, but passes their names on."""
+    fields = os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").replace("-", "_").split(",")
+    if BLOCK_KEY in fields or BLOCK_PATH in fields:
+        raise ConfigError(
+            f"Accelerate has dropped the {BLOCK_KEY} block from its YAML file, and everything would train. Write a "
+            f"DeepSpeed JSON file with the block as {BLOCK_PATH}, and name it under deepspeed_config_file"
+        )
 
 
 def _refuse_selection_without_block(model: nn.Module) -> None:
@@ -45,6 +61,7 @@ def _refuse_selection_without_block(model: nn.Module) -> None:
         raise ConfigError(
             f"the model has a schedule, which plain DeepSpeed would ignore; add {BLOCK_PATH} to the config"
         )
+    check_waiting_schedules(model)
     if restricted := restricted_names(model):
         raise ConfigError(
             f"only some rows of {name_some(restricted)} were selected, and plain DeepSpeed would train them all; "
@@ -69,7 +86,7 @@ def _configure_dynamic_optimizer(
 
     def build_zero(optimizer: torch.optim.Optimizer) -> DynamicStage3Optimizer:
         optimizer.param_groups[:] = groups
-        startup = plan_startup(engine, optimizer, block)
+        startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
         zero = compat.build_stage3_optimizer(engine, optimizer, _optimizer_class(block))
         zero._start(engine, startup)
         return zero

@@ -29,31 +29,49 @@ PATCHES = (
     Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
+    Patch(f"{compat.ENGINE}.backward", "deepspeed_engine:backward"),
     Patch(f"{compat.ENGINE}.step", "deepspeed_engine:step"),
     Patch(f"{compat.ENGINE}.save_checkpoint", "deepspeed_engine:save_checkpoint"),
     Patch(f"{compat.ENGINE}.load_checkpoint", "deepspeed_engine:load_checkpoint"),
     Patch(compat.ENGINE_16BIT_STATE_DICT, "deepspeed_engine:consolidated_state_dict"),
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
+    Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "peft:inject_adapter"),
+    Patch("peft.tuners.tuners_utils:BaseTunerLayer.set_adapter", "peft:set_adapter"),
+    Patch("peft.tuners.tuners_utils:BaseTunerLayer.enable_adapters", "peft:enable_adapters"),
+    Patch("peft.utils.other:ModulesToSaveWrapper.set_adapter", "peft:set_adapter"),
+    Patch("peft.utils.other:ModulesToSaveWrapper.enable_adapters", "peft:enable_adapters"),
 )
 
 _WRAPPED = "_deepspeed_ext_wrapped"
 
 
 def install() -> None:
+    wrapt.register_post_import_hook(_import_compiler, "deepspeed")
     for patch in PATCHES:
         wrapt.register_post_import_hook(functools.partial(_wrap, patch), patch.original.partition(":")[0])
 
 
+def _import_compiler(_: ModuleType) -> None:
+    """Our lazy imports and transformers' need it, and may come inside ``zero.Init``, where its import fails."""
+    import torch._dynamo  # noqa: F401
+
+
 def _wrap(patch: Patch, module: ModuleType) -> None:
     *path, name = patch.original.partition(":")[2].split(".")
-    owner = functools.reduce(getattr, path, module)
-    original = getattr(owner, name)
+    try:
+        owner = functools.reduce(getattr, path, module)
+        original = getattr(owner, name)
+    except AttributeError:  # in a version that we do not support, whose import must not fail because of us
+        return
     if getattr(original, _WRAPPED, False):
         return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # With another DeepSpeed our code may not even import. Only the parser runs then, and refuses the block.
+        if patch.original != compat.PARSE_ZERO_CONFIG and not compat.is_supported():
+            return original(*args, **kwargs)
         return _replacement(patch.replacement)(original, *args, **kwargs)
 
     setattr(wrapper, _WRAPPED, True)

@@ -8,8 +8,9 @@ from typing import Any
 from ..checkpoint.directory import StrPath
 from ..switching.job import TrainingJob
 from .context import CheckpointContext
-from .load import LoadOptions, load
+from .load import load
 from .save import SaveOptions, save
+from .weights import LoadOptions
 
 
 class Checkpointer:
@@ -35,20 +36,23 @@ class Checkpointer:
         return True
 
     def load(
-        self,
-        load_dir: StrPath,
-        tag: object = None,
-        load_module_strict: bool = True,
-        load_optimizer_states: bool = True,
-        load_lr_scheduler_states: bool = True,
-        load_module_only: bool = False,
-        custom_load_fn: Callable[..., object] | None = None,
+        self, load_dir: StrPath, tag: object = None, *args: Any, **kwargs: Any
     ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-        options = LoadOptions(
-            strict=bool(load_module_strict),
-            optimizer=bool(load_optimizer_states) and not load_module_only,
-            scheduler=bool(load_lr_scheduler_states) and not load_module_only,
-            progress=not load_module_only,
-            custom_load_fn=custom_load_fn,
-        )
-        return load(self._context, load_dir, None if tag is None else str(tag), options)
+        return load(self._context, load_dir, None if tag is None else str(tag), options_of(*args, **kwargs))
+
+
+def options_of(
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    custom_load_fn: Callable[..., object] | None = None,
+) -> LoadOptions:
+    """From the arguments of ``load_checkpoint`` that follow the tag."""
+    return LoadOptions(
+        strict=bool(load_module_strict),
+        optimizer=bool(load_optimizer_states) and not load_module_only,
+        scheduler=bool(load_lr_scheduler_states) and not load_module_only,
+        progress=not load_module_only,
+        custom_load_fn=custom_load_fn,
+    )

@@ -22,6 +22,8 @@ class CheckpointContext:
         self.group = job.backend.group
         self.rank = dist.get_rank(self.group)
         self.world_size = dist.get_world_size(self.group)
+        self.first_groups = len(job.state.optimizer.param_groups)
+        """How many param groups there were at ``initialize``."""
         self.history = History()
         self.base = BaseWeightTracker()
         job.switcher.mark_non_base(made_by_libraries(job.engine.module))

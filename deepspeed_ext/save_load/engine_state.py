@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from .. import compat
 from ..checkpoint.schema import Counters
 from ..errors import CheckpointError
+from ..state.inner_optimizer import has_own_state, own_state
+from ..switching.adapter_flags import remembered_flags
 from ..switching.job import TrainingJob
+from .object_state import from_plain, to_plain
 
 
 def counters(job: TrainingJob) -> Counters:
@@ -24,8 +29,7 @@ def counters(job: TrainingJob) -> Counters:
     )
 
 
-def restore_counters(job: TrainingJob, saved: Counters) -> None:
-    engine = job.engine
+def restore_counters(engine: compat.Engine, saved: Counters) -> None:
     window = engine.gradient_accumulation_steps()
     engine.global_steps = saved.global_steps
     engine.global_samples = saved.global_samples
@@ -34,13 +38,30 @@ def restore_counters(job: TrainingJob, saved: Counters) -> None:
     engine.micro_steps = saved.micro_steps if same_window else saved.global_steps * window
 
 
-def capture(job: TrainingJob) -> dict[str, Any]:
-    groups = job.state.optimizer.param_groups
-    return {
-        "param_groups": [group_options(group) for group in groups],
+def capture(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+    optimizer = job.state.optimizer
+    state = {
+        "param_groups": [group_options(group) for group in optimizer.param_groups],
+        "first_groups": first_groups,
+        "optimizer": own_state(optimizer) if has_own_state(optimizer) else None,
+        "scalars_on_host": _scalars_on_host(job),
         "loss_scaler": compat.loss_scaler_state(job.backend.loss_scaler),
+        "adapter_flags": remembered_flags({name: shard.param for name, shard in job.state.shards.items()}),
         **{name: member.state_dict() for name, member in compat.stateful_members(job.engine).items()},
     }
+    return {name: to_plain(value, name) for name, value in state.items()}
+
+
+def load_member(member: Any, saved: Any) -> None:
+    member.load_state_dict(from_plain(saved, member.state_dict()))
+
+
+def _scalars_on_host(job: TrainingJob) -> dict[str, bool]:
+    """Where the optimizer keeps each of its scalars. Only a run that trains on a device can tell."""
+    if job.state.memory.device.type == "cpu":
+        return {}
+    entries = (entry for cohort in job.state.store.cohorts for entry in cohort.state.items())
+    return {key: value.is_cpu for key, value in entries if torch.is_tensor(value) and not value.dim()}
 
 
 def group_options(group: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +77,7 @@ def try_scheduler(job: TrainingJob, saved: Any) -> None:
     own, groups = scheduler.state_dict(), [dict(group) for group in job.state.optimizer.param_groups]
     attributes = set(vars(scheduler))
     try:
-        scheduler.load_state_dict(saved)
+        load_member(scheduler, saved)
     except Exception as error:
         raise CheckpointError(f"{type(scheduler).__name__} refuses the saved state with {error!r}; {hint}") from error
     finally:

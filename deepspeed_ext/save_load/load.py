@@ -2,59 +2,38 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils import logger
 
 from .. import compat, ops
 from ..checkpoint import adapters, schema
-from ..checkpoint.directory import LATEST, StrPath, check_tag, latest_tag, read_manifest
-from ..checkpoint.dtypes import convert
-from ..checkpoint.fingerprint import fingerprint_text
-from ..checkpoint.matching import match_other_state, match_parameters, misfit, other_state, wrong_base
+from ..checkpoint.directory import StrPath
+from ..checkpoint.matching import misfit
 from ..checkpoint.provenance import mark_created
 from ..checkpoint.reader import Reader, SavedState, Source
 from ..checkpoint.schema import MASTER, WEIGHT, moment_field
 from ..distributed.agreement import ToCompare, agree
-from ..distributed.collectives import broadcast_object, sum_unsigned
-from ..errors import CheckpointError, name_some, warn
+from ..distributed.collectives import sum_unsigned
+from ..errors import name_some, warn
 from ..selection import Rows, RowsByName
 from ..state.cohort import Cohort
 from ..state.cohort_store import Status
 from ..state.runs import pack
 from ..state.trainable_state import NewCohort
+from ..switching.adapter_flags import restore_remembered_flags
 from ..switching.new_state import NewState, SavedSelection
 from ..switching.plan import check_row_support
 from . import engine_state
-from .arrays import Chunks, PackedRows, fill
-from .base_weights import shard_fingerprint
+from .arrays import PackedRows, fill
 from .context import CheckpointContext
 from .deepspeed_format import DeepSpeedCheckpoint
+from .locating import OPERATION, locate, partly_loaded
 from .optimizer_state import WEIGHTS_ONLY, OptimizerFit
-
-_OPERATION = "load_checkpoint"
-_OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to false"
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """Which parts of a checkpoint to load."""
-
-    strict: bool
-    optimizer: bool
-    """With it come the trainable set, the param groups and the loss scaler."""
-    scheduler: bool
-    progress: bool
-    """The counters and the position in the data."""
-    custom_load_fn: Callable[..., object] | None
+from .weights import LoadOptions, WeightLoad
 
 
 def load(
@@ -62,45 +41,40 @@ def load(
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     job = context.job
     to_compare: ToCompare = {
-        "the tag": str(tag),
         "load_optimizer_states": str(options.optimizer),
         "load_lr_scheduler_states": str(options.scheduler),
         "load_module_only": str(not options.progress),
         "checkpoint.check_base": str(job.config.checkpoint.check_base),
     }
+    job.condition.require_running()
     job.switcher.follow_model()
-    # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
-    located = agree(context.group, _OPERATION, lambda: _locate(context, directory, tag), lambda _: to_compare)
-    found = broadcast_object(context.group, located)
+    found = locate(context.group, directory, tag, to_compare)
     if found is None:
-        logger.warning(f"Nothing was loaded: there is no {Path(directory) / LATEST}, and no tag was given")
         return None, None
-    path, manifest = Path(directory).absolute() / found[0], found[1]
+    path, manifest = found
 
     def plan() -> _Load:
+        context.check_partitioning()
         return _Load(
             context, DeepSpeedCheckpoint(path, context) if manifest is None else Reader(path, manifest), options
         )
 
-    loading = agree(context.group, _OPERATION, plan, _Load.to_compare)
-    fingerprints = sum_unsigned(context.group, loading.fingerprints)
-    agree(context.group, _OPERATION, lambda: loading.verify(fingerprints))
+    loading = agree(context.group, OPERATION, plan, _Load.to_compare)
+    # A step may have failed on some ranks only.
+    *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
+    agree(context.group, OPERATION, lambda: loading.verify(fingerprints))
     job.backend.before_load()
-    agree(context.group, _OPERATION, loading.apply)
+    job.condition.damage = f"loading {path} failed halfway"
+    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_weights))
+    with partly_loaded(path):
+        loading.apply_optimizer_state(bool(damaged))
+    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
+    job.condition.damage = None
     job.backend.after_load()
     for message in loading.warnings():
         warn(message)
+    job.switcher.log_what_trains(f"after loading {path}")
     return str(loading.source.entry_point(loading.rank)), loading.client_state
-
-
-def _locate(context: CheckpointContext, directory: StrPath, tag: str | None) -> tuple[str, bytes | None] | None:
-    if not isinstance(directory, str | os.PathLike):
-        raise CheckpointError(f"load_dir is the path of a folder, not {directory!r}")
-    context.check_partitioning()
-    if context.rank != 0:
-        return None
-    tag = latest_tag(Path(directory)) if tag is None else check_tag(tag)
-    return None if tag is None else (tag, read_manifest(Path(directory) / tag))
 
 
 class _Load:
@@ -118,28 +92,12 @@ class _Load:
         self.client_state = source.value(self.rank, "client")
         self._engine_state = source.value(self.rank, "engine")
 
-        self._match = match = match_parameters(source, job.switcher.catalog)
-        self.shards = {name: job.state.shards[own] for name, own in match.names.items()}
-        self._module_state = source.value(self.rank, "module")
-        if options.custom_load_fn is None:
-            own = other_state(job.engine.module)
-            match_other_state(source, self._module_state, own, match)
-            self._module_state = {name: value for name, value in self._module_state.items() if name in own}
-        if options.strict and (match.missing or match.unexpected):
-            raise misfit(source, f"{match.describe()}. To load the rest, pass load_module_strict=False")
-        for name, shard in self.shards.items():
-            if source.parameters[name].dtype.is_floating_point != shard.weights.is_floating_point():
-                dtypes = f"{source.parameters[name].dtype} in the checkpoint and {shard.weights.dtype} in the model"
-                raise misfit(source, f"{name} is {dtypes}")
-
-        checks = job.config.checkpoint.check_base
-        self._checked = [parameter for parameter in manifest.parameters if parameter.omitted and checks]
-        if absent := [parameter for parameter in self._checked if parameter.name not in self.shards]:
-            raise wrong_base(source, absent, _OTHER_BASE)
-        get_accelerator().synchronize()
-        self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self._checked]
-        """This rank's shares, for the omitted weights."""
-
+        self.weights = WeightLoad(
+            source, self.rank, job.engine.module, job.state.shards, options, job.config.checkpoint.check_base
+        )
+        self.shards, self._match, self._read = self.weights.shards, self.weights.match, self.weights.read
+        with_rows = [cohort.rows for cohort in manifest.cohorts]
+        job.switcher.prepare_for(*(self._renamed(rows) for rows in with_rows if rows.keys() <= self.shards.keys()))
         self._fit = self._plan_optimizer() if options.optimizer else None
         self._states = [self._state_of(number) for number in range(len(manifest.cohorts))] if self._fit else []
         if options.scheduler and job.engine.lr_scheduler is not None:
@@ -151,19 +109,7 @@ class _Load:
         return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
 
     def verify(self, fingerprints: list[int]) -> None:
-        """Read all that ``apply`` will. Reading twice costs less than a copy would, which may not fit in memory."""
-        pairs = zip(self._checked, fingerprints, strict=True)
-        if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
-            if trained := [p.name for p in wrong if self.shards[p.name].name in self.job.switcher.non_base]:
-                raise CheckpointError(
-                    f"{self.source.path} leaves out {name_some(trained)}, which this run has since trained or changed. "
-                    "Load it into a fresh copy of the base model"
-                )
-            raise wrong_base(self.source, wrong, _OTHER_BASE)
-        for name, shard in self.shards.items():
-            for part in self.source.parameters[name].parts:
-                for _, chunk in self._read(WEIGHT, name, part.rows):
-                    convert(chunk, shard.weights.dtype, name)
+        self.weights.verify(fingerprints, self.job.switcher.non_base)
         if self._fit is None:
             arrays = [(MASTER, name, rows) for name, pieces in self._masters_to_keep().items() for rows in pieces]
         else:
@@ -178,15 +124,48 @@ class _Load:
                 pass
 
     @torch.no_grad()
-    def apply(self) -> None:
-        try:
-            self._apply()
-        except Exception as error:
-            problem = str(error) if isinstance(error, CheckpointError) else repr(error)
-            raise CheckpointError(
-                f"{self.source.path} was verified, but loading it then failed: {problem}. The engine is partly "
-                "loaded; do not train on with it unless another load succeeds"
-            ) from error
+    def apply_weights(self) -> None:
+        get_accelerator().synchronize()
+        self.job.state.store.follow_edits()  # for the tensors that this load passes over
+        self.weights.write()
+        if self._fit is None:
+            self._refill_masters()
+        else:
+            self._fit.restore_groups()
+            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
+
+    @torch.no_grad()
+    def apply_optimizer_state(self, damaged: bool) -> None:
+        """It communicates, and raises on every rank or on none."""
+        switcher = self.job.switcher
+        if self._fit is not None:
+            switcher.replace_state(self._new_state(self._fit))
+        elif damaged:
+            switcher.replace_state(NewState(discarded=self.job.state.shards, trainable=switcher.last_trainable))
+            warn("the optimizer's state was half changed and this load has none, so it starts fresh")
+
+    @torch.no_grad()
+    def apply_the_rest(self) -> None:
+        job, options = self.job, self.options
+        if self._fit is not None:
+            compat.restore_loss_scaler(job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
+            params = {name: shard.param for name, shard in self.shards.items()}
+            restore_remembered_flags(params, self._engine_state.get("adapter_flags", {}))
+        for shard in self.shards.values():
+            shard.mark_seen()
+        self._follow_base()
+        self.weights.write_other_state()
+        for name, member in compat.stateful_members(job.engine).items():
+            saved = self._engine_state.get(name)
+            if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
+                engine_state.load_member(member, saved)
+        if options.progress:
+            engine_state.restore_counters(job.engine, self.manifest.counters)
+        compat.record_loaded_world_size(job.engine, self.manifest.world_size)
+        if isinstance(self.source, Reader) and self._same_shards:
+            self.context.history.add(self.source.folder(self.context.rank))
+        # The all-gather stream does not wait for the one that wrote the shards.
+        get_accelerator().synchronize()
 
     def warnings(self) -> list[str]:
         messages = []
@@ -194,6 +173,10 @@ class _Load:
         lacks_frozen = isinstance(self.source, DeepSpeedCheckpoint) and self.source.lacks_frozen
         if self._match.unexpected or (self._match.missing and not lacks_frozen):
             messages.append(f"{self.source.path} was loaded in part: {self._match.describe()}")
+        if self._fit is not None and self._fit.lacks_own_state:
+            messages.append(
+                f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
+            )
         then, now = self.manifest.configured, self.context.configured
         if then is not None:
             then = {self._match.names.get(name, name): rows for name, rows in then.items()}
@@ -214,7 +197,7 @@ class _Load:
         for cohort in self.manifest.cohorts:
             check_row_support(self.job.state.optimizer, self.job.switcher.catalog, self._renamed(cohort.rows))
         with schema.decoding(self.source.entry_point(self.rank)):
-            return OptimizerFit(self.source, self._engine_state["param_groups"], self.job.state.optimizer)
+            return OptimizerFit(self.source, self._engine_state, self.job.state.optimizer, self.context.first_groups)
 
     def _state_of(self, number: int) -> SavedState:
         """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
@@ -231,37 +214,6 @@ class _Load:
         if not states:
             return SavedState({}, {})
         return states[0] if self._same_shards else self._fit.merge(states, members)
-
-    def _apply(self) -> None:
-        job, options = self.job, self.options
-        get_accelerator().synchronize()
-        job.state.store.follow_edits()  # for the tensors that this load passes over
-        for name, shard in self.shards.items():
-            for part in self.source.parameters[name].parts:
-                PackedRows(shard.weights, shard.table(part.rows)).fill(self._read(WEIGHT, name, part.rows))
-        if self._fit is None:
-            self._refill_masters()
-        else:
-            self._fit.restore_groups()
-            adapters.activate(job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
-            job.switcher.replace_state(self._new_state(self._fit))
-            compat.restore_loss_scaler(job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
-        for shard in self.shards.values():
-            shard.mark_seen()
-        self._follow_base()
-        self._load_module_state()
-
-        for name, member in compat.stateful_members(job.engine).items():
-            saved = self._engine_state.get(name)
-            if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
-                member.load_state_dict(saved)
-        if options.progress:
-            engine_state.restore_counters(job, self.manifest.counters)
-        compat.record_loaded_world_size(job.engine, self.manifest.world_size)
-        if isinstance(self.source, Reader) and self._same_shards:
-            self.context.history.add(self.source.folder(self.context.rank))
-        # The all-gather stream does not wait for the one that wrote the shards.
-        get_accelerator().synchronize()
 
     def _new_state(self, fit: OptimizerFit) -> NewState:
         parameters = [(self.source.parameters[name], shard) for name, shard in self.shards.items()]
@@ -340,7 +292,7 @@ class _Load:
 
     def _follow_base(self) -> None:
         """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
-        job, checked = self.job, {parameter.name for parameter in self._checked}
+        job, checked = self.job, {parameter.name for parameter in self.weights.checked}
         for name, shard in self.shards.items():
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
@@ -358,19 +310,6 @@ class _Load:
             return None
         entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.all_rows))
         return None if entry is None else entry.checksums
-
-    def _load_module_state(self) -> None:
-        module = self.job.engine.module
-        if self.options.custom_load_fn is not None:
-            # As in plain DeepSpeed, it sees the parameters only as empty placeholders.
-            placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}
-            self.options.custom_load_fn(src=placeholders | self._module_state, dst=module)
-        elif self._module_state:
-            module.load_state_dict(self._module_state, strict=False)
-
-    def _read(self, field: str, name: str, rows: Rows) -> Chunks:
-        shard = self.shards[name]
-        return self.source.read(field, self.source.parameters[name], rows, shard.start, shard.stop)
 
     def _renamed(self, selected: RowsByName) -> RowsByName:
         return {self.shards[name].name: rows for name, rows in selected.items()}

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..checkpoint.reader import SavedState, Source
 from ..errors import CheckpointError, name_some
-from ..state.optimizer_traits import is_elementwise
+from ..state.inner_optimizer import load_own_state, own_state
+from ..state.optimizer_traits import is_elementwise, is_known
+from .object_state import from_plain
 
 WEIGHTS_ONLY = "pass load_optimizer_states=False to load the weights without it"
 
@@ -24,8 +27,13 @@ _ADAM_VARIANT = {"amsgrad", "maximize", "bias_correction", "decoupled_weight_dec
 class OptimizerFit:
     """Translates one checkpoint's optimizer state. The constructor checks that this optimizer can carry on from it."""
 
-    def __init__(self, source: Source, saved_groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, source: Source, engine_state: Mapping[str, Any], optimizer: torch.optim.Optimizer, first_groups: int
+    ) -> None:
+        """``first_groups`` is how many param groups the engine began with."""
+        saved_groups = engine_state["param_groups"]
         self._source = source
+        self._on_host = engine_state.get("scalars_on_host", {})
         self._optimizer = optimizer
         own, saved = type(optimizer).__name__, source.manifest.optimizer
         if saved is None:  # plain DeepSpeed records no class, so its options have to tell
@@ -36,17 +44,34 @@ class OptimizerFit:
             same, adam = saved == own, saved in _ADAMS
         if not same and not (adam and own in _ADAMS):
             raise self._refuse(f"is that of {saved or 'another optimizer'}, and the engine has {own}")
-        if len(saved_groups) != len(optimizer.param_groups):
+        # Groups that were added in mid-run come and go with the checkpoint. Others are the script's, and must match.
+        alike = engine_state.get("first_groups", len(saved_groups)) <= first_groups <= len(saved_groups)
+        if not alike and len(saved_groups) != len(optimizer.param_groups):
             raise self._refuse(f"has {len(saved_groups)} param groups, and the engine {len(optimizer.param_groups)}")
         numbers = [c.group for c in source.manifest.cohorts] + [p.group or 0 for p in source.manifest.parameters]
         if max(numbers) >= len(saved_groups):
             raise self._refuse("names a param group that it does not have")
         kept = _IMPLEMENTATION if same else _IMPLEMENTATION | _ADAM_VARIANT
         self._groups = [{k: v for k, v in group.items() if k not in {"params", *kept}} for group in saved_groups]
+        self._own_state = engine_state.get("optimizer") if same else None
+        self.lacks_own_state = self._own_state is None and type(optimizer).state_dict is not Optimizer.state_dict
 
     def restore_groups(self) -> None:
-        for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
-            for key, value in saved.items():
+        """And the rest of the optimizer's state that belongs to no parameter."""
+        optimizer = self._optimizer
+        del optimizer.param_groups[len(self._groups) :]
+        while len(optimizer.param_groups) < len(self._groups):
+            optimizer.add_param_group({"params": []})
+        if self._own_state is not None:
+            before = list(optimizer.param_groups)
+            load_own_state(optimizer, from_plain(self._own_state, own_state(optimizer)))
+            for group, old in zip(optimizer.param_groups, before, strict=True):
+                # The load has replaced the dicts. A tensor goes back, since a scheduler may hold it.
+                group.update(
+                    {key: value for key, value in old.items() if key in _IMPLEMENTATION or torch.is_tensor(value)}
+                )
+        for group, saved in zip(optimizer.param_groups, self._groups, strict=True):
+            for key, value in from_plain(saved, group).items():
                 if torch.is_tensor(group.get(key)):  # a learning rate on the device, which a scheduler may hold too
                     group[key].copy_(torch.as_tensor(value))
                 else:
@@ -68,17 +93,23 @@ class OptimizerFit:
 
     def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
         """State other than moments, where the optimizer expects it. ``device`` is where the cohort trains."""
-        placed = {
-            key: value.to(master.device if value.dim() else device, copy=True) if torch.is_tensor(value) else value
-            for key, value in other.items()
-        }
-        step, options = other.get("step"), self._optimizer.param_groups[group]
-        if step is not None and type(self._optimizer).__name__ in _ADAMS:
+        placed = dict(other)
+        if "step" in other and type(self._optimizer).__name__ in _ADAMS:
             in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
-            placed["step"] = step = torch.as_tensor(step, dtype=torch.float32) if in_torch else int(step)
-        if torch.is_tensor(step):
-            placed["step"] = step.to(device if options.get("fused") or options.get("capturable") else "cpu", copy=True)
+            placed["step"] = torch.as_tensor(other["step"], dtype=torch.float32) if in_torch else int(other["step"])
+        for key, value in placed.items():
+            if torch.is_tensor(value):
+                where = master.device if value.dim() else "cpu" if self._belongs_on_host(key, group) else device
+                placed[key] = value.to(where, copy=True)
         return placed
+
+    def _belongs_on_host(self, key: str, group: int) -> bool:
+        """For a scalar. Of an optimizer that we do not know, the saving run tells, if it trained on a device."""
+        if key in self._on_host and not is_known(self._optimizer):
+            return self._on_host[key]
+        options = self._optimizer.param_groups[group]
+        on_device = options.get("fused") or options.get("capturable") or isinstance(self._optimizer, torch.optim.ASGD)
+        return key.partition("@")[0] in ("step", "mu_product") and not on_device
 
     def _refuse(self, problem: str) -> CheckpointError:
         return CheckpointError(f"in {self._source.path}, the optimizer state {problem}; {WEIGHTS_ONLY}")

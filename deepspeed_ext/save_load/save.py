@@ -14,10 +14,10 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..checkpoint import adapters, directory, hugging_face, schema
+from ..checkpoint.buffers import other_state
 from ..checkpoint.directory import Staging, StrPath
 from ..checkpoint.dtypes import FLOAT_NAMES, SAFETENSORS_NAMES
 from ..checkpoint.fingerprint import fingerprint_text
-from ..checkpoint.matching import other_state
 from ..checkpoint.schema import MASTER, WEIGHT, array_key, moment_field
 from ..checkpoint.scripts import install_scripts
 from ..checkpoint.values import Encoder
@@ -112,6 +112,7 @@ class _Snapshot:
         directory.check_tag(options.tag)
         context.check_partitioning()
         job = context.job
+        job.condition.require_sound()
         self._context, self._job, self._options = context, job, options
         self.directory = Path(options.directory).absolute()
         self._store = job.state.store
@@ -122,7 +123,7 @@ class _Snapshot:
         self._buffers, self._small = Encoder("buffer"), Encoder("value")
         self._values = {
             "module": self._buffers.encode(other_state(job.engine.module), "the model's state_dict()"),
-            "engine": self._small.encode(engine_state.capture(job), "the engine's state"),
+            "engine": self._small.encode(engine_state.capture(job, context.first_groups), "the engine's state"),
             "client": self._small.encode(dict(options.client_state or {}), "client_state"),
         }
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]

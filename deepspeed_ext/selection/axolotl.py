@@ -24,6 +24,9 @@ _RANGE = re.compile(r"\[([0-9]*)(:[0-9]*)?\]$")
 # These brackets are meant as rows, but axolotl would read them as a character class and select something else.
 # A plain class of digits such as [0-3] is left alone: that is how people pick layers.
 _MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
+# What stands for a layer's number.
+_WILDCARD = re.compile(r"(?:\[[^]]*\]|\\d)[+*]?|\.\+|(?<=\.)\*")
+_HINTED = 3
 
 
 def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
@@ -33,7 +36,7 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
     unmatched = []
     for pattern, matched in axolotl_matches(source, catalog):
         if not matched:
-            unmatched.append(quote(pattern))
+            unmatched.append(pattern)
         elif _split(pattern)[1] is None:
             whole |= matched
         else:
@@ -41,10 +44,27 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
                 edits.record(catalog.tensors[name], rows)
     ranges = edits.result()
     if not whole and not ranges:
-        raise SelectionError(f"{KEY} selects no parameter; its patterns are: {name_some(unmatched) or 'none'}")
+        raise SelectionError(
+            f"{KEY} selects no parameter; its patterns are: {_with_hints(unmatched, catalog) or 'none'}"
+        )
+    selected = catalog.ordered(whole | ranges)  # a range restricts a tensor even if another pattern matches it whole
     if unmatched:
-        warn(f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: {name_some(unmatched)}")
-    return catalog.ordered(whole | ranges)  # a range restricts a tensor even if another pattern matches it whole
+        warn(
+            f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: "
+            f"{_with_hints(unmatched, catalog)}. That leaves {catalog.share(selected):.2%} of the model training: "
+            f"{catalog.describe(selected)}"
+        )
+    return selected
+
+
+def _with_hints(patterns: list[str], catalog: Catalog) -> str:
+    """Lists patterns that matched nothing, the first few with near names. transformers often renames modules."""
+
+    def hinted(pattern: str) -> str:
+        near = catalog.near(_WILDCARD.sub("0", _RANGE.sub("", pattern)).strip("^$").replace("\\", "")[:200])
+        return quote(pattern) + (f" (did you mean {' or '.join(map(quote, near))}?)" if near else "")
+
+    return name_some([*map(hinted, patterns[:_HINTED]), *map(quote, patterns[_HINTED:])])
 
 
 def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from .rows import Rows, RowsByName
 # The path components that torch.compile and checkpoint wrappers add to a name. The second set adds PEFT's.
 TORCH_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _WRAPPER_COMPONENTS = TORCH_WRAPPERS | {"base_layer"}
+_PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original$")
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -85,7 +87,7 @@ class Catalog:
                 names=tuple(known),
                 shape=tuple(full_shape(param)),
                 aliases=tuple(dict.fromkeys(a for name in known for a in peft.plain_names(name) if a not in known)),
-                can_train=param.is_floating_point() and full_shape(param).numel() > 0 and not _is_packed(param),
+                can_train=param.is_floating_point() and full_shape(param).numel() > 0 and not _is_quantized(param),
                 peft_base=peft.is_base(known[0]),
             )
             for param, known in names.items()
@@ -117,6 +119,13 @@ class Catalog:
     def ordered(self, selected: RowsByName) -> RowsByName:
         return {name: selected[name] for name in sorted(selected, key=self._position.__getitem__)}
 
+    def elements(self, selected: RowsByName) -> int:
+        return sum(len(rows) * self.tensors[name].row_size for name, rows in selected.items())
+
+    def share(self, selected: RowsByName) -> float:
+        """Returns the part of the model's elements that is selected, from 0 to 1."""
+        return self.elements(selected) / max(sum(tensor.numel for tensor in self.tensors.values()), 1)
+
     def labels(self, selected: RowsByName) -> list[str]:
         return [self.tensors[name].label(rows) for name, rows in selected.items()]
 
@@ -124,9 +133,10 @@ class Catalog:
         return name_some(self.labels(selected))
 
 
-def _is_packed(param: nn.Parameter) -> bool:
-    """Detects a quantized weight. For sharding, bitsandbytes packs 4-bit codes into floats; decay would ruin them."""
-    return type(param).__name__ in ("Params4bit", "Int8Params") or getattr(param, "quant_state", None) is not None
+def _is_quantized(param: nn.Parameter) -> bool:
+    """Detects float8 and float4, and the 4-bit codes that bitsandbytes packs into floats; decay would ruin them."""
+    packed = type(param).__name__ in ("Params4bit", "Int8Params") or getattr(param, "quant_state", None) is not None
+    return packed or param.dtype.itemsize == 1
 
 
 def _glob(pattern: str, paths: Iterable[str]) -> list[str]:
@@ -171,7 +181,8 @@ class _PeftNames:
             if name.startswith(inner):
                 name = outer + name[len(inner) :]
                 break
-        return [name, ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)]
+        unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
+        return [name, unwrapped, _PARAMETRIZED.sub(r"\1", unwrapped)]
 
     def is_base(self, name: str) -> bool:
         inside = any(name.startswith(inner) for _, inner in self._prefixes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from .. import ops
 from ..selection import Rows
+from .inner_optimizer import forget_parameter, state_of
 from .runs import pack, unpack
 from .shard import Shard
 
@@ -72,8 +73,8 @@ class Cohort:
         return self.param.data
 
     @property
-    def state(self) -> dict[str, Any]:
-        return self.optimizer.state[self.param]
+    def state(self) -> MutableMapping[str, Any]:
+        return state_of(self.optimizer, self.param)
 
     @property
     def rows(self) -> dict[Shard, Rows]:
@@ -85,16 +86,20 @@ class Cohort:
         return {key: value for key, value in self.state.items() if torch.is_tensor(value) and value.shape == shape}
 
     def forget_state(self) -> None:
-        self.optimizer.state.pop(self.param, None)
+        forget_parameter(self.optimizer, self.param)
         self.steps = 0
 
     def read_weights(self) -> None:
         for piece in self.pieces.values():
             pack(piece.shard.weights, piece.table, piece.of(self.master))
 
-    def write_weights(self) -> None:
+    def write_weights(self, scratch: torch.Tensor | None = None) -> None:
+        """``scratch`` is memory like the master's. Masters are rounded there if they must go to another device."""
         for piece in self.pieces.values():
-            unpack(piece.of(self.master), piece.table, piece.shard.weights)
+            values, weights = piece.of(self.master), piece.shard.weights
+            if scratch is not None and weights.device != values.device and weights.itemsize < values.itemsize:
+                values = piece.of(scratch).view(weights.dtype)[: len(values)].copy_(values)
+            unpack(values, piece.table, weights)
 
     def follow_weights(self, piece: Piece) -> None:
         """Take over edits to the weights. An element whose weight is still its rounded master keeps its low bits."""
@@ -135,13 +140,14 @@ class Cohort:
             for key, value in moments.items():
                 ops.scatter(piece.of(value), table, self.state[key])
 
-    def move_to(self, master: torch.Tensor) -> None:
-        """Move into the given memory, and take the optimizer's tensors along to its device."""
-        self.param.data = self.allocation = master.copy_(self.master)
-        for key, value in self.state.items():
-            # A step count stays where the optimizer put it: on the device if fused, else on the host.
-            if torch.is_tensor(value) and value.dim():
-                self.state[key] = value.to(master.device)
+    def copy_state_to(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """A scalar stays where the optimizer put it: a step count is on the device if fused, and else on the host."""
+        return {key: value.to(device) for key, value in self.state.items() if torch.is_tensor(value) and value.dim()}
+
+    def move_into(self, master: torch.Tensor, state: Mapping[str, torch.Tensor]) -> None:
+        """Go on with these copies."""
+        self.param.data = self.allocation = master
+        self.state.update(state)
 
 
 def _copy(value: Any) -> Any:

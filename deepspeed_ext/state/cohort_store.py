@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum, auto
 
 import torch
@@ -25,16 +26,26 @@ class Status(Enum):
 
 
 class CohortStore:
-    """Creates, splits, merges, moves and frees cohorts. Given the same calls, every rank ends with the same ones."""
+    """Creates, splits, merges, moves and frees cohorts. Given the same calls, every rank ends with the same ones.
+
+    That holds even if an allocation fails on some ranks: a cohort is replaced by its copies only after ``confirm``,
+    which raises unless they were made on every rank.
+    """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, memory: StateMemory, master_dtype: torch.dtype, size_limit: int
+        self,
+        optimizer: torch.optim.Optimizer,
+        memory: StateMemory,
+        master_dtype: torch.dtype,
+        size_limit: int,
+        confirm: Callable[[], None],
     ) -> None:
         """A new cohort is closed once its shards reach ``size_limit`` elements; 0 gives each tensor its own."""
         self.optimizer = optimizer
         self.memory = memory
         self.master_dtype = master_dtype
         self.size_limit = size_limit
+        self.confirm = confirm
         self.cohorts: dict[Cohort, Status] = {}
 
     @property
@@ -47,6 +58,9 @@ class CohortStore:
     def frozen_rows(self) -> RowsByName:
         """What is frozen and still has state."""
         return _rows_of(cohort for cohort, status in self.cohorts.items() if status is not Status.ACTIVE)
+
+    def parked_rows(self) -> RowsByName:
+        return _rows_of(cohort for cohort, status in self.cohorts.items() if status is Status.PARKED)
 
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
@@ -75,10 +89,12 @@ class CohortStore:
                 self.cohorts[cohort] = Status.KEPT
 
     def resume(self, rows: RowsByShard) -> None:
-        for cohort in self._isolate(rows):
+        cohorts = self._isolate(rows)
+        for cohort in cohorts:
             if self.cohorts[cohort] is Status.PARKED:
                 self._move(cohort, Status.ACTIVE)
             self.cohorts[cohort] = Status.ACTIVE
+        for cohort in cohorts:  # last, since it can fail and is not confirmed here
             for piece in cohort.pieces.values():
                 cohort.follow_weights(piece)
 
@@ -86,6 +102,16 @@ class CohortStore:
         """Forget moments and step counts, and keep the masters."""
         for cohort in self._isolate(rows):
             cohort.forget_state()
+
+    def regroup(self, groups: Mapping[Shard, int]) -> None:
+        """Move these tensors to other param groups, with all their state."""
+        by_group: dict[int, dict[Shard, Rows]] = defaultdict(dict)
+        for shard, group in groups.items():
+            by_group[group][shard] = shard.info.all_rows
+        isolated = {group: self._isolate(rows) for group, rows in by_group.items()}
+        for group, cohorts in isolated.items():
+            for cohort in cohorts:
+                cohort.group = group
 
     def merge_fragments(self) -> None:
         """Unite cohorts that have rows of the same tensor and have come to the same step count.
@@ -98,10 +124,10 @@ class CohortStore:
             rows: dict[Shard, Rows] = {}
             for cohort in batch:
                 rows |= {shard: own | rows.get(shard, NO_ROWS) for shard, own in cohort.rows.items()}
-            merged = self.add(rows, batch[0].group, self.cohorts[batch[0]])
-            for cohort in batch:
-                merged.absorb(cohort)
-                self._remove(cohort)
+            with self._replacing(batch):
+                merged = self.add(rows, batch[0].group, self.cohorts[batch[0]])
+                for cohort in batch:
+                    merged.absorb(cohort)
 
     def follow_edits(self, shard: Shard | None = None) -> None:
         """Bring the active masters, or those of one shard, up to date with weights that were edited by hand."""
@@ -153,17 +179,34 @@ class CohortStore:
             inside = {shard: both for shard, had in own.items() if (both := had & rows.get(shard, NO_ROWS))}
             if not inside:
                 continue
-            if inside == own and not discard:
-                found.append(cohort)
+            if inside == own:
+                if discard:
+                    self._remove(cohort)
+                else:
+                    found.append(cohort)
                 continue
+            outside = {shard: rest for shard, had in own.items() if (rest := had - inside.get(shard, NO_ROWS))}
             # Copies, since a surviving view would keep the whole old buffer alive.
-            if outside := {shard: rest for shard, had in own.items() if (rest := had - inside.get(shard, NO_ROWS))}:
+            with self._replacing([cohort]):
                 self.add(outside, cohort.group, status).copy_from(cohort)
-            if not discard:
-                found.append(self.add(inside, cohort.group, status))
-                found[-1].copy_from(cohort)
-            self._remove(cohort)
+                if not discard:
+                    found.append(self.add(inside, cohort.group, status))
+                    found[-1].copy_from(cohort)
         return found
+
+    @contextmanager
+    def _replacing(self, old: list[Cohort]) -> Iterator[None]:
+        """The cohorts that the block adds take the place of ``old``, on every rank or on none."""
+        count = len(self.cohorts)
+        try:
+            yield
+            self.confirm()
+        except BaseException:
+            for cohort in list(self.cohorts)[count:]:
+                self._remove(cohort)
+            raise
+        for cohort in old:
+            self._remove(cohort)
 
     def _allocate(self, numel: int, status: Status) -> torch.Tensor:
         if status is Status.PARKED:
@@ -172,7 +215,16 @@ class CohortStore:
 
     def _move(self, cohort: Cohort, status: Status) -> None:
         old = cohort.allocation
-        cohort.move_to(self._allocate(old.numel(), status))
+        master = self._allocate(old.numel(), status)
+        try:
+            master.copy_(cohort.master)
+            state = cohort.copy_state_to(master.device)
+            self.confirm()
+        except BaseException:
+            if status is not Status.PARKED:
+                self.memory.release(master)
+            raise
+        cohort.move_into(master, state)
         if self.cohorts[cohort] is not Status.PARKED:
             self.memory.release(old)
         self.cohorts[cohort] = status

@@ -34,25 +34,30 @@ class GradientSlots:
     def lay_out(self, rows: RowsByShard) -> None:
         """Make slots for exactly these tensors. A tensor that has one keeps its gradient, and any other gets zeros.
 
-        Padding stays zero, because nothing writes to it.
+        Padding stays zero, because nothing writes to it. If an allocation fails, the old slots are still there.
         """
-        gradients = {shard: slot.clone() for shard, slot in self.by_shard.items() if shard in rows}
-        self.clear()
         by_dtype: dict[torch.dtype, list[Shard]] = defaultdict(list)
         for shard in rows:
             by_dtype[self._dtype_of(shard.param)].append(shard)
-        for dtype, shards in by_dtype.items():
-            sizes = [shard.size for shard in shards]
-            self.buffers[dtype] = self._memory.empty(sum(sizes), dtype).zero_()
-            self.by_shard.update(zip(shards, self.buffers[dtype].split(sizes), strict=True))
-            if any(rows[shard] != shard.info.all_rows for shard in shards):
-                starts = np.cumsum([0, *sizes[:-1]])
-                runs = [s.table(rows[s]).runs + np.array([start, 0]) for s, start in zip(shards, starts, strict=True)]
-                self._masks[dtype] = ops.RunTable(np.concatenate(runs))
-                # The kernels are built on every rank now, and not in the step of those that happen to hold the rows.
-                ops.prepare(self._memory.device)
-        for shard, gradient in gradients.items():
-            self[shard].copy_(gradient)
+        slots: dict[Shard, torch.Tensor] = {}
+        buffers, masks = {}, {}
+        try:
+            for dtype, shards in by_dtype.items():
+                sizes = [shard.size for shard in shards]
+                buffers[dtype] = self._memory.empty(sum(sizes), dtype)
+                slots.update(zip(shards, buffers[dtype].zero_().split(sizes), strict=True))
+                if any(rows[shard] != shard.info.all_rows for shard in shards):
+                    starts = zip(shards, np.cumsum([0, *sizes[:-1]]), strict=True)
+                    runs = [shard.table(rows[shard]).runs + np.array([start, 0]) for shard, start in starts]
+                    masks[dtype] = ops.RunTable(np.concatenate(runs))
+        except BaseException:
+            for buffer in buffers.values():
+                self._memory.release(buffer)
+            raise
+        for shard in slots.keys() & self.by_shard.keys():
+            slots[shard].copy_(self[shard])
+        self.clear()
+        self.buffers, self.by_shard, self._masks = buffers, slots, masks
 
     def clear(self) -> None:
         for buffer in self.buffers.values():
@@ -64,14 +69,7 @@ class GradientSlots:
         for dtype, table in self._masks.items():
             ops.mask(self.buffers[dtype], table)
 
-    def squared_norm(self) -> torch.Tensor:
-        """The squared norm of this rank's gradients. It is not finite if any of them is not."""
-        chunk = _NORM_CHUNK_HOST if self._memory.device.type == "cpu" else _NORM_CHUNK_DEVICE
-        norms = [
-            torch.linalg.vector_norm(part, dtype=compat.norm_dtype())
-            for buffer in self.buffers.values()
-            for part in buffer.split(chunk)
-        ]
-        if not norms:  # everything that trained has been removed from the model
-            return torch.zeros((), dtype=compat.norm_dtype())
-        return torch.stack(norms).square().sum()
+
+def squared_norm(flat: torch.Tensor) -> torch.Tensor:
+    parts = flat.split(_NORM_CHUNK_HOST if flat.is_cpu else _NORM_CHUNK_DEVICE)
+    return torch.stack([torch.linalg.vector_norm(part, dtype=compat.norm_dtype()) for part in parts]).square().sum()

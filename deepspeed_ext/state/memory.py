@@ -17,6 +17,7 @@ class StateMemory:
         self.device = device
         self._pinned = pinned
         self._spares: list[torch.Tensor] = []
+        self._has_unpinned = False
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         if numel == 0:
@@ -24,7 +25,7 @@ class StateMemory:
         for index, spare in enumerate(self._spares):
             if spare.numel() == numel and spare.dtype == dtype:
                 return self._spares.pop(index)
-        self.free_spares()
+        self._free_spares()
         if self._pinned:
             return get_accelerator().pin_empty(numel, dtype=dtype)
         return torch.empty(numel, dtype=dtype, device=self.device)
@@ -34,8 +35,22 @@ class StateMemory:
         if buffer.numel():
             self._spares.append(buffer)
 
-    def free_spares(self) -> None:
-        if self._pinned:
-            for spare in self._spares:
-                get_accelerator().unpin_memory(spare)
+    def trim(self) -> None:
+        """Free the spares. Call it at the end of a switch, when no variable refers to an old buffer any more."""
+        self._free_spares()
+        self._has_unpinned = False
+
+    def _free_spares(self) -> None:
+        while self._pinned and self._spares:
+            get_accelerator().unpin_memory(self._spares.pop())
+            self._has_unpinned = True
         self._spares.clear()
+        if self._has_unpinned:
+            _empty_host_cache()
+
+
+def _empty_host_cache() -> None:
+    """torch keeps freed pinned blocks, by powers of two, so sets of ever new sizes would pin ever more memory."""
+    if torch.accelerator.is_available():
+        # Before torch 2.12 it had only a private name.
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()

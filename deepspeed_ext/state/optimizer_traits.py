@@ -1,8 +1,9 @@
-"""What is known about the inner optimizer: whether its state can be split by rows, and merged again."""
+"""What is known about the inner optimizer: how it may be called, and whether its state can be split by rows."""
 
 from __future__ import annotations
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _ELEMENTWISE = {
     "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
@@ -10,12 +11,31 @@ _ELEMENTWISE = {
 }
 
 
+def is_known(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its ``step`` is that of one of the optimizers above, which keep all state in ``state[param]``."""
+    return _known_name(optimizer) is not None
+
+
+def may_step_in_parts(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether nobody could tell one call of ``step`` for each cohort from one call for all."""
+    own = vars(optimizer)
+    hooks = [own.get("_optimizer_step_pre_hooks"), own.get("_optimizer_step_post_hooks")]
+    # A scheduler wraps the instance's step only to note that it was called.
+    replaced = "step" in own and not (
+        hasattr(own["step"], "_wrapped_by_lr_sched")
+        and getattr(own["step"], "__wrapped__", None) is type(optimizer).step
+    )
+    return is_known(optimizer) and not any(
+        [replaced, *hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    )
+
+
 def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
     """Whether an element's update depends on that element alone. A subclass with its own ``step`` has to say so."""
     declared = getattr(optimizer, "elementwise_update", None)
     if declared is not None:
         return bool(declared)
-    return _known_name(optimizer) is not None
+    return is_known(optimizer)
 
 
 def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:

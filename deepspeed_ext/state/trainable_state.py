@@ -14,6 +14,7 @@ from ..selection import Rows, RowsByName, subtract
 from .cohort import Cohort, lay_out
 from .cohort_store import CohortStore, Status
 from .gradient_slots import GradientSlots
+from .host_gradients import HostGradients
 from .memory import StateMemory
 from .optimizer_traits import is_elementwise
 from .rounding import round_into_weights
@@ -55,15 +56,23 @@ class TrainableState:
     Only the ``Switcher`` calls the methods that change the set, and it makes the same calls on every rank.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, options: StateOptions, shards: Iterable[Shard]) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        options: StateOptions,
+        shards: Iterable[Shard],
+        confirm: Callable[[], None] = lambda: None,
+    ) -> None:
+        """``confirm`` raises unless the switch has worked on every rank so far."""
         self.optimizer = optimizer
         self.active: RowsByName = {}
         self.memory = StateMemory(options.device, options.pinned)
         # State that is not element-wise cannot be split, so such an optimizer gets a cohort for each tensor.
         size_limit = options.cohort_size if is_elementwise(optimizer) else 0
-        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit)
+        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit, confirm)
         self.slots = GradientSlots(self.memory, options.gradient_dtype)
-        self.updater = Updater(self.store, self.slots, keeps_scratch=options.offloaded)
+        self.host_gradients = HostGradients(self.store, self.slots) if options.offloaded else None
+        self.updater = Updater(self.store, self.slots, self.host_gradients)
         self._set_shards(shards)
 
     def shard_of(self, param: nn.Parameter) -> Shard:
@@ -92,8 +101,10 @@ class TrainableState:
     # The parts of a switch
 
     def round_stochastically(self, leaving: RowsByName, step: int) -> list[Shard]:
-        """Round the masters that are about to be dropped into their weights. Returns the shards that changed."""
-        self.store.follow_edits()
+        """Round the masters that are about to be dropped into their weights. Returns the shards that changed.
+
+        The masters must have followed all edits.
+        """
         rows = {shard: picked for shard, picked in self.by_shard(leaving).items() if self._loses_bits(shard)}
         for cohort in self.store.active:
             parts, _ = lay_out({shard: own & rows[shard] for shard, own in cohort.rows.items() if shard in rows})
@@ -103,8 +114,15 @@ class TrainableState:
             shard.mark_seen()
         return list(rows)
 
+    def undo_rounding(self, leaving: RowsByName) -> None:
+        """Round to the nearest again, where the masters are still there."""
+        for cohort in self.store.active:
+            if any(shard.name in leaving for shard in cohort.pieces):
+                cohort.write_weights()
+
     def free_gradients(self, keep_slots: bool) -> None:
-        self.updater.scratch = None
+        if self.host_gradients:
+            self.host_gradients.clear()
         if not keep_slots:
             self.slots.clear()
 
@@ -130,7 +148,6 @@ class TrainableState:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
         self.store.resume(self.by_shard(resuming))
         self.store.join(self.by_shard(joining), groups)
-        self.store.merge_fragments()
         for name in (resuming.keys() | joining.keys()) - self.active.keys():
             self.shards[name].mark_seen()
 
@@ -142,13 +159,13 @@ class TrainableState:
         """Give slots to ``target``, which the active cohorts must already cover."""
         self.active = target
         self.slots.lay_out(self.by_shard(target))
-        self.memory.free_spares()
+        if self.host_gradients:
+            self.host_gradients.allocate()
 
-    def reset(self, selected: RowsByName) -> None:
-        """Forget moments and step counts, and keep the masters."""
-        self.updater.scratch = None
-        self.store.reset(self.by_shard(selected))
-        self.store.merge_fragments()
+    def unstage(self, shard: Shard) -> None:
+        """Call it whenever a slot is written."""
+        if self.host_gradients:
+            self.host_gradients.unstage(shard)
 
     def _set_shards(self, shards: Iterable[Shard]) -> None:
         self.shards = {shard.name: shard for shard in shards}

@@ -1,75 +1,132 @@
-"""The update: slots -> inner optimizer -> weights, one cohort at a time."""
+"""The update: slots -> inner optimizer -> weights."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import FusedAdam
 
 from .. import compat, ops
 from .cohort import Cohort
 from .cohort_store import CohortStore
-from .gradient_slots import GradientSlots
+from .gradient_slots import GradientSlots, squared_norm
+from .host_gradients import HostGradients
+from .inner_optimizer import nested_optimizers
+from .optimizer_traits import may_step_in_parts
+
+Gradients = Mapping[Cohort, torch.Tensor]
 
 
 class Updater:
     """Runs the inner optimizer on this rank's cohorts, once in each optimizer step that is not skipped."""
 
-    def __init__(self, store: CohortStore, slots: GradientSlots, keeps_scratch: bool) -> None:
-        """``keeps_scratch`` is for offload: the host has no caching allocator, and fresh pages are slow."""
+    def __init__(self, store: CohortStore, slots: GradientSlots, on_host: HostGradients | None) -> None:
         self._store = store
         self._slots = slots
-        self._keeps_scratch = keeps_scratch
-        self.scratch: torch.Tensor | None = None
+        self._on_host = on_host
+
+    def squared_norm(self, device: torch.device) -> torch.Tensor:
+        """The squared norm of this rank's gradients of what trains. It is not finite if any of them is not."""
+        if self._on_host:
+            parts = self._on_host.squared_norms()
+        else:
+            self._slots.mask()
+            parts = [squared_norm(buffer) for buffer in self._slots.buffers.values()]
+        by_device = defaultdict(list)
+        for part in parts:
+            by_device[part.device].append(part)
+        zero = torch.zeros((), dtype=compat.norm_dtype(), device=device)
+        return sum((torch.stack(those).sum().to(device) for those in by_device.values()), zero)
 
     def update(self, scale: float) -> None:
         """Step every active cohort with its gradient times ``scale``."""
-        self._store.follow_edits()
-        cohorts = self._store.active
-        scratch = self.scratch
-        if scratch is None:
-            largest = max(cohort.master.numel() for cohort in cohorts)
-            scratch = torch.empty(largest, dtype=self._store.master_dtype, device=self._store.memory.device)
-            self.scratch = scratch if self._keeps_scratch else None
-        for cohort in cohorts:
+        store = self._store
+        store.follow_edits()
+        for cohort in store.active:
             cohort.steps += 1
-            if cohort.master.numel():
-                gradient = scratch[: cohort.master.numel()]
-                for shard, piece in cohort.pieces.items():
-                    ops.gather(self._slots[shard], piece.table, piece.of(gradient))
-                _step(cohort, gradient, scale)
-                cohort.write_weights()
+        for gradients in self._batches():
+            _step(store.optimizer, gradients, scale)
+            for cohort, gradient in gradients.items():
+                cohort.write_weights(scratch=gradient)
+        for cohort in store.active:
             for shard in cohort.pieces:
                 shard.mark_seen()
         if not get_accelerator().is_synchronized_device():
-            # The all-gather stream does not wait for this one, and the host may still be sending masters.
+            # The all-gather stream does not wait for this one, and the host may still be sending weights.
             get_accelerator().current_stream().synchronize()
 
+    def _batches(self) -> Iterator[Gradients]:
+        """One for each call of the optimizer. A cohort at a time bounds the temporary memory, where that is safe."""
+        store = self._store
+        cohorts = [cohort for cohort in store.active if cohort.master.numel()]
+        # Even a rank that holds nothing makes a call, since a hook or a scheduler may count them.
+        batches = [[cohort] for cohort in cohorts] if cohorts and may_step_in_parts(store.optimizer) else [cohorts]
+        if self._on_host:
+            staged = self._on_host.take()
+            yield from ({cohort: staged[cohort] for cohort in batch} for batch in batches)
+            return
+        sizes = [[cohort.master.numel() for cohort in batch] for batch in batches]
+        scratch = torch.empty(max(map(sum, sizes)), dtype=store.master_dtype, device=store.memory.device)
+        for batch, own in zip(batches, sizes, strict=True):
+            gradients = dict(zip(batch, scratch[: sum(own)].split(own) if own else (), strict=True))
+            for cohort, gradient in gradients.items():
+                for shard, piece in cohort.pieces.items():
+                    ops.gather(self._slots[shard], piece.table, piece.of(gradient))
+            yield gradients
 
-def _step(cohort: Cohort, gradient: torch.Tensor, scale: float) -> None:
-    optimizer: Any = cohort.optimizer
+
+def _step(optimizer: Any, gradients: Gradients, scale: float) -> None:
     options = {}
     if scale != 1.0:
-        if compat.scales_in_kernel(optimizer) and gradient.dtype == torch.float32:
+        if compat.scales_in_kernel(optimizer) and all(value.dtype == torch.float32 for value in gradients.values()):
             options["grad_scale"] = scale  # saves a pass over host memory
         else:
-            gradient.mul_(scale)
-    if isinstance(optimizer, torch.optim.Adagrad) and not cohort.state:
-        # The Adagrad of torch 2.10 makes state only in its constructor.
-        settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
-        cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
-    # One tensor a call: FusedAdam would use the last tensor's step count for all.
-    group = optimizer.param_groups[cohort.group]
-    if "step" in group:  # apex and others count calls there, and we make one for each cohort
-        done = cohort.steps - 1
-        group["step"] = group["step"].fill_(done) if torch.is_tensor(group["step"]) else done
-    group["params"], cohort.param.grad = [cohort.param], gradient
-    try:
+            for gradient in gradients.values():
+                gradient.mul_(scale)
+    for cohort in gradients:
+        if isinstance(optimizer, torch.optim.Adagrad) and not cohort.state:
+            # The Adagrad of torch 2.10 makes state only in its constructor.
+            settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
+            cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
+    with _in_their_groups(optimizer, gradients):
         optimizer.step(**options)
+    # Some optimizers keep the gradient itself as their first momentum, and its memory is about to be reused.
+    for cohort, gradient in gradients.items():
+        for key, value in cohort.moments().items():
+            if value.data_ptr() == gradient.data_ptr():
+                cohort.state[key] = value.clone()
+
+
+@contextmanager
+def _in_their_groups(optimizer: torch.optim.Optimizer, gradients: Gradients) -> Iterator[None]:
+    """Between steps the param groups are empty. Inside the block they hold these cohorts, with their gradients.
+
+    An optimizer that has one step count for a group gets a copy of the group for each further count.
+    """
+    groups, count = optimizer.param_groups, len(optimizer.param_groups)
+    # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
+    alone = any(isinstance(part, FusedAdam) for part in nested_optimizers(optimizer).values())
+    homes: dict[int, dict[object, dict[str, Any]]] = defaultdict(dict)
+    try:
+        for cohort, gradient in gradients.items():
+            group, own = groups[cohort.group], homes[cohort.group]
+            key = cohort if alone else cohort.steps if "step" in group else None
+            if key not in own:
+                if own:
+                    groups.append(group := {**group, "params": []})
+                own[key] = group
+                if "step" in group:  # as in apex
+                    done = cohort.steps - 1
+                    group["step"] = torch.full_like(group["step"], done) if torch.is_tensor(group["step"]) else done
+            own[key]["params"].append(cohort.param)
+            cohort.param.grad = gradient
+        yield
     finally:
-        group["params"], cohort.param.grad = [], None
-    # Some optimizers keep the gradient itself as their first momentum, and the scratch buffer is about to be reused.
-    for key, value in cohort.moments().items():
-        if value.data_ptr() == gradient.data_ptr():
-            cohort.state[key] = value.clone()
+        del groups[count:]
+        for cohort in gradients:
+            groups[cohort.group]["params"], cohort.param.grad = [], None

@@ -47,6 +47,31 @@ class Advisor:
                 "save_pretrained leaves them out"
             )
 
+    def on_unused(self, label: str, names: Iterable[str]) -> None:
+        """A loss has come that depends on none of these, which are all that train."""
+        self._given.update(f"no gradient for {name}" for name in names)
+        if self._first(f"unused {label}"):
+            warn(
+                f"the loss of a batch does not depend on {label}, which is all that trains now, so that batch adds a "
+                "zero gradient. If the model never uses it, leave it out. If it is under reentrant activation "
+                "checkpointing with no input that requires a gradient, use use_reentrant=False"
+            )
+
+    def on_foreign_hooks(self, names: list[str]) -> None:
+        """These train under weight decay, and have someone else's gradient hook."""
+        if names and self._first("foreign hooks"):
+            warn(
+                f"{name_some(names)} have a gradient hook and weight decay. If the hook zeroes rows to freeze them, "
+                "they will still decay; select the trainable rows with set_trainable instead"
+            )
+
+    def on_added_groups(self, scheduler: object, count: int) -> None:
+        if len(getattr(scheduler, "base_lrs", range(count))) < count and self._first("added groups"):
+            warn(
+                f"a param group was added after the {type(scheduler).__name__} was built. As in PyTorch, a scheduler "
+                "that has a list with an entry for each group, such as base_lrs, needs one for the new group too"
+            )
+
     def expect_gradients(self, names: Iterable[str]) -> None:
         """A load has made these trainable, and the model may not be set up to use them."""
         self._untrained = set(names)

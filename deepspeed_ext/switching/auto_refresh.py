@@ -13,6 +13,7 @@ from ..selection import RowsByName, subtract, unite
 from ..state.trainable_state import TrainableState
 from .advice import Advisor
 from .backward_stop import BackwardStop
+from .foreign_hooks import foreign_hooks
 from .plan import Plan, rows_to_compare
 from .switcher import Choice, Proposal, Switcher
 from .window import Window
@@ -47,7 +48,9 @@ class AutoRefresh:
 
     def before_save(self) -> None:
         """Follow flags that a callback has just flipped, so that a checkpoint holds the set that trains next."""
-        if self._switcher.has_schedule:
+        if self._switcher.has_schedule and not self._state.active:  # a switch has failed, and so has its way back
+            self._follow_schedule("save_checkpoint", self._engine.global_steps)
+        elif self._switcher.has_schedule:
             self._switcher.follow_model()
             self._switcher.restore_scheduled_flags()
         else:
@@ -65,6 +68,7 @@ class AutoRefresh:
         bypasses_root = not self._window.forward_seen
         self._window.close()
         self._advisor.after_step(without_gradient)
+        self._advisor.on_foreign_hooks(self._hooked_under_decay())
         if self._switcher.has_schedule and bypasses_root:  # no forward will make the next switch
             self._follow_schedule("step()", self._engine.global_steps + 1)
 
@@ -137,6 +141,11 @@ class AutoRefresh:
         self._refuse_thaw(thawed)
         # As in PyTorch, what is frozen is stepped only if it has a gradient.
         return {name: rows for name, rows in active.items() if name in wanted or self._has_gradient(name)}
+
+    def _hooked_under_decay(self) -> list[str]:
+        state, groups = self._state, self._switcher.groups
+        decayed = (name for name in state.active if state.optimizer.param_groups[groups[name]].get("weight_decay"))
+        return [name for name in decayed if foreign_hooks(state.shards[name].param)]
 
     def _has_gradient(self, name: str) -> bool:
         return self._state.shards[name].param in self._window.received

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -55,7 +56,19 @@ class Backend(Protocol):
     def follow_model(self, changes: ModelChanges) -> None:
         """Give new parameters the first rank's values and the engine's dtype and device, and forget removed ones."""
 
+    def give_up_memory(self, gradients: bool, buckets: bool) -> None:
+        """Free gathered copies, and if asked the views of the slots and the buckets, until ``reduce_into``."""
+
     # Gradients
+
+    def describe_backward(self, loss: torch.Tensor) -> str:
+        """Something that is equal on ranks whose backward can run as usual. It is local."""
+
+    def uneven_backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
+        """Goes around the backward if the descriptions differ."""
+
+    def discard_gradients(self) -> None:
+        """Close the window without a step."""
 
     def wait_for_gradients(self) -> None:
         """Return once every reduction that has begun has reached its slot. It is local."""

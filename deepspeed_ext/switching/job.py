@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
 from ..compat import Engine
+from ..distributed.lockstep import Lockstep
+from ..errors import DeepSpeedExtError
+from ..state.offloaded_state import OffloadedState, Part
 from ..state.trainable_state import TrainableState
 from .advice import Advisor
 from .auto_refresh import AutoRefresh
 from .backend import Backend
+from .condition import Condition
 from .pending_requests import clear_requests
+from .sequence import SwitchSequence
 from .startup import Startup
 from .switcher import Switcher
 from .window import Window
@@ -20,26 +31,70 @@ class TrainingJob:
     """
 
     def __init__(self, engine: Engine, backend: Backend, startup: Startup) -> None:
-        """Allocates the first trainable set, so call it on every rank."""
-        planner, advisor = startup.planner, Advisor()
+        planner = startup.planner
         shards = [backend.shard(info, planner.params[name]) for name, info in planner.catalog.tensors.items()]
         self.engine = engine
         self.backend = backend
         self.config = startup.config
-        self.state = TrainableState(backend.optimizer, backend.state_options, shards)
-        self.window = Window()
-        clear_requests(engine.module)
-        self.switcher = Switcher(engine, backend, self.state, self.window, advisor, startup)
-        self.auto_refresh = AutoRefresh(engine, self.switcher, self.state, self.window, advisor)
-        self.stopped = False
+        self.window, self.condition, self.advisor = Window(), Condition(), Advisor()
+        self.updates = 0
+        """How many optimizer steps this engine has completed."""
+        self._lockstep = Lockstep(backend.group)
+        self.state = TrainableState(backend.optimizer, backend.state_options, shards, self._lockstep.confirm)
+        self._offloaded = OffloadedState(self.state)
+        self._sequence = SwitchSequence(
+            backend, self.state, self._offloaded, self.window, self._lockstep, self.condition
+        )
+        self.switcher = Switcher(
+            engine, backend, self.state, self.window, self.condition, self.advisor, self._sequence, startup
+        )
+        self.auto_refresh = AutoRefresh(engine, self.switcher, self.state, self.window, self.advisor)
+
+    def start(self, startup: Startup) -> None:
+        """Allocates the first trainable set, so call it on every rank."""
+        self.switcher.start(startup.plan)
+        clear_requests(self.engine.module)
 
     def stop(self) -> None:
         """Free all state, and take our hooks off the model."""
         # An engine may be destroyed again long after another has taken over the model.
-        if not self.stopped:
-            self.stopped = True
+        if not self.condition.stopped:
+            self.condition.stopped = True
             self.auto_refresh.stop()
             self.switcher.stop()
+
+    @contextmanager
+    def updating(self) -> Iterator[Lockstep]:
+        """Goes around the part of a step that cannot be tried again. If it fails on any rank, it raises on all."""
+        self.condition.damage = "an optimizer step was interrupted"
+        try:
+            with self._lockstep.together("step()"):
+                yield self._lockstep
+                self._lockstep.confirm()
+        except DeepSpeedExtError as error:
+            self.condition.damage = f"an optimizer step failed ({error})"
+            self.backend.discard_gradients()
+            raise type(error)(f"{error}. Load a checkpoint before you train on") from error
+        self.condition.damage = None
+        self.updates += 1
+
+    # These are local, and they are also called by whatever needs the state back.
+
+    @torch.inference_mode(False)
+    def offload_states(self, parts: Collection[Part], pinned: bool) -> None:
+        get_accelerator().synchronize()
+        try:
+            self.backend.give_up_memory(gradients=Part.GRADIENTS in parts, buckets=Part.BUCKETS in parts)
+            self._offloaded.offload(parts, pinned, keep_gradients=self.window.is_open)
+        finally:
+            get_accelerator().synchronize()
+        get_accelerator().empty_cache()
+
+    def reload_states(self) -> None:
+        self._sequence.reload(everything=True)
+
+    def reload_gradients(self) -> None:
+        self._sequence.reload(everything=False)
 
 
 def job_of(optimizer: object) -> TrainingJob | None:

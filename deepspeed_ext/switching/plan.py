@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..compat import full_shape
 from ..config import OnFreeze
 from ..distributed.agreement import ToCompare, digest
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, RowsByName, intersect, subtract
 from ..state.optimizer_traits import is_elementwise
+from .foreign_hooks import refuse_axolotl_masks
+from .param_groups import members_of
 
 GroupOf = Callable[[str, nn.Parameter], int | None]
 
@@ -95,16 +96,7 @@ class Planner:
         self.catalog = Catalog.of(model)
         self.params = dict(model.named_parameters())
         self.optimizer = optimizer
-        names = {param: name for name, param in self.params.items()}
-        self.groups: dict[str, int] = {}
-        for index, group in enumerate(optimizer.param_groups):
-            for param in group["params"]:
-                if param not in names:
-                    raise UnsupportedError(
-                        f"param group {index} holds a tensor of shape {tuple(full_shape(param))} that is not a "
-                        "parameter of the model; build the optimizer after the last change to the model's modules"
-                    )
-                self.groups[names[param]] = index
+        self.groups = members_of(optimizer, self.params)
 
     def reread(self) -> dict[str, str]:
         """Follow changes to the model. Returns the present name of each parameter that stays, by its old name."""
@@ -130,7 +122,7 @@ class Planner:
             raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
         thawing = subtract(target, active)
         joining = subtract(thawing, frozen_with_state)
-        check_row_support(self.optimizer, self.catalog, target)
+        self.check(target)
         return Plan(
             target=target,
             on_freeze=on_freeze,
@@ -139,6 +131,11 @@ class Planner:
             joining=joining,
             groups={name: self._group(name, group_of) for name in joining},
         )
+
+    def check(self, selected: RowsByName) -> None:
+        """Raise if this selection could not be trained exactly."""
+        check_row_support(self.optimizer, self.catalog, selected)
+        refuse_axolotl_masks(selected, self.catalog, self.params)
 
     def _group(self, name: str, group_of: GroupOf | None) -> int:
         if name in self.groups:

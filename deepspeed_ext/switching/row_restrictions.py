@@ -1,20 +1,27 @@
 """Row restrictions: the record, on the model itself, that only some rows of a parameter may train.
 
-They live on the module that owns the parameter. There they survive wrapping, ``deepcopy`` and a second ``initialize``,
-none of which may turn a few trainable rows into a whole trainable tensor.
+Nothing may turn a few trainable rows into a whole trainable tensor. So a record is on the Parameter, where it survives
+a new name or owner. The modules that own the Parameter hold the same record, since ``deepcopy`` and some loaders
+replace a Parameter and drop its attributes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import SelectionError
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
 from .requires_grad import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
+
+Record = dict[str, Any]
+"""The rows, and how many the tensor had then. It is plain data, for ``torch.save``, and is emptied to lift it."""
 
 
 class RecordedSelection:
@@ -23,11 +30,10 @@ class RecordedSelection:
     def __init__(self, model: nn.Module, catalog: Catalog, params: Mapping[str, nn.Parameter]) -> None:
         self._model = model
         self._tensors = [(tensor, params[name]) for name, tensor in catalog.tensors.items() if tensor.can_train]
-        self._restrictions: dict[str, tuple[Rows, Rows]] = {}  # the rows, and all rows at the time
-        by_name = {name: tensor for tensor in catalog.tensors.values() for name in tensor.names}
-        for name, restriction in _restrictions(model).items():
-            if name in by_name:
-                self._restrictions[by_name[name].name] = restriction
+        self._untrainable = {name: params[name] for name, tensor in catalog.tensors.items() if not tensor.can_train}
+        records, self._stranded = _find_records(model)
+        self._records = {tensor.name: records[param] for tensor, param in self._tensors if param in records}
+        self._rows = {name: Rows.of(record["rows"]) for name, record in self._records.items()}
 
     @classmethod
     def of(cls, model: nn.Module) -> RecordedSelection:
@@ -36,35 +42,47 @@ class RecordedSelection:
     @property
     def restrictions(self) -> RowsByName:
         """The rows that a thaw by flag would bring back, for each tensor that is not to train whole."""
-        return {name: rows for name, (rows, _) in self._restrictions.items()}
+        return dict(self._rows)
 
     def read(self, check_sizes: bool = True) -> RowsByName:
         """What the flags ask for."""
         wanted = {tensor.name: tensor.all_rows for tensor, param in self._tensors if param.requires_grad}
-        for name, (rows, all_rows) in self._restrictions.items():
+        for name, rows in self._rows.items():
             if name in wanted:
-                if check_sizes and wanted[name] != all_rows:
+                if check_sizes and len(wanted[name]) != (length := self._records[name]["length"]):
                     raise SelectionError(
-                        f"{name} had {len(all_rows)} rows when {rows} were selected and now has {len(wanted[name])}; "
+                        f"{name} had {length} rows when {rows} were selected and now has {len(wanted[name])}; "
                         "call set_trainable after the resize"
                     )
                 wanted[name] = rows
+        for name, (module, _) in self._stranded.items() if check_sizes else ():
+            if any(param.requires_grad for param in module.parameters()):
+                raise SelectionError(
+                    f"rows of {name} were selected, and it has since been replaced by other parameters, as by "
+                    "weight_norm. Select their rows with set_trainable"
+                )
         return wanted
 
     def write(self, selected: RowsByName, only: set[str] | None = None) -> None:
         """Make the flags and restrictions of all tensors, or of the named ones, say ``selected``."""
+        covered = set()
         for tensor, param in self._tensors:
-            name = tensor.name
-            if only is not None and name not in only:
-                continue
-            rows = selected.get(name)
-            set_flag(param, rows is not None)
-            if name in self._restrictions:
-                self._lift(tensor)
-            if rows is not None and rows != tensor.all_rows:
-                self._restrictions[name] = (rows, tensor.all_rows)
-                table, key = self._table(name)
-                table[key] = self._restrictions[name]
+            if only is None or tensor.name in only:
+                rows = selected.get(tensor.name)
+                set_flag(param, rows is not None)
+                self._restrict(tensor, param, None if rows == tensor.all_rows else rows)
+                covered.add(param)
+        for name, (module, record) in list(self._stranded.items()):
+            if not covered.isdisjoint(module.parameters()):
+                record.clear()
+                del self._stranded[name]
+        self.freeze_untrainable(only)
+
+    def freeze_untrainable(self, only: set[str] | None = None) -> None:
+        """Autograd would add up a whole gradient for a quantized tensor that has its flag set."""
+        for name, param in self._untrainable.items():
+            if only is None or name in only:
+                set_flag(param, False)
 
     def restore(self, flagged: Collection[str], restrictions: RowsByName) -> None:
         """Set all flags and restrictions. A restriction may outlive its flag."""
@@ -72,27 +90,55 @@ class RecordedSelection:
         for tensor, param in self._tensors:
             set_flag(param, tensor.name in flagged)
 
-    def _lift(self, tensor: TensorInfo) -> None:
-        del self._restrictions[tensor.name]
-        for name in tensor.names:
-            table, key = self._table(name)
-            table.pop(key, None)
-
-    def _table(self, name: str) -> tuple[dict[str, tuple[Rows, Rows]], str]:
-        path, _, key = name.rpartition(".")
-        return vars(self._model.get_submodule(path)).setdefault(_ROWS, {}), key
+    def _restrict(self, tensor: TensorInfo, param: nn.Parameter, rows: Rows | None) -> None:
+        if rows is None and tensor.name not in self._rows:
+            return
+        # An owner that is outside this model shares the record, and so follows the change.
+        record = self._records.pop(tensor.name, {})
+        record.clear()
+        self._rows.pop(tensor.name, None)
+        vars(param).pop(_ROWS, None)
+        if rows is not None:
+            record.update(rows=list(rows.intervals()), length=len(tensor.all_rows))
+            self._records[tensor.name], self._rows[tensor.name], vars(param)[_ROWS] = record, rows, record
+            _watch_new_owners()
+            for name in tensor.names:
+                path, _, key = name.rpartition(".")
+                _tell_owner(self._model.get_submodule(path), key, param)
 
 
 def restricted_names(model: nn.Module) -> list[str]:
     """The trainable parameters of which only some rows were selected."""
-    return [name for name in _restrictions(model) if model.get_parameter(name).requires_grad]
+    records, stranded = _find_records(model)
+    return [*(name for name, param in model.named_parameters() if param in records and param.requires_grad), *stranded]
 
 
-def _restrictions(model: nn.Module) -> dict[str, tuple[Rows, Rows]]:
-    modules: Iterable[tuple[str, nn.Module]] = model.named_modules()
-    return {
-        f"{path}.{key}" if path else key: restriction
-        for path, module in modules
-        for key, restriction in vars(module).get(_ROWS, {}).items()
-        if module._parameters.get(key) is not None
-    }
+@functools.cache
+def _watch_new_owners() -> None:
+    register_module_parameter_registration_hook(_tell_owner)
+
+
+def _tell_owner(module: nn.Module, key: str, param: nn.Parameter | None) -> None:
+    if record := getattr(param, "__dict__", {}).get(_ROWS):
+        vars(module).setdefault(_ROWS, {})[key] = record
+
+
+def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[str, tuple[nn.Module, Record]]]:
+    """Each parameter's record, and the stranded ones: those of a tensor that its module now computes from others."""
+    records = {param: vars(param)[_ROWS] for param in model.parameters() if vars(param).get(_ROWS)}
+    without_parameter = {}
+    for name, module, key, record in _records_of_modules(model):
+        if (param := dict.get(module._parameters, key)) is not None:
+            vars(param)[_ROWS] = records.setdefault(param, record)
+            _watch_new_owners()
+        elif key in vars(module) or hasattr(type(module), key):
+            without_parameter[name] = (module, record)
+    held = set(map(id, records.values()))
+    return records, {name: found for name, found in without_parameter.items() if id(found[1]) not in held}
+
+
+def _records_of_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Record]]:
+    for path, module in model.named_modules():
+        for key, record in vars(module).get(_ROWS, {}).items():
+            if record:
+                yield f"{path}.{key}" if path else key, module, key, record

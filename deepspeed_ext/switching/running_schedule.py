@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,15 +9,8 @@ from ..compat import Engine
 from ..distributed.agreement import ToCompare, digest
 from ..schedules import Phase, Schedule, ScheduleSource, bind
 from ..selection import RowsByName, TensorInfo
-from .plan import Planner, check_row_support
-
-# With a handler of its own, because Trainer turns DeepSpeed's logger down and most scripts configure no other.
-logger = logging.getLogger("deepspeed_ext")
-if not logger.handlers:
-    logger.addHandler(logging.StreamHandler())
-    logger.handlers[0].setFormatter(logging.Formatter("[deepspeed_ext] %(message)s"))
-    logger.setLevel(logger.level or logging.INFO)
-    logger.propagate = False
+from .log import log_training
+from .plan import Planner
 
 
 @dataclass
@@ -40,7 +32,7 @@ class RunningSchedule:
         if self._bound is None:
             schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline)
             for part in schedule.parts():
-                check_row_support(self.planner.optimizer, self.planner.catalog, part.selected)
+                self.planner.check(part.selected)
             self._bound, self.may_train = schedule, schedule.may_train()
         return self._bound
 
@@ -70,11 +62,10 @@ class RunningSchedule:
         """Log one line and a few monitor events, on rank 0."""
         if engine.global_rank != 0:
             return
-        phase, tensors = self.at(step), self.planner.catalog.tensors
-        elements = sum(len(rows) * tensors[name].row_size for name, rows in phase.selected.items())
-        logger.info("step %d: training %s (%s elements, %.1f ms)", step, phase.label, f"{elements:,}", seconds * 1e3)
+        phase, catalog = self.at(step), self.planner.catalog
+        log_training(engine, step, phase.label, phase.selected, catalog, f"{seconds * 1e3:.1f} ms")
         if engine.monitor.enabled:
-            values = {"elements": elements, "switch_ms": seconds * 1e3}
+            values = {"elements": catalog.elements(phase.selected), "switch_ms": seconds * 1e3}
             values |= {f"block_{position}": index for position, index in enumerate(phase.indices)}
             engine.monitor.write_events(
                 [(f"Train/Trainable/{key}", value, engine.global_samples) for key, value in values.items()]

@@ -9,13 +9,15 @@ import torch
 from ..compat import Engine
 from ..config import BLOCK_PATH, ExtConfig
 from ..distributed.agreement import ToCompare, agree
-from ..errors import ConfigError, name_some, warn
+from ..errors import ConfigError, UnsupportedError, name_some, warn
 from ..refusals import check_optimizer
 from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
+from ..state.inner_optimizer import has_own_state, own_state
 from .pending_requests import Request, check_waiting_schedules, find_request
 from .plan import Plan, Planner
 from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
+from .sequence import prepare_kernels
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,15 @@ class Startup:
     plan: Plan
 
 
-def plan_startup(engine: Engine, optimizer: torch.optim.Optimizer, config: ExtConfig) -> Startup:
+def plan_startup(
+    engine: Engine, optimizer: torch.optim.Optimizer, config: ExtConfig, offloaded: bool = False
+) -> Startup:
     request = find_request(engine.module) or Request()
     source = config.schedule or request.schedule
 
     def prepare() -> Startup:
         check_optimizer(optimizer)
+        _check_state_dict(optimizer)
         check_waiting_schedules(engine.module)
         if request != Request() and config.selection_keys:
             raise ConfigError(
@@ -46,6 +51,11 @@ def plan_startup(engine: Engine, optimizer: torch.optim.Optimizer, config: ExtCo
         schedule = None if source is None else RunningSchedule(source, recorded.read(), planner)
         target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
         plan = planner.plan(recorded.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
+        selections = (
+            [plan.target, *(part.selected for part in schedule.schedule.parts())] if schedule else [plan.target]
+        )
+        if any(rows != planner.catalog.tensors[name].all_rows for part in selections for name, rows in part.items()):
+            prepare_kernels(torch.device("cpu") if offloaded else None)
         return Startup(config, planner, recorded, schedule, plan)
 
     def to_compare(startup: Startup) -> ToCompare:
@@ -61,6 +71,18 @@ def plan_startup(engine: Engine, optimizer: torch.optim.Optimizer, config: ExtCo
             "they will train; to freeze them, set requires_grad to False"
         )
     return startup
+
+
+def _check_state_dict(optimizer: torch.optim.Optimizer) -> None:
+    """A run must not find out at its first save."""
+    try:
+        if has_own_state(optimizer):
+            own_state(optimizer)
+    except Exception as error:
+        raise UnsupportedError(
+            f"deepspeed_ext could not save the state of {type(optimizer).__name__}: while its param groups are empty, "
+            f"as they are between steps, its state_dict raises {error!r}"
+        ) from error
 
 
 def configured_selection(config: ExtConfig, catalog: Catalog) -> RowsByName | None:

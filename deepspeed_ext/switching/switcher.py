@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-import torch
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ..checkpoint.provenance import created_names, mark_created
@@ -20,12 +18,16 @@ from ..selection import Catalog, RowsByName, subtract
 from ..state.trainable_state import TrainableState
 from .advice import Advisor
 from .backend import Backend
+from .condition import Condition
+from .log import log_training
 from .model_changes import ModelChanges, ModelWatcher
 from .new_state import NewState
-from .pending_requests import Request, leave_request
+from .param_groups import GroupChanges, GroupWatcher
+from .pending_requests import leave_schedule
 from .plan import Change, GroupOf, Plan, check_row_support, rows_to_compare
 from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
+from .sequence import SwitchSequence
 from .startup import Startup
 from .window import Window
 
@@ -52,7 +54,7 @@ class Proposal:
 class Switcher:
     """Owns the decision of what trains: the model's names, the param groups, the flags and the schedule.
 
-    Every change to the trainable set goes through ``_switch``. Call the methods that change something on every rank.
+    It plans and agrees, and ``SwitchSequence`` applies. Call the methods that change something on every rank.
     """
 
     def __init__(
@@ -61,34 +63,50 @@ class Switcher:
         backend: Backend,
         state: TrainableState,
         window: Window,
+        condition: Condition,
         advisor: Advisor,
+        sequence: SwitchSequence,
         startup: Startup,
     ) -> None:
         self._engine = engine
         self._backend = backend
         self._state = state
         self._window = window
+        self._condition = condition
         self._advisor = advisor
+        self._sequence = sequence
         self._config = startup.config
         self._planner = startup.planner
         self._recorded = startup.recorded
         self._schedule = startup.schedule
         self._watcher = ModelWatcher(self.model)
+        self._group_watcher = GroupWatcher(state.optimizer)
         self._non_base = created_names(self.model, self.catalog)
         self.switches, self.switch_seconds = 0, 0.0
-        if self._schedule or self._config.selection_keys:
-            self._recorded.write(startup.plan.target)
-        self.apply(startup.plan)
+
+    def start(self, plan: Plan) -> None:
+        self.apply(plan)
         self.switches, self.switch_seconds = 0, 0.0  # the first set does not count
+        if self._schedule or self._config.selection_keys:
+            self._recorded.write(plan.target)
+        self._recorded.freeze_untrainable()
+        if not self._schedule:
+            self.log_what_trains(f"{self.catalog.share(plan.target):.2%} of the model")
 
     def stop(self) -> None:
         self._window.close()
-        self.replace_state(NewState(discarded=self.catalog.tensors))
+        self._sequence.free_everything()
+        # The optimizer may be given to another engine, which reads each parameter's group from it.
+        groups = self._state.optimizer.param_groups
+        listed = {param for group in groups for param in group["params"]}
+        for name, index in self.groups.items():
+            if self._planner.params[name] not in listed and index < len(groups):
+                groups[index]["params"].append(self._planner.params[name])
         if self._schedule:
             # Otherwise a second initialize would take the last block for all that may train.
             self._recorded.write(self._schedule.baseline)
             if self._config.schedule is None:  # no config will bring it back, and everything would train
-                leave_request(self.model, Request(schedule=self._schedule.source))
+                leave_schedule(self.model, self._schedule.source)
 
     # What others may read
 
@@ -108,6 +126,11 @@ class Switcher:
     @property
     def restrictions(self) -> RowsByName:
         return self._recorded.restrictions
+
+    @property
+    def last_trainable(self) -> RowsByName:
+        """What to train after a failure, which may have left the ranks with different sets."""
+        return {name: rows for name, rows in self.flagged().items() if name in self.groups}
 
     @property
     def has_schedule(self) -> bool:
@@ -141,8 +164,9 @@ class Switcher:
             return Proposal(self._plan_explicit(target, on_freeze, group_of), choice)
 
         proposal = self.agree_on("set_trainable", propose)
-        self._recorded.write(proposal.wanted.selected, only=proposal.wanted.scope)
-        return self.apply(proposal.plan)
+        return self.apply(
+            proposal.plan, then=lambda: self._recorded.write(proposal.wanted.selected, proposal.wanted.scope)
+        )
 
     def set_schedule(self, parse: Callable[[], ScheduleSource | None]) -> Change:
         schedule = None
@@ -157,30 +181,34 @@ class Switcher:
             target = schedule.at(self._engine.global_steps).selected
             return Proposal(self.plan(target), Choice(target), schedule.to_compare())
 
+        def take_over() -> None:
+            if schedule or self._schedule:
+                self._recorded.write(plan.target)
+            self._schedule = schedule
+
         plan = self.agree_on("set_schedule", propose).plan
-        if schedule or self._schedule:
-            self._recorded.write(plan.target)
-        self._schedule = schedule
-        return self.apply(plan)
+        return self.apply(plan, then=take_over)
 
     def reset(self, choose: Callable[[], Choice]) -> None:
         def propose() -> Proposal:
             choice = choose()
             self._window.require_closed(f"reset the optimizer state of {self.catalog.describe(choice.selected)}")
             check_row_support(self._state.optimizer, self.catalog, choice.selected)
+            self._sequence.prepare(choice.selected)
             return Proposal(Plan(self._state.active), choice, rows_to_compare(self.catalog, choice.selected, "reset"))
 
         selected = self.agree_on("reset_optimizer_state", propose).wanted.selected
-        # The set stays, so the slots and ZeRO's prefetch trace do too.
-        with torch.inference_mode(False):
-            get_accelerator().synchronize()
-            self._state.reset(selected)
-            get_accelerator().synchronize()
-            self._state.memory.free_spares()
+        rows = self._state.by_shard(selected)
+        self._sequence.rearrange("reset_optimizer_state", lambda: self._state.store.reset(rows))
 
     def follow_model(self) -> None:
-        """Register the modules and parameters that were added or removed, and switch nothing."""
-        self.agree_on("registering new parameters", self._no_switch)
+        """Register the modules, parameters and param groups that were added or removed, and switch nothing."""
+        if not self._condition.stopped:
+            self._agree_on("registering new parameters", self._no_switch, explicit=True)
+
+    def prepare_for(self, *selections: RowsByName) -> None:
+        """Call it inside the agreement before ``replace_state``, with the rows that will have state."""
+        self._sequence.prepare(*selections)
 
     def replace_state(self, new: NewState) -> None:
         """Take over the state that a load or a resize has made. The ranks have agreed, and the window is closed."""
@@ -198,13 +226,16 @@ class Switcher:
                 return state.active
             if new.selection:
                 self._recorded.restore(new.selection.flagged, new.selection.restrictions)
-                self._planner.groups.update(new.selection.groups)
+                count = len(state.optimizer.param_groups)
+                known = {name: index for name, index in self.groups.items() if index < count}
+                self._planner.groups = known | dict(new.selection.groups)
+                self._group_watcher.accept()
                 self._advisor.expect_gradients(new.trainable)
                 self._window.close()
             state.cover(new.trainable, self.groups)
             return new.trainable
 
-        self._switch(change)
+        self._sequence.replace(change)
 
     def mark_non_base(self, names: Iterable[str]) -> None:
         new = set(names) - self._non_base
@@ -240,6 +271,18 @@ class Switcher:
                 "or undo the change"
             )
 
+    def describe_active(self) -> str:
+        if self._schedule and (phase := self._schedule.at(self._engine.global_steps)).selected == self._state.active:
+            return phase.label
+        return name_some(self.catalog.labels(self._state.active), limit=3)
+
+    def log_what_trains(self, note: str) -> None:
+        """A schedule may be about to switch, and the line tells of the next step."""
+        step, label, selected = self._engine.global_steps, self.describe_active(), self._state.active
+        if self._schedule:
+            label, selected = self._schedule.at(step).label, self._schedule.at(step).selected
+        log_training(self._engine, step, label, selected, self.catalog, note)
+
     def describe_difference(self, target: RowsByName) -> str:
         active = self._state.active
         return name_some(self.catalog.labels(subtract(target, active)) + self.catalog.labels(subtract(active, target)))
@@ -253,45 +296,33 @@ class Switcher:
         return self._planner.plan(target, self._state.active, self._state.store.frozen_rows(), on_freeze, group_of)
 
     def agree_on(self, operation: str, propose: Callable[[], Proposal], explicit: bool = True) -> Proposal:
-        """Changes to the model come first, in a round of their own, because a proposal uses the model's new names."""
+        def checked() -> Proposal:
+            self._condition.require_sound()
+            proposal = propose()
+            self._planner.check(proposal.plan.target)  # a hook may have been added since the last switch
+            if plan := proposal.plan:
+                self._sequence.prepare(plan.target, plan.leaving, plan.resuming, plan.joining)
+            return proposal
 
-        def prepare() -> ModelChanges | Proposal:
-            if not self._watcher.changed():
-                return propose()
-            changes = self._watcher.changes()
-            if not explicit:
-                self.require_auto_refresh(f"the model changed at {changes}")
-            self._window.require_closed(f"register the change to the model at {changes}")
-            return changes
+        self._condition.require_running()
+        return self._agree_on(operation, checked, explicit)
 
-        def to_compare(prepared: ModelChanges | Proposal) -> ToCompare:
-            if isinstance(prepared, ModelChanges):
-                return prepared.to_compare()
-            return {**prepared.plan.to_compare(self.catalog), **prepared.to_compare}
+    def apply(self, plan: Plan, step: int | None = None, then: Callable[[], None] = lambda: None) -> Change:
+        """Carry out a plan on which the ranks have agreed. ``step`` is the first that trains with it.
 
-        while isinstance(prepared := agree(self._backend.group, operation, prepare, to_compare), ModelChanges):
-            self._apply_model_changes(prepared)
-        return prepared
-
-    def apply(self, plan: Plan, step: int | None = None) -> Change:
-        """Carry out a plan on which the ranks have agreed. ``step`` is the first that trains with it."""
-        state, first_step = self._state, self._engine.global_steps if step is None else step
+        ``then`` records the request, and is not called if the switch fails.
+        """
+        first_step = self._engine.global_steps if step is None else step
+        began = time.perf_counter()
+        drops, stochastic = plan.on_freeze == "drop", self._config.drop_rounding == "stochastic"
+        rounded_away = self._state.likely_rounded_away(plan.leaving) if plan and drops and not stochastic else []
+        if plan:
+            self._sequence.apply(plan, self.groups, self.catalog, first_step if drops and stochastic else None)
+        then()
         if self._schedule:
             self.mark_non_base(self._schedule.may_train)
         if not plan:
             return Change()
-        began = time.perf_counter()
-        drops, stochastic = plan.on_freeze == "drop", self._config.drop_rounding == "stochastic"
-        rounded_away = state.likely_rounded_away(plan.leaving) if drops and not stochastic else []
-
-        def change() -> RowsByName:
-            if drops and stochastic:
-                self._backend.publish_weights(state.round_stochastically(plan.leaving, first_step))
-            state.freeze(plan.leaving, plan.on_freeze)
-            state.thaw(plan.resuming, plan.joining, plan.groups)
-            return plan.target
-
-        self._switch(change)
         seconds = time.perf_counter() - began
         self.switches += 1
         self.switch_seconds += seconds
@@ -302,16 +333,33 @@ class Switcher:
         self._advisor.after_switch(plan, self.catalog, rounded_away, scheduled=self.has_schedule)
         return plan.change(self.catalog)
 
-    @torch.inference_mode(False)
-    def _switch(self, change_cohorts: Callable[[], RowsByName]) -> None:
-        """The one switch sequence. ``change_cohorts`` frees what leaves, allocates what joins, and returns the set."""
-        self._backend.suspend()
-        # Inside a window a switch can only freeze, and what stays keeps its gradient.
-        self._state.free_gradients(keep_slots=self._window.is_open)
-        self._state.activate(change_cohorts())
-        self._backend.reduce_into(self._state.slots)
-        # The reduce and all-gather streams do not wait for the one that filled the new buffers.
-        get_accelerator().synchronize()
+    def _agree_on(self, operation: str, propose: Callable[[], Proposal], explicit: bool) -> Proposal:
+        """Changes to the model and the groups come first, in rounds of their own, since a proposal builds on them."""
+
+        def prepare() -> ModelChanges | GroupChanges | Proposal:
+            if self._watcher.changed():
+                changes = self._watcher.changes()
+                if not explicit:
+                    self.require_auto_refresh(f"the model changed at {changes}")
+                self._window.require_closed(f"register the change to the model at {changes}")
+                self._sequence.prepare()
+                return changes
+            if self._group_watcher.changed():
+                self._sequence.prepare()
+                return self._group_watcher.changes(self._planner.params)
+            return propose()
+
+        def to_compare(prepared: ModelChanges | GroupChanges | Proposal) -> ToCompare:
+            if isinstance(prepared, Proposal):
+                return {**prepared.plan.to_compare(self.catalog), **prepared.to_compare}
+            return prepared.to_compare()
+
+        while not isinstance(prepared := agree(self._backend.group, operation, prepare, to_compare), Proposal):
+            if isinstance(prepared, ModelChanges):
+                self._apply_model_changes(prepared)
+            else:
+                self._apply_group_changes(prepared)
+        return prepared
 
     def _no_switch(self) -> Proposal:
         return Proposal(Plan(self._state.active), Choice(self._state.active))
@@ -322,7 +370,16 @@ class Switcher:
             self._window.require_closed(f"switch {self.describe_difference(target)}")
         return plan
 
-    # Changes to the model
+    # Changes to the model and to the optimizer
+
+    def _apply_group_changes(self, changes: GroupChanges) -> None:
+        state = self._state
+        moved = {state.shards[name]: to for name, to in changes.members.items() if self.groups.get(name, to) != to}
+        if moved and not self._condition.damage:  # the ranks' cohorts may differ then, and a load replaces them
+            self._sequence.rearrange("add_param_group", lambda: state.store.regroup(moved))
+        self._planner.groups.update(changes.members)
+        self._group_watcher.accept()
+        self._advisor.on_added_groups(self._engine.lr_scheduler, changes.count)
 
     def _apply_model_changes(self, changes: ModelChanges) -> None:
         self.replace_state(

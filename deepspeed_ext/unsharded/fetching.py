@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ..compat import full_shape
 from ..distributed.agreement import digest
+from ..distributed.requests import Requests
 from .model_access import ModelAccess, gather
 
 Fetch = Callable[[nn.Parameter], torch.Tensor]
 """Gives a copy of a whole parameter in host memory."""
-
-_DONE = -1
 
 
 def with_whole_parameters(
@@ -31,43 +28,23 @@ def with_whole_parameters(
     access.agree(
         operation, lambda: None, lambda _: {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
     )
-    requests = _Requests(access, params)
+    requests = Requests(access.group, lambda number: gather(params[number]))
+    numbers = {param: number for number, param in enumerate(params)}
+
+    def fetch(param: nn.Parameter) -> torch.Tensor:
+        return (requests.ask(numbers[param]) if param in numbers else param.detach()).to("cpu", copy=True)
+
     failure = None
     try:
         if every_rank or access.is_first_rank:
-            work(requests.fetch)
+            work(fetch)
     except Exception as error:
         failure = error
-    requests.serve()
+    if params:
+        requests.serve()
 
     def outcome() -> None:
         if failure:
             raise failure
 
     access.agree(operation, outcome)
-
-
-class _Requests:
-    """In each round every rank names a parameter or none, and all gather the one with the highest index."""
-
-    def __init__(self, access: ModelAccess, params: list[nn.Parameter]) -> None:
-        self._access = access
-        self._params = params
-        self._indices = {param: index for index, param in enumerate(params)}
-
-    def fetch(self, param: nn.Parameter) -> torch.Tensor:
-        if param not in self._indices:
-            return param.detach().to("cpu", copy=True)
-        while (granted := self._vote(self._indices[param])) != self._indices[param]:
-            gather(self._params[granted])
-        return gather(param).to("cpu", copy=True)
-
-    def serve(self) -> None:
-        """Help with the other ranks' fetches until all have finished."""
-        while self._params and (granted := self._vote(_DONE)) != _DONE:
-            gather(self._params[granted])
-
-    def _vote(self, index: int) -> int:
-        vote = torch.tensor([index], device=get_accelerator().current_device_name())
-        dist.all_reduce(vote, op=dist.ReduceOp.MAX, group=self._access.group)
-        return int(vote.item())

@@ -52,7 +52,7 @@ class ModelAccess:
             return prepare()
 
         def checked() -> T:
-            self._check_shards(operation)
+            self.check_shards(operation)
             get_accelerator().synchronize()  # a side stream may still be using the shards
             return prepare()
 
@@ -66,6 +66,7 @@ class ModelAccess:
     def check_writable(self, action: str) -> None:
         if self.job:
             self.job.window.require_closed(action)
+            self.job.reload_states()
         has_masters = compat.has_masters_below_stage3(self.module) or compat.is_optimizer_wrapper(self.optimizer)
         if has_masters and not self.is_sharded:
             raise UnsupportedError(
@@ -92,7 +93,7 @@ class ModelAccess:
         """A copy of the first rank's tensor."""
         return broadcast(tensor, self.group) if self.is_sharded else tensor.detach().clone()
 
-    def _check_shards(self, operation: str) -> None:
+    def check_shards(self, operation: str) -> None:
         for param in self.params:
             if compat.is_quantized_or_on_nvme(param):
                 raise UnsupportedError(f"{operation} does not support weights that ZeRO quantizes or offloads to NVMe")

@@ -38,6 +38,8 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
     if access.job is None:
         return
     state, names = access.job.state, _names(access.job.engine.module, shapes)
+    access.job.condition.require_sound()
+    access.job.switcher.prepare_for(state.active)
     for param, name in names.items():
         if any(state.store.pieces_of(state.shards[name])):
             if shapes[param][1:] != full_shape(param)[1:]:

@@ -48,7 +48,9 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
     """The module's own ``load_state_dict`` first runs on stand-ins, which record what it would copy where."""
     access.follow_model()
     names = {param: name for name, param in access.module.named_parameters()}
-    old_buffers = [(buffer, buffer.clone()) for buffer in access.module.buffers()]
+    old_buffers = [
+        (m, key, b, b.clone()) for m in access.module.modules() for key, b in m._buffers.items() if b is not None
+    ]
     values: dict[nn.Parameter, torch.Tensor] = {}
 
     def record(param: nn.Parameter, value: torch.Tensor) -> None:
@@ -75,8 +77,8 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
         try:
             incompatible = access.agree("load_full_state_dict", dry_run, to_compare)
         except Exception:
-            for buffer, old in old_buffers:
-                buffer.copy_(old)
+            for module, key, buffer, old in old_buffers:  # a loader may have resized a buffer, or replaced it
+                module._buffers[key] = (buffer if buffer.shape == old.shape else buffer.resize_(old.shape)).copy_(old)
             raise
         access.release()
         for param in filter(values.__contains__, names):

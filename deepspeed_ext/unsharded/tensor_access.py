@@ -27,6 +27,7 @@ class TensorAccess:
     """Owns no state. The ``full`` calls are made on every rank, and the ``local`` ones on any."""
 
     def __init__(self, job: TrainingJob) -> None:
+        self._job = job
         self._backend = job.backend
         self._state = job.state
         self._window = job.window
@@ -35,6 +36,7 @@ class TensorAccess:
         shard = self._state.shard_of(param)
         if not param.requires_grad or shard.name not in self._state.active:
             return None
+        self._job.reload_gradients()
         self._backend.wait_for_gradients()
         gradient = self._state.slots[shard].to(_device(), torch.float32, copy=True)
         if (rows := self._state.active[shard.name]) != shard.info.all_rows:
@@ -49,7 +51,9 @@ class TensorAccess:
         if not param.requires_grad:
             return
         shard, value = self._writable(param, value, full)
+        self._job.reload_gradients()
         self._backend.wait_for_gradients()
+        self._state.unstage(shard)
         real = shard.stop - shard.start
         self._state.slots[shard][:real].copy_(value[:real])
         self._backend.mark_gradient_written(shard)

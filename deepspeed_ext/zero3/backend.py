@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import compat
+from ..distributed.collectives import is_alone
 from ..selection import TensorInfo
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
@@ -18,6 +20,7 @@ from ..switching.model_changes import ModelChanges
 from .gradient_hooks import GradientHooks
 from .new_parameters import NewParameters
 from .reuse_distance import ReuseIndex
+from .uneven_backward import describe_graph, uneven_backward
 
 
 class Stage3Shard(Shard):
@@ -67,6 +70,22 @@ class Stage3Backend:
 
     def follow_model(self, changes: ModelChanges) -> None:
         self._new_parameters.register(changes)
+
+    def give_up_memory(self, gradients: bool, buckets: bool) -> None:
+        compat.release_all(self._zero)
+        if gradients:
+            compat.set_gradient_partitions(self._zero, {}, {})
+        if buckets:
+            compat.fit_reduce_buckets(self._zero, ())
+
+    def describe_backward(self, loss: torch.Tensor) -> str:
+        return "" if is_alone(self.group) else describe_graph(loss)
+
+    def uneven_backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
+        return uneven_backward(self._zero, self.hooks, loss)
+
+    def discard_gradients(self) -> None:
+        self._zero.zero_grad()
 
     def wait_for_gradients(self) -> None:
         compat.wait_for_reduction(self._zero)

@@ -8,7 +8,8 @@ Note [Leaf modules]
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ class GradientHooks:
 
     def __init__(self, zero: compat.Stage3Optimizer) -> None:
         self._zero = zero
+        self.params: list[nn.Parameter] = []
+        self._paused = False
         self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
         self._plain: list[nn.Parameter] = []
         self._leaves: dict[nn.Module, _Leaf] = {}
@@ -36,7 +39,7 @@ class GradientHooks:
             for handle in self._handles.pop(param):
                 handle.remove()
             param.grad = None
-        self._plain = []
+        self.params, self._plain = list(params), []
         for leaf in self._leaves.values():
             leaf.params = []
         for param in params:
@@ -57,6 +60,19 @@ class GradientHooks:
         for module in [module for module, leaf in self._leaves.items() if not leaf.params]:
             self._leaves.pop(module).remove()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the block gradients stay in ``param.grad``, until ``reduce_in_order``."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def reduce_in_order(self, params: Iterable[nn.Parameter]) -> None:
+        self.forget_pending()
+        self._reduce_together(params)
+
     def reduce_pending(self) -> None:
         for leaf in self._leaves.values():
             if leaf.pending:
@@ -72,24 +88,27 @@ class GradientHooks:
 
     def _before_gradient(self, param: nn.Parameter, _: torch.Tensor) -> None:
         # Under reentrant checkpointing a parameter that ran twice gets two gradients. The first waits in a bucket.
-        if param.grad is not None:
+        if param.grad is not None and not self._paused:
             compat.reduce_buckets(self._zero)
 
     def _on_gradient(self, param: torch.Tensor) -> None:
         self._in_backward(partial(compat.queue_for_reduction, self._zero, param))
 
     def _in_backward(self, reduce: partial[None]) -> None:
-        compat.run_as_gradient_hook(self._zero, reduce, self._plain, len(self._leaves))
+        if not self._paused:
+            compat.run_as_gradient_hook(self._zero, reduce, self._plain, len(self._leaves))
 
     def _reduce_leaf(self, leaf: _Leaf) -> None:
         leaf.pending = False
-        for param in leaf.params:
-            if param.requires_grad:
-                if param.grad is None:
-                    # A partitioned parameter accepts only an empty gradient, which can then be pointed anywhere.
-                    param.grad = torch.empty_like(param)
-                    param.grad.data = param.new_zeros(compat.full_shape(param))
-                compat.queue_for_reduction(self._zero, param)
+        self._reduce_together(param for param in leaf.params if param.requires_grad)
+
+    def _reduce_together(self, params: Iterable[nn.Parameter]) -> None:
+        for param in params:
+            if param.grad is None:
+                # A partitioned parameter accepts only an empty gradient, which can then be pointed anywhere.
+                param.grad = torch.empty_like(param)
+                param.grad.data = param.new_zeros(compat.full_shape(param))
+            compat.queue_for_reduction(self._zero, param)
         # The module may have run twice, and its next gradient must not be added to one that waits in a bucket.
         compat.reduce_buckets(self._zero)
 

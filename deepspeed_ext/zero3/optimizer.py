@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import OPTIMIZER_STEP_TIMER, DeepSpeedZeroOptimizer_Stage3
 
@@ -14,6 +13,8 @@ from .. import compat
 from ..config import OnFreeze
 from ..errors import UnsupportedError
 from ..save_load.checkpointer import Checkpointer
+from ..state.inner_optimizer import forget_all_parameters
+from ..state.offloaded_state import Part
 from ..switching.job import TrainingJob
 from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
@@ -41,6 +42,10 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         """
         return self._job.switcher.refresh(on_freeze, group_of)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in PyTorch, on every rank. A parameter that already has a group moves to the new one, with its state."""
+        self.optimizer.add_param_group(param_group)
+
     # Start and end. DeepSpeed's constructor builds an optimizer with nothing to train, and the first set is a switch.
 
     def _get_trainable_parameter_groups(self) -> list[Any]:
@@ -51,7 +56,7 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
 
     def _setup_for_real_optimizer(self) -> None:
         self._clear_fp32_optimizer_param_groups()
-        self.optimizer.state.clear()  # Adagrad allocates for the unsharded parameters in its constructor
+        forget_all_parameters(self.optimizer)  # Adagrad allocates for the unsharded parameters in its constructor
 
     def create_reduce_and_remove_grad_hooks(self) -> None:
         """``GradientHooks`` follows the trainable set."""
@@ -59,10 +64,17 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     def _start(self, engine: compat.Engine, startup: Startup) -> None:
         self._backend = Stage3Backend(engine, self)
         self._job = TrainingJob(engine, self._backend, startup)
+        try:
+            self._job.start(startup)
+        except Exception:
+            self.destroy()
+            raise
         self._tensors = TensorAccess(self._job)
         self._checkpointer = Checkpointer(self._job)
 
     def destroy(self) -> None:
+        if not self._job.condition.stopped:
+            compat.forget_backward_functions(self.module)
         self._job.stop()
         super().destroy()
 
@@ -72,12 +84,15 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     # Forward and backward
 
     def backward_prologue(self) -> None:
+        self._job.reload_gradients()
         self._job.auto_refresh.before_backward()
         super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
         if param.grad is not None:
+            self._job.reload_gradients()
             self._job.window.received.add(param)
+            self._job.state.unstage(self._job.state.shard_of(param))
         super().reduce_ready_partitions_and_remove_grads(param)
 
     def independent_gradient_partition_epilogue(self) -> None:
@@ -88,12 +103,15 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         for shard, slot in self._job.state.slots.by_shard.items():
             if not compat.mark_gradient_written(self, shard.param):
                 slot.zero_()
+                self._job.state.unstage(shard)
 
-    def _offload_grad_partition_at_boundary(self, *_: Any) -> None:
-        """The step reads the slots, with or without offload."""
+    def _offload_grad_partition_at_boundary(self, param: Any, gradient: torch.Tensor, *_: Any) -> None:
+        state = self._job.state
+        assert state.host_gradients
+        state.host_gradients.stage(state.shard_of(param), gradient)
 
     def _finalize_offload_gradient_accumulation(self) -> None:
-        """The step reads the slots, with or without offload."""
+        """The step reads from the slots whatever has not been staged."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients received so far, which closes the accumulation window."""
@@ -116,30 +134,37 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
         compat.reduce_buckets(self)
         compat.wait_for_reduction(self)
         anything_trains = self._job.auto_refresh.before_step()
-        self._pre_step()
-        state, device = self._job.state, get_accelerator().current_device_name()
+        state, device = self._job.state, torch.device(get_accelerator().current_device_name())
         resident = ResidentParameters(self, state.shards.values(), state.active)
-        # One reduction for all cohorts. The norm doubles as the overflow check.
-        state.slots.mask()
-        sums = torch.stack([state.slots.squared_norm().to(device), resident.stale(device)])
-        dist.all_reduce(sums, group=self.dp_process_group)
-        resident.release(frozen_too=bool(sums[1]))
-        scaled_norm = sums[0].sqrt()
-        self.overflow = not scaled_norm.isfinite().item()
-        # Read before the loss scale is updated, since these gradients were made with the old one.
-        self._global_grad_norm = scaled_norm / self.loss_scale
-        scale = float(1.0 / self._combined_grad_scale(scaled_norm))
-        self._update_scale(self.overflow)
-        if self.overflow:
-            self._global_grad_norm = float("inf")
-        elif anything_trains:
-            self.timers(OPTIMIZER_STEP_TIMER).start()
-            state.updater.update(scale)
-            self.timers(OPTIMIZER_STEP_TIMER).stop()
+
+        def measure() -> tuple[torch.Tensor, torch.Tensor]:
+            self._job.reload_states()
+            self._pre_step()
+            return state.updater.squared_norm(device), resident.stale(device)
+
+        with self._job.updating() as lockstep:
+            # One reduction for all cohorts. The norm doubles as the overflow check.
+            squared_norm, stale = lockstep.add_up(measure)
+            resident.release(frozen_too=bool(stale))
+            scaled_norm = torch.tensor(squared_norm, dtype=compat.norm_dtype(), device="cpu").sqrt()
+            self.overflow = not scaled_norm.isfinite().item()
+            # Read before the loss scale is updated, since these gradients were made with the old one.
+            self._global_grad_norm = float("inf") if self.overflow else (scaled_norm / self.loss_scale).to(device)
+            scale = float(1.0 / self._combined_grad_scale(scaled_norm))
+            self._update_scale(self.overflow)
+            updates = anything_trains and not self.overflow
+            if updates:
+                self.timers(OPTIMIZER_STEP_TIMER).start()
+                try:
+                    state.updater.update(scale)
+                finally:
+                    self.timers(OPTIMIZER_STEP_TIMER).stop()
+        if updates:
             self._post_step({OPTIMIZER_STEP_TIMER})
         self._job.auto_refresh.after_step()
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
+        self._job.reload_gradients()
         compat.wait_for_reduction(self)
         self._job.state.slots.mask()
         return super().has_overflow(partition_gradients)
@@ -186,18 +211,29 @@ class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
     def get_hp_param_device(self, param: Any, optim_state_key: str | None = None) -> torch.device | None:
         return self._job.state.memory.device if param.requires_grad else None
 
-    # DeepSpeed's features that rest on state in fixed positions
+    # Moving state off the device for a while
 
-    def state_dict(self) -> NoReturn:
-        raise UnsupportedError("this optimizer's state has no fixed positions; use engine.save_checkpoint")
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("this optimizer's state has no fixed positions; use engine.load_checkpoint")
-
-    def offload_states(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            "deepspeed_ext does not support offload_states: use offload_optimizer, or on_freeze='offload'"
-        )
+    def offload_states(
+        self,
+        include: Container[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """It returns when the copies are complete. A call that needs the state brings it back."""
+        self._job.offload_states([part for part in Part if include is None or part.value in include], pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        """Nothing can have been offloaded."""
+        self._job.reload_states()
+
+    # DeepSpeed's features that rest on state in fixed positions
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only a marker, for frameworks such as Lightning that call this and then save through the engine."""
+        return {"deepspeed_ext": "this holds no state; engine.save_checkpoint saves it"}
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "this optimizer's state has no fixed positions, so its state_dict() holds none of it; use "
+            "engine.save_checkpoint and engine.load_checkpoint"
+        )

@@ -28,7 +28,7 @@ class ResidentParameters:
                 keepable = compat.is_persistent(shard.param) and shard.name not in trainable
                 (self._keepable if keepable else self._others).append(shard)
 
-    def stale(self, device: str) -> torch.Tensor:
+    def stale(self, device: torch.device) -> torch.Tensor:
         """Whether a frozen copy differs from this rank's shard, as a scalar that can travel with the norm."""
         by_device = defaultdict(list)
         for shard in self._keepable:

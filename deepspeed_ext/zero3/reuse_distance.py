@@ -12,7 +12,7 @@ from collections import defaultdict
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from ..compat import Prefetcher, full_shape, is_persistent
+from ..compat import Prefetcher, full_shape, id_of, is_persistent
 
 
 class ReuseIndex:
@@ -44,10 +44,10 @@ class ReuseIndex:
             self._index_trace()
         prefetcher = self._prefetcher
         return frozenset(
-            prefetcher.id_of(param)
+            id_of(param)
             for param in prefetcher.parameters_of(module)
             if not (is_persistent(param) or prefetcher.prefetched_for(param) > position)
-            and not self._needed_soon(prefetcher.id_of(param), position)
+            and not self._needed_soon(id_of(param), position)
         )
 
     def _needed_soon(self, param_id: int, position: int) -> bool:
@@ -60,5 +60,5 @@ class ReuseIndex:
         for position, module in enumerate(prefetcher.trace):
             self._elements_before.append(elements)
             for param in prefetcher.parameters_of(module):
-                self._uses[prefetcher.id_of(param)].append(position)
+                self._uses[id_of(param)].append(position)
                 elements += full_shape(param).numel()

@@ -49,7 +49,7 @@ def fit(saved_class, optimizer, groups=None):
     parameters = [SimpleNamespace(group=0)]
     manifest = SimpleNamespace(optimizer=saved_class, cohorts=[], parameters=parameters, world_size=2)
     groups = groups or [{"lr": 0.5, "fused": True, "amsgrad": True}]
-    return OptimizerFit(SimpleNamespace(manifest=manifest, path="run"), groups, optimizer)
+    return OptimizerFit(SimpleNamespace(manifest=manifest, path="run"), {"param_groups": groups}, optimizer, 1)
 
 
 def test_saved_options_are_restored_but_not_those_of_the_machine_or_of_another_adam():

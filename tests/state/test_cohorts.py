@@ -33,14 +33,15 @@ class Rank:
         state.freeze(subtract(state.active, target), on_freeze)
         state.thaw(intersect(thawing, frozen), subtract(thawing, frozen), dict.fromkeys(target, 0))
         state.activate(target)
+        state.store.merge_fragments()
 
     @torch.no_grad()
     def step(self, gradients):
         for shard, slot in self.state.slots.by_shard.items():
             slot[: shard.stop - shard.start] = gradients[shard.name].flatten()[shard.start : shard.stop]
-        self.state.slots.mask()
+        squared_norm = self.state.updater.squared_norm(torch.device("cpu"))
         self.state.updater.update(1.0)
-        return self.state.slots.squared_norm()
+        return squared_norm
 
     def cohorts(self):
         described = (

@@ -44,7 +44,9 @@ def start_job(model, make_optimizer, **block):
     optimizer.param_groups[0]["params"] = [param for param in model.parameters() if param.requires_grad]
     startup = plan_startup(engine, optimizer, parse_block(block))
     optimizer.param_groups[0]["params"] = []
-    return TrainingJob(engine, WholeWeights(optimizer), startup)
+    job = TrainingJob(engine, WholeWeights(optimizer), startup)
+    job.start(startup)
+    return job
 
 
 def backward(job, loss):
@@ -62,7 +64,6 @@ def backward(job, loss):
 @torch.no_grad()
 def step(job):
     if job.auto_refresh.before_step():
-        job.state.slots.mask()
         job.state.updater.update(1.0)
     job.auto_refresh.after_step()
     job.engine.global_steps += 1

@@ -1,0 +1,60 @@
+"""Loading what a model's state dict holds besides parameters: persistent buffers and extra state."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+
+def other_state(model: nn.Module) -> dict[str, Any]:
+    params = {id(param) for param in model.parameters()}
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    entries = model.state_dict(keep_vars=True).items()
+    return {name: value for name, value in entries if id(value) not in params and name not in names}
+
+
+def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
+    """Runs the modules' own loaders, and returns the keys other than parameters' that did not match."""
+    params = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    state = OrderedDict((name, value) for name, value in saved.items() if name not in params)
+    # Without the modules' versions, loaders take the state for an old format and fill in defaults over it.
+    vars(state)["_metadata"] = getattr(model.state_dict(), "_metadata", None)
+    missing, unexpected = model.load_state_dict(state, strict=False)
+    return _IncompatibleKeys([name for name in missing if name not in params], unexpected)
+
+
+def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
+    """What ``load_other_state`` would return or raise. A loader may resize or create a buffer, so it must be asked."""
+    own = other_state(model)
+    extra = {name for name in own if name.endswith("_extra_state")}
+    buffers = {name: value for name, value in saved.items() if name not in extra}
+    shapes = [{n: getattr(v, "shape", None) for n, v in state.items() if n not in extra} for state in (own, buffers)]
+    missing, unexpected = [name for name in own if name in extra and name not in saved], []
+    if shapes[0] != shapes[1]:
+        with trial_buffers(model):
+            result = load_other_state(model, buffers)
+        missing += [name for name in result.missing_keys if name not in extra]
+        unexpected = result.unexpected_keys
+    return _IncompatibleKeys(missing, unexpected)
+
+
+@contextmanager
+def trial_buffers(model: nn.Module) -> Iterator[None]:
+    """Inside the block the model has copies of its buffers. Whatever is done to them is dropped afterwards."""
+    originals = {module: dict(module._buffers) for module in model.modules()}
+    with torch.no_grad():
+        copies = {buffer: buffer.clone() for buffer in model.buffers()}
+    for module, buffers in originals.items():
+        module._buffers.update({key: copies[buffer] for key, buffer in buffers.items() if buffer is not None})
+    try:
+        yield
+    finally:
+        for module, buffers in originals.items():
+            module._buffers.clear()
+            module._buffers.update(buffers)

@@ -1,0 +1,39 @@
+"""Collectives that only some ranks need, in an order of their own, while the other ranks help."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from .collectives import Group
+
+T = TypeVar("T")
+
+_DONE = -1
+
+
+class Requests(Generic[T]):
+    """In each round every rank names a number or none, and all call ``collective`` with the highest."""
+
+    def __init__(self, group: Group, collective: Callable[[int], T]) -> None:
+        self._group = group
+        self._collective = collective
+
+    def ask(self, number: int) -> T:
+        while (granted := self._vote(number)) != number:
+            self._collective(granted)
+        return self._collective(number)
+
+    def serve(self) -> None:
+        """Help with the other ranks' requests until all have finished. Every rank must end with this call."""
+        while (granted := self._vote(_DONE)) != _DONE:
+            self._collective(granted)
+
+    def _vote(self, number: int) -> int:
+        vote = torch.tensor([number], device=get_accelerator().current_device_name())
+        dist.all_reduce(vote, op=dist.ReduceOp.MAX, group=self._group)
+        return int(vote.item())

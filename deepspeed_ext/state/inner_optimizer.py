@@ -1,0 +1,124 @@
+"""Finds the state of an optimizer that we do not know, which need not all be in ``optimizer.state[param]``.
+
+A wrapper such as Lookahead has a second optimizer inside, and a subclass may keep a dict of its own by parameter, or
+add a counter to its ``state_dict``. State of a parameter moves with its cohort. The rest is the optimizer's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .optimizer_traits import is_known
+
+
+def nested_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """The optimizer and those inside it, each by the prefix of attribute names that leads to it."""
+    found, waiting = {"": optimizer}, [""]
+    while waiting:
+        prefix = waiting.pop()
+        for name, value in vars(found[prefix]).items():
+            if isinstance(value, Optimizer) and not any(value is other for other in found.values()):
+                found[f"{prefix}{name}."] = value
+                waiting.append(f"{prefix}{name}.")
+    return found
+
+
+def state_of(optimizer: Optimizer, param: torch.Tensor) -> MutableMapping[str, Any]:
+    return optimizer.state[param] if is_known(optimizer) else _ScatteredState(optimizer, param)
+
+
+def forget_parameter(optimizer: Optimizer, param: torch.Tensor) -> None:
+    for table in _tables(optimizer).values():
+        table.pop(param, None)
+
+
+def forget_all_parameters(optimizer: Optimizer) -> None:
+    for table in _tables(optimizer).values():
+        _take_parameters(table)
+
+
+def has_own_state(optimizer: Optimizer) -> bool:
+    hooked = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+    return bool(hooked) or not is_known(optimizer) or type(optimizer).state_dict is not Optimizer.state_dict
+
+
+def own_state(optimizer: Optimizer) -> Any:
+    """The ``state_dict`` that the optimizer would give if it had no parameters."""
+    with _without_parameters(optimizer):
+        return optimizer.state_dict()
+
+
+def load_own_state(optimizer: Optimizer, saved: Any) -> None:
+    with _without_parameters(optimizer):
+        optimizer.load_state_dict(saved)
+
+
+class _ScatteredState(MutableMapping[str, Any]):
+    """One parameter's entries in all of an optimizer's dicts. Outside ``state``, a key ends in ``@`` and the dict."""
+
+    def __init__(self, optimizer: Optimizer, param: torch.Tensor) -> None:
+        self._tables = _tables(optimizer)
+        self._param = param
+
+    def __iter__(self) -> Iterator[str]:
+        for path, table in self._tables.items():
+            if self._param in table:
+                keys = table[self._param] if isinstance(table[self._param], dict) else [""]
+                yield from (key if path == "state" else f"{key}@{path}" for key in list(keys))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        holder, key = self._locate(name)
+        if key not in holder:
+            raise KeyError(name)
+        return holder[key]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        holder, key = self._locate(name)
+        holder[key] = value
+
+    def __delitem__(self, name: str) -> None:
+        holder, key = self._locate(name)
+        del holder[key]
+
+    def _locate(self, name: str) -> tuple[dict[Any, Any], Any]:
+        key, _, path = name.rpartition("@") if "@" in name else (name, "", "state")
+        table = self._tables[path]
+        return (table.setdefault(self._param, {}), key) if key else (table, self._param)
+
+
+def _tables(optimizer: Optimizer) -> dict[str, dict[Any, Any]]:
+    """Every dict that might have parameters for keys, once, by its path."""
+    found: dict[int, tuple[str, dict[Any, Any]]] = {id(optimizer.state): ("state", optimizer.state)}
+    for prefix, part in nested_optimizers(optimizer).items():
+        for name, value in vars(part).items():
+            if isinstance(value, dict):
+                found.setdefault(id(value), (prefix + name, value))
+    return dict(found.values())
+
+
+def _take_parameters(table: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: table.pop(key) for key in list(table) if torch.is_tensor(key)}
+
+
+@contextmanager
+def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
+    hidden = {path: _take_parameters(table) for path, table in _tables(optimizer).items()}
+    members = [group["params"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"] = []
+    try:
+        yield
+    finally:
+        # A load replaces the dicts and the groups, so they are looked up again.
+        for path, table in _tables(optimizer).items():
+            table.update(hidden.get(path, {}))
+        for group, params in zip(optimizer.param_groups, members, strict=True):
+            group["params"] = params

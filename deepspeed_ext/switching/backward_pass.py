@@ -1,0 +1,45 @@
+"""``engine.backward`` for a loss that does not depend on what trains, on all ranks or on some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..distributed.agreement import all_equal
+from .job import TrainingJob
+
+
+def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) -> Any:
+    """Call it on every rank. ``backward`` is DeepSpeed's, which refuses a loss with no graph."""
+    if not torch.is_tensor(loss) or loss.numel() != 1:
+        return backward(loss)
+
+    def describe() -> str:
+        job.condition.require_sound()
+        job.reload_gradients()
+        return job.backend.describe_backward(loss)
+
+    alike = all_equal(job.backend.group, "backward()", describe)
+    if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
+        job.advisor.on_unused(job.switcher.describe_active(), job.state.active)
+        loss = _with_empty_graph(job.engine, loss)
+    if alike:
+        return backward(loss)
+    with job.backend.uneven_backward(loss):
+        return backward(loss)
+
+
+def _could_have_had_a_graph(job: TrainingJob) -> bool:
+    """A forward under ``no_grad``, or with everything frozen, is a mistake and stays an error."""
+    return job.window.forward_seen and any(job.state.shards[name].param.requires_grad for name in job.state.active)
+
+
+@torch.enable_grad()
+def _with_empty_graph(engine: compat.Engine, loss: torch.Tensor) -> torch.Tensor:
+    loss = loss.detach() + torch.zeros_like(loss, requires_grad=True)
+    # DeepSpeed starts its backward from hooks on the model's outputs, which this graph does not pass through.
+    loss.register_hook(lambda _: compat.begin_backward(engine))
+    return loss

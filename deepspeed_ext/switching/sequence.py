@@ -1,0 +1,176 @@
+"""The one sequence that applies a switch, and the way back if that fails on any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from .. import ops
+from ..distributed.lockstep import Lockstep
+from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
+from ..selection import Catalog, RowsByName, intersect, subtract, unite
+from ..state.offloaded_state import OffloadedState
+from ..state.trainable_state import TrainableState
+from .backend import Backend
+from .condition import Condition
+from .plan import Plan
+from .window import Window
+
+
+class SwitchSequence:
+    """Frees and allocates state once the ranks have agreed on a change. Call its methods on every rank."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        state: TrainableState,
+        offloaded: OffloadedState,
+        window: Window,
+        lockstep: Lockstep,
+        condition: Condition,
+    ) -> None:
+        self._backend = backend
+        self._state = state
+        self._offloaded = offloaded
+        self._window = window
+        self._lockstep = lockstep
+        self._condition = condition
+
+    def prepare(self, *selections: RowsByName) -> None:
+        """Do on this rank what can fail before the ranks agree on a change to these rows."""
+        self.reload(everything=True)
+        shards = self._state.shards
+        if any(rows != shards[name].info.all_rows for selected in selections for name, rows in selected.items()):
+            prepare_kernels(self._state.memory.device)
+
+    def apply(self, plan: Plan, groups: Mapping[str, int], catalog: Catalog, rounding_step: int | None) -> None:
+        """If it raises ``SwitchError``, the previous set trains again, or the message says what does."""
+        state, previous = self._state, self._state.active
+        parked = intersect(plan.resuming, state.store.parked_rows()) if plan.resuming else {}
+        rounded = False
+
+        def change() -> RowsByName:
+            nonlocal rounded
+            if rounding_step is not None and plan.leaving:
+                state.store.follow_edits()
+                rounded = True
+                self._backend.publish_weights(state.round_stochastically(plan.leaving, rounding_step))
+                self._lockstep.confirm()
+            state.freeze(plan.leaving, plan.on_freeze)
+            state.thaw(plan.resuming, plan.joining, plan.groups)
+            return plan.target
+
+        def change_back() -> RowsByName:
+            if rounded:
+                state.undo_rounding(plan.leaving)
+            if rounding_step is not None:
+                self._backend.publish_weights(state.by_shard(plan.leaving))
+                self._lockstep.confirm()
+            resumed = intersect(plan.resuming, state.store.active_rows())
+            state.freeze(intersect(resumed, parked), "offload")
+            state.freeze(subtract(resumed, parked), "keep")
+            missing = subtract(previous, state.store.active_rows())
+            state.thaw(subtract(missing, lost), lost, groups)
+            return previous
+
+        try:
+            self._run(change)
+            return
+        except DeepSpeedExtError as error:
+            failure = error
+        state.freeze(plan.joining, "drop")
+        lost = catalog.ordered(subtract(previous, unite(state.store.active_rows(), state.store.frozen_rows())))
+        try:
+            self._run(change_back)
+            outcome = "The trainable set is as it was before"
+        except DeepSpeedExtError:
+            self._freeze_everything(lost)
+            outcome = "The previous set could not be allocated again either, so nothing trains until the next switch"
+        if lost:
+            outcome += f". The optimizer state of {catalog.describe(lost)} had already been dropped, and starts fresh"
+        kind = SwitchOutOfMemoryError if isinstance(failure, OutOfMemoryError) else SwitchError
+        raise kind(f"{failure}. {outcome}" if previous or self._condition.damage else str(failure)) from failure
+
+    def replace(self, change: Callable[[], RowsByName]) -> None:
+        """For a load, a resize or a change to the model, from which there is no way back."""
+        try:
+            self._run(change)
+        except DeepSpeedExtError as error:
+            self._condition.damage = f"replacing the optimizer's state failed ({error})"
+            raise type(error)(f"{error}. Load a checkpoint before you train on") from error
+
+    def rearrange(self, operation: str, change: Callable[[], None]) -> None:
+        """For a change to the cohorts that leaves the set as it is, and so the slots and ZeRO's prefetch trace too."""
+        with self._changing_cohorts(operation):
+            get_accelerator().synchronize()
+            if self._state.host_gradients:
+                self._state.host_gradients.forget_layout()
+            change()
+
+    @torch.inference_mode(False)
+    def free_everything(self) -> None:
+        """It does not communicate, since an engine may be destroyed on one rank alone."""
+        self._backend.suspend()
+        self._offloaded.free()
+        self._state.free_gradients(keep_slots=False)
+        self._state.discard(self._state.shards)
+        self._backend.reduce_into(self._state.slots)
+        self._state.memory.trim()
+
+    def reload(self, everything: bool) -> None:
+        """Bring back what ``offload_states`` has moved away, or what a backward needs of it. It is local."""
+        offloaded = self._offloaded
+        with torch.inference_mode(False):
+            if everything:
+                offloaded.reload_tensors()
+            if offloaded.backend_must_resume:
+                offloaded.reload_gradients()
+                self._backend.reduce_into(self._state.slots)
+                offloaded.backend_must_resume = False
+                get_accelerator().synchronize()
+
+    def _run(self, change_cohorts: Callable[[], RowsByName]) -> None:
+        """``change_cohorts`` frees what leaves, allocates what joins, and returns the new set."""
+        with self._changing_cohorts("the switch"):
+            self._backend.suspend()
+            # Inside a window a switch can only freeze, and what stays keeps its gradient.
+            self._state.free_gradients(keep_slots=self._window.is_open)
+            self._state.activate(change_cohorts())
+            self._backend.reduce_into(self._state.slots)
+            self._lockstep.confirm()
+
+    @contextmanager
+    def _changing_cohorts(self, operation: str) -> Iterator[None]:
+        with torch.inference_mode(False):
+            try:
+                with self._lockstep.together(operation):
+                    yield
+                # Merging only saves time, so it is given up if there is no room for it.
+                with suppress(OutOfMemoryError), self._lockstep.together(operation):
+                    self._state.store.merge_fragments()
+            finally:
+                # The reduce and all-gather streams do not wait for the one that filled the new buffers.
+                get_accelerator().synchronize()
+                self._state.memory.trim()
+
+    def _freeze_everything(self, lost: RowsByName) -> None:
+        """It allocates nothing, so it leaves the ranks alike however little memory there is."""
+        state = self._state
+        state.freeze(lost, "drop")
+        state.freeze(state.store.active_rows(), "keep")
+        state.free_gradients(keep_slots=False)
+        state.active = {}
+        self._backend.reduce_into(state.slots)
+        state.memory.trim()
+        if self._window.is_open:
+            self._condition.damage = "a switch inside an accumulation window ran out of memory and lost its gradients"
+            self._backend.discard_gradients()
+
+
+def prepare_kernels(state_device: torch.device | None) -> None:
+    """A build takes minutes, so it must not hold up a collective. Under offload, rows need the host's kernels too."""
+    for device in filter(None, (state_device, torch.device(get_accelerator().current_device_name()))):
+        ops.prepare(device)
