@@ -26,12 +26,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     ranks.always_simulated = config.getoption("--simulated-device")
-    for marker in (
+    config.addinivalue_line(
+        "markers",
         "ranks(*sizes, fresh=False, simulated=False): run on these world sizes; with fresh, in processes of its own; "
         "with simulated, on the simulated device",
-        "xfail_simulated(reason): must fail on the simulated device, because of a known fault in the package",
-    ):
-        config.addinivalue_line("markers", marker)
+    )
 
 
 def _is_simulated(item):
@@ -47,9 +46,6 @@ def pytest_collection_modifyitems(config, items):
     if ranks.always_simulated:
         config.hook.pytest_deselected(items=[item for item in items if not _uses_ranks(item)])
         items[:] = filter(_uses_ranks, items)
-    for item in filter(_is_simulated, items):
-        if marker := item.get_closest_marker("xfail_simulated"):
-            item.add_marker(pytest.mark.xfail(strict=True, **marker.kwargs))
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,7 @@ MUTATIONS = {
         "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero3/test_parity.py"
     ),
     "masters are not copied back": Mutation(
-        "state/update.py", "cohort.write_weights()", "pass", "zero3/test_parity.py"
+        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero3/test_parity.py"
     ),
     "a switch keeps the trace": Mutation(
         "zero3/backend.py", "compat.forget_trace(self._zero)", "pass", "zero3/test_costs.py"
@@ -71,13 +71,13 @@ MUTATIONS = {
     ),
     "a host tensor goes into a collective": Mutation(
         "distributed/agreement.py",
-        ", device=get_accelerator().current_device_name())",
-        ")",
+        "dtype=torch.int64, device=device)",
+        "dtype=torch.int64)",
         "api/test_trainable.py",
         simulated=True,
     ),
     "a parked moment is not moved back": Mutation(
-        "state/cohort.py", "value.to(master.device)", "value.cpu()", "zero3/test_parity.py", simulated=True
+        "state/cohort.py", "value.to(device)", "value.cpu()", "zero3/test_parity.py", simulated=True
     ),
 }
 

@@ -179,11 +179,11 @@ def test_refused_optimizers():
 
 
 @pytest.mark.ranks(1)
-def test_calls_that_rest_on_fixed_positions_are_refused():
-    engine = initialize(build(), make_config())
-    for call in (engine.optimizer.state_dict, engine.offload_states, lambda: engine.optimizer.load_state_dict({})):
-        with pytest.raises(dsx.UnsupportedError):
-            call()
+def test_the_optimizers_state_dict_is_a_marker_that_cannot_be_loaded():
+    optimizer = initialize(build(), make_config()).optimizer
+    assert list(optimizer.state_dict()) == ["deepspeed_ext"]
+    with pytest.raises(dsx.UnsupportedError, match="load_checkpoint"):
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 @pytest.mark.ranks(1)
@@ -217,6 +217,5 @@ def test_an_engine_without_the_block_is_plain_deepspeed():
 @pytest.mark.ranks(2)
 def test_an_engine_that_cannot_read_our_checkpoint_says_so(tmp_path):
     initialize(build(), make_config()).save_checkpoint(tmp_path)
-    for engine in (initialize(build(), make_config(block=None)), initialize(build(), make_config(), optimizer=None)):
-        with raises_everywhere(dsx.CheckpointError, "needs an engine with an optimizer"):
-            engine.load_checkpoint(tmp_path)
+    with raises_everywhere(dsx.CheckpointError, "needs an engine with an optimizer and a .* block"):
+        initialize(build(), make_config(block=None)).load_checkpoint(tmp_path)

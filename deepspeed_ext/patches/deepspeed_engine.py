@@ -56,7 +56,7 @@ def load_checkpoint(
         settings = (block_of(compat.config_of(engine)) or ExtConfig()).checkpoint
         return load_weights(engine, settings, load_dir, None if tag is None else str(tag), options_of(*args, **kwargs))
     raise CheckpointError(
-        f"to train on from the checkpoint in {load_dir}, the config needs a {BLOCK_PATH} block. For the weights alone, "
+        f"resuming from {load_dir} needs an engine with an optimizer and a {BLOCK_PATH} block. For the weights alone, "
         "use an engine with no optimizer, deepspeed_ext.checkpoint.read_state_dict or deepspeed-ext export"
     )
 

@@ -233,6 +233,7 @@ class _Load:
             restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
             | trainable,
             groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
+            first_groups=self.context.first_groups,
         )
         return NewState(discarded=self.job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
 

@@ -51,6 +51,6 @@ class StateMemory:
 
 def _empty_host_cache() -> None:
     """torch keeps freed pinned blocks, by powers of two, so sets of ever new sizes would pin ever more memory."""
-    if torch.accelerator.is_available():
-        # Before torch 2.12 it had only a private name.
+    if get_accelerator().device_name() != "cpu":
+        # Older releases of torch have only the private name.
         (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()

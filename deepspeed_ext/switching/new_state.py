@@ -17,6 +17,8 @@ class SavedSelection:
     """The tensors that require a gradient. They differ from the set while a freeze is waiting for the next forward."""
     restrictions: RowsByName
     groups: Mapping[str, int]
+    first_groups: int
+    """How many param groups the engine began with. Membership of the others ends, unless ``groups`` has it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -226,7 +226,7 @@ class Switcher:
                 return state.active
             if new.selection:
                 self._recorded.restore(new.selection.flagged, new.selection.restrictions)
-                count = len(state.optimizer.param_groups)
+                count = min(len(state.optimizer.param_groups), new.selection.first_groups)
                 known = {name: index for name, index in self.groups.items() if index < count}
                 self._planner.groups = known | dict(new.selection.groups)
                 self._group_watcher.accept()

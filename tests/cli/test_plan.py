@@ -9,6 +9,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.test_refusals import REFUSED
 
 STAGES = [{"step": 0, "trainable": ["lm_head[20:]"]}, {"step": 2, "trainable": ["model.embed_tokens[::3]", "*norm"]}]
 CONFIGS = {
@@ -118,6 +119,18 @@ def test_files_as_people_save_them(content, plan):
 )
 def test_mistakes_are_named(content, message, plan):
     assert message in plan(content.encode())
+
+
+@pytest.mark.parametrize("message", [message for message in REFUSED if "ZeRO stage" not in message])
+def test_it_refuses_what_initialize_refuses(message, plan):
+    assert message in " ".join(plan(make_config(**REFUSED[message])).split())
+
+
+def test_it_refuses_a_key_that_deepspeed_does_not_know_and_rows_for_lamb(plan):
+    assert "DeepSpeed refuses the config" in plan(make_config(zero={"stage3_max_live_parameter": 5}))
+    assert "LAMB does not" in " ".join(
+        plan(make_config({"trainable": ["lm_head[1]"]}, optimizer={"type": "Lamb"})).split()
+    )
 
 
 def test_the_command_prints_nothing_but_json(plan, tmp_path):

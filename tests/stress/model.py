@@ -53,6 +53,4 @@ class Model(PreTrainedModel):
         for layer in self.layers:
             hidden = checkpoint(layer, hidden, use_reentrant=self.reentrant) if recompute else layer(hidden)
         logits = self.head(hidden) * self.gain
-        loss = nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
-        # So that there is a backward even when only an inactive adapter trains.
-        return loss + loss.new_zeros((), requires_grad=True)
+        return nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())

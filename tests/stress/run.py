@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import peft
+import peft.functional
 import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from tests.stress.model import Model
 from tests.support import engines
 from tests.support.engines import adamw, assert_same_bits, device, raises_everywhere, weights
+from tests.support.failures import attempt_step, attempt_switch
 from tests.support.reference import as_rows, pick
 from tests.support.runs import assert_identical, local_state
 from tests.support.twin import Twin
@@ -49,8 +51,14 @@ class Setup:
     reentrant: bool | None = None
 
 
-def group_of(name):
-    return int("bias" in name or "norm" in name or name == "gain")
+class Groups:
+    """The reference's ``group_of``. It is pickled with the reference."""
+
+    def __init__(self, reference):
+        self.reference, self.added = reference, {}
+
+    def __call__(self, name):
+        return self.added.get(self.reference.params[name], int("bias" in name or "norm" in name or name == "gain"))
 
 
 class Run:
@@ -70,7 +78,7 @@ class Run:
         )
         self.engine, self.model = self.twin.engine, self.twin.model
         engines.keep_alive(self.engine)
-        self.reference.group_of = group_of  # one that can be pickled
+        self.reference.group_of = Groups(self.reference)
         self.restricted = {}
         """The rows that a thaw by flag brings back, for each of the reference's parameters that has not all."""
         self.changes = []
@@ -85,7 +93,7 @@ class Run:
 
     def overflow(self):
         # At a lower scale, fp16 gradients would underflow.
-        if self.setup.precision != "fp16" or self.engine.optimizer.loss_scale > 16:
+        if (self.setup.precision != "fp16" or self.engine.optimizer.loss_scale > 16) and self._loss_uses_what_trains():
             self.twin.overflow()
 
     def evaluate(self):
@@ -151,6 +159,70 @@ class Run:
         self._follow_flags(then)
         self.changes.append(("add_adapter", (layer, "refresh")))
 
+    def swap_adapter(self, number, then):
+        """A reference pass with another adapter, which must change nothing; and then perhaps a swap for good."""
+        known = list(getattr(self.model, "peft_config", ()))
+        if not known:
+            self.add_adapter(number % 2, "refresh")
+            return
+        layer = next(
+            module for module in self.model.modules() if hasattr(module, "active_adapters") and module is not self.model
+        )
+        active, other = list(layer.active_adapters), known[number % len(known)]
+        peft.functional.set_adapter(self.model, [name for name in known if name not in active])
+        with torch.no_grad():
+            self.engine(self.twin.batch())
+        peft.functional.set_adapter(self.model, active)
+        # Flags that were set by hand on an adapter that is not in use are PEFT's to clear.
+        for name, param in self.model.named_parameters():
+            trains = any(name == trained for trained, _ in self.reference.active)
+            assert trains or not param.requires_grad or self._trains_adapter(set(known) - set(active)), name
+        if then:
+            for model in (self.model, self.reference.model):
+                peft.functional.set_adapter(model, other)
+            self.reference.model.requires_grad_(True)
+        self._follow_flags(then or "refresh")
+
+    def add_group(self, fragment, rate):
+        self.engine.optimizer.refresh_trainable()  # torch refuses a parameter that is still listed in another group
+        names, reference = sorted({name for name, _ in self._units([(fragment, None)])}), self.reference
+        self.engine.optimizer.add_param_group({"params": [self.twin.params[name] for name in names], "lr": rate})
+        reference.group_of.added |= {reference.params[name]: len(reference.optimizer.param_groups) for name in names}
+        reference.optimizer.add_param_group({"params": [], "lr": rate})
+        reference.select(self._patterns(reference.active))
+
+    def offload(self, kinds, reload):
+        if self.setup.offload != "both":  # DeepSpeed refuses it with parameter offload
+            self.engine.offload_states(kinds and [list(OffloadStateTypeEnum)[kind] for kind in kinds])
+            if reload:
+                self.engine.reload_states()
+
+    def fail_in_switch(self, selection, on_freeze, nth, rank):
+        self.engine.reload_states()
+        units = self._units(selection)
+        if attempt_switch(self.twin, self._patterns(units), on_freeze, nth, rank) is None:
+            self._restrict_to(units)
+
+    def fail_in_step(self, folder, nth, rank):
+        self.save(folder, "before the step", False)
+        for micro in range(self.setup.accumulation):
+            if micro:
+                self.engine.step()
+            self.engine.backward(self.engine(self.twin.batch(micro)))
+        if attempt_step(self.engine, nth, rank):
+            self._refused(dsx.DeepSpeedExtError, "Load a checkpoint", self.engine.step)
+        self.load(folder, "before the step")
+
+    def second_engine(self, folder):
+        self.save(folder, "first engine", False)
+        first = self.engine
+        self.twin.start_engine()
+        engines.keep_alive(self.twin.engine)
+        self.engine = self.twin.engine
+        with raises_everywhere(dsx.DeepSpeedExtError, "retired"):
+            first.step()
+        self.load(folder, "first engine")
+
     def refuse(self, kind, folder):
         select = partial(dsx.set_trainable, self.engine)
         if kind == "ranks differ" and dist.get_world_size() == 1:
@@ -176,7 +248,7 @@ class Run:
             "resize": (dsx.hf.resize_token_embeddings, self.model, self.model.config.vocab_size + 1),
         }[kind]
         expected = self.twin.expected_gradients(range(self.setup.accumulation))
-        opens = any(self.reference.params[name].grad is not None for name, _ in self.reference.active)
+        opens = self._loss_uses_what_trains()
         for micro in range(self.setup.accumulation):
             if micro:
                 self.engine.step()
@@ -243,6 +315,16 @@ class Run:
         differs, traced = units != self.reference.active, coordinator.is_complete_trace()
         assert bool(self.twin.select(self._patterns(units), on_freeze)) == differs
         assert coordinator.is_invalid_trace() if differs else coordinator.is_complete_trace() == traced
+        self._restrict_to(units)
+
+    def _loss_uses_what_trains(self):
+        self.twin.expected_gradients()
+        return any(self.reference.params[name].grad is not None for name, _ in self.reference.active)
+
+    def _trains_adapter(self, adapters):
+        return any(adapters & set(name.split(".")) for name, _ in self.reference.active)
+
+    def _restrict_to(self, units):
         self.restricted = {}
         for name in {name for name, _ in units}:
             self._restrict(self.reference.params[name], {row for other, row in units if other == name})
@@ -266,6 +348,7 @@ class Run:
             self.step()  # or the next freeze would wait for that forward's backward
 
     def _refused(self, error, match, request, *arguments):
+        self.engine.reload_states()
         before = local_state(self.engine)
         with raises_everywhere(error, match):
             request(*arguments)

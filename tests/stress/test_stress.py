@@ -111,6 +111,36 @@ class Machine(RuleBasedStateMachine):
     def add_adapter(self, layer, then, steps):
         self.act("add_adapter", layer, then, steps=steps)
 
+    @rule(number=st.integers(0, 1), then=st.none() | followers, steps=steps)
+    def swap_adapter(self, number, then, steps):
+        self.act("swap_adapter", number, then, steps=steps)
+
+    @rule(fragment=fragments, rate=st.sampled_from([1e-3, 2e-2]), steps=steps)
+    def add_group(self, fragment, rate, steps):
+        self.act("add_group", fragment, rate, steps=steps)
+
+    @rule(kinds=st.none() | st.lists(st.integers(0, 4), min_size=1), reload=st.booleans(), steps=steps)
+    def offload(self, kinds, reload, steps):
+        self.act("offload", kinds, reload, steps=steps)
+
+    @rule(
+        selection=selections,
+        on_freeze=st.none() | policies,
+        nth=st.integers(1, 12),
+        rank=st.integers(0, 2),
+        steps=steps,
+    )
+    def fail_in_switch(self, selection, on_freeze, nth, rank, steps):
+        self.act("fail_in_switch", selection, on_freeze, nth, rank, steps=steps)
+
+    @rule(nth=st.integers(1, 8), rank=st.integers(0, 2), steps=steps)
+    def fail_in_step(self, nth, rank, steps):
+        self.act("fail_in_step", self.folder, nth, rank, steps=steps)
+
+    @rule(steps=steps)
+    def second_engine(self, steps):
+        self.act("second_engine", self.folder, steps=steps)
+
     @rule(kind=st.sampled_from(run.REFUSALS + run.INTERRUPTIONS))
     def refuse(self, kind):
         if kind in run.INTERRUPTIONS:

@@ -59,6 +59,12 @@ class Reference:
         for unit in pick(self.model, patterns) & self.masters.keys():
             self.optimizer.state.pop(self.masters[unit], None)
 
+    def restart(self, units):
+        """These rows were dropped, and at once became trainable again."""
+        for unit in units:
+            self.optimizer.state.pop(self.masters[unit], None)
+            self.masters[unit].data.copy_(self.weight(unit))
+
     def edit(self, name, change):
         before = self.params[name].data.clone()
         change(self.params[name].data)
@@ -75,7 +81,8 @@ class Reference:
         total = {name: torch.zeros_like(param, dtype=torch.float32) for name, param in self.params.items()}
         for loss in losses:
             self.model.zero_grad()
-            (loss * scale).backward()
+            if loss.requires_grad:
+                (loss * scale).backward()
             for name, row in self.active:
                 if self.params[name].grad is not None:
                     as_rows(total[name])[row] += as_rows(self.params[name].grad)[row].float() / scale / len(losses)

@@ -1,6 +1,7 @@
 """A real engine and the unsharded reference, driven through one loop and compared after every step."""
 
 import contextlib
+import copy
 from functools import partial
 from itertools import chain
 
@@ -49,13 +50,8 @@ class Twin:
             dsx.set_trainable(self.model, first)
         else:
             _flip(self.model, pick(plain, first))
-        groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
-        for name, param in self.model.named_parameters():
-            if param.requires_grad:
-                groups[by_dimension(name, param)]["params"].append(param)
-        inner = optimizer(groups)
-        self.engine = initialize(self.model, config, inner, lr_scheduler=scheduler and scheduler(inner))
-        assert isinstance(self.engine.optimizer, dsx.DynamicStage3Optimizer)
+        self._start_engine = partial(self._engine_on_model, config, optimizer, scheduler)
+        self.start_engine()
         self.params = dict(self.model.named_parameters())
 
         self._weights = weights(self.model)
@@ -71,6 +67,18 @@ class Twin:
         self.reference.select(first)
         self.scheduler = scheduler and scheduler(self.reference.optimizer)
         self.steps = 0
+
+    def start_engine(self):
+        self.engine = self._start_engine()
+        assert isinstance(self.engine.optimizer, dsx.DynamicStage3Optimizer)
+
+    def _engine_on_model(self, config, optimizer, scheduler):
+        groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        for name, param in self.model.named_parameters():
+            if param.requires_grad:
+                groups[by_dimension(name, param)]["params"].append(param)
+        inner = optimizer(groups)
+        return initialize(self.model, copy.deepcopy(config), inner, lr_scheduler=scheduler and scheduler(inner))
 
     def select(self, patterns, on_freeze=None):
         change = dsx.set_trainable(self.engine, patterns, on_freeze)

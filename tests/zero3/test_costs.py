@@ -35,7 +35,7 @@ def hook_count(model):
 
 
 @pytest.mark.ranks(2)
-def test_a_switch_sends_three_integers_and_collects_no_garbage():
+def test_a_switch_sends_a_few_integers_and_collects_no_garbage():
     engine = initialize(build(), make_config({"trainable": ["layers.0"]}, **BF16))
     train_step(engine)
     shards = [param.ds_tensor.data_ptr() for param in engine.parameters()]
@@ -45,7 +45,7 @@ def test_a_switch_sends_three_integers_and_collects_no_garbage():
         traffic() as sizes,
     ):
         dsx.set_trainable(engine, ["layers.0.norm", "layers.2", "embed.weight[3:5]"])
-    assert sizes == [3]
+    assert sizes == [3, 3, 3]  # the plan, the split of a cohort, and the outcome
     assert not collect.called and not empty_cache.called
     train_step(engine)
     assert shards == [param.ds_tensor.data_ptr() for param in engine.parameters()]
@@ -136,7 +136,7 @@ def test_a_step_gathers_frozen_persistent_parameters_again_only_if_a_shard_was_w
     twin.engine.backward(twin.engine(twin.batch()))
     with traffic() as sizes:
         twin.engine.step()
-    assert sizes == [3, 2, 7]  # the flags, the norm, and the bias
+    assert sizes == [3, 3, 3, 7]  # the flags, the norm, the outcome, and the bias
     twin.reference.step(twin.expected_gradients())
     twin.check()
 

@@ -107,7 +107,7 @@ def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
 
 def test_every_override_has_a_method_to_override():
     own = {name for name, value in vars(dsx.DynamicStage3Optimizer).items() if inspect.isfunction(value)}
-    added = {"refresh_trainable", "_start"}
+    added = {"refresh_trainable", "add_param_group", "_start"}
     assert {name for name in own if not hasattr(Original, name)} == added
 
 

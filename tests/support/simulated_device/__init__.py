@@ -27,7 +27,8 @@ def install(library):
     from tests.support.simulated_device.accelerator import SimulatedAccelerator
 
     torch_backend.register(library)
-    set_accelerator(SimulatedAccelerator())
+    set_accelerator(accelerator := SimulatedAccelerator())
+    torch.accelerator.empty_host_cache = lambda: accelerator.log("empty host cache")
     # Accelerate does not detect the device, and transformers has no kernels to fetch for it.
     os.environ.update(ACCELERATE_TORCH_DEVICE=torch_backend.DEVICE_NAME, USE_HUB_KERNELS="0")
 

@@ -1,0 +1,72 @@
+"""Makes an allocation fail on one rank, on any device."""
+
+import contextlib
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import deepspeed_ext as dsx
+
+_ALLOCATING = ("empty", "new_empty", "zeros", "new_zeros", "clone", "_to_copy", "where", "stack", "cat", "arange")
+
+
+class FailingAllocation(TorchDispatchMode):
+    """The nth op that allocates raises ``torch.OutOfMemoryError``. If ``lasting``, so do all after it."""
+
+    def __init__(self, nth, lasting=False):
+        super().__init__()
+        self.left, self.lasting, self.fired = nth, lasting, False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        # Objects travel between ranks as bytes and counts, which a rank must be left the room for.
+        if op.overloadpacket.__name__.removesuffix("_like") in _ALLOCATING and result.is_floating_point():
+            self.left -= result.numel() > 0
+            if result.numel() and (self.left == 0 or (self.lasting and self.left < 0)):
+                self.fired = True
+                raise torch.OutOfMemoryError("the device is out of memory")
+        return result
+
+
+def attempt(action, nth, rank=-1, lasting=False):
+    """Runs it with an allocation failing on one rank. Returns the error, which must be the same on all, or None."""
+    mode, error = FailingAllocation(nth, lasting), None
+    with mode if dist.get_rank() == rank % dist.get_world_size() else contextlib.nullcontext():
+        try:
+            action()
+        except dsx.DeepSpeedExtError as caught:
+            error = caught
+    outcomes = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, (type(error), str(error)))
+    assert len(set(outcomes)) == 1, outcomes
+    assert error is None or isinstance(error, torch.OutOfMemoryError), error
+    return error
+
+
+def attempt_switch(twin, patterns, on_freeze, nth, rank=-1):
+    """A switch of both sides. If the engine's fails, the reference loses the state that the engine says it lost."""
+    state = twin.engine.optimizer._job.state
+    before = dsx.summary(twin.engine).trainable
+    with mock.patch.object(state, "thaw", wraps=state.thaw) as thaw:
+        error = attempt(lambda: dsx.set_trainable(twin.engine, patterns, on_freeze), nth, rank)
+    if error is None:
+        twin.reference.select(patterns, on_freeze or twin.on_freeze)
+        return None
+    assert [(t.name, t.rows) for t in dsx.summary(twin.engine).trainable] == [(t.name, t.rows) for t in before]
+    _, lost, _ = thaw.call_args.args if "as it was before" in str(error) else ({}, {}, {})
+    assert ("had already been dropped" in str(error)) == bool(lost)
+    twin.reference.restart(
+        {(name, row) for name, rows in lost.items() for a, b in rows.intervals() for row in range(a, b)}
+    )
+    return error
+
+
+def attempt_step(engine, nth, rank=-1):
+    """The all-gather that ends a step is DeepSpeed's, and like every collective cannot survive the loss of a rank."""
+    with mock.patch.object(engine.optimizer, "_post_step") as post_step:
+        error = attempt(engine.step, nth, rank)
+    if post_step.called:
+        engine.optimizer._post_step(*post_step.call_args.args)
+    return error

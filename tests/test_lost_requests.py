@@ -1,0 +1,130 @@
+"""A request that would get lost is an error, or is said aloud."""
+
+import logging
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import deepspeed_ext as dsx
+from tests.support.engines import initialize, make_config, our_warnings, raises_everywhere
+from tests.support.layers import layers, moved, train
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("key", ["deepspeed_ext", "deepspeed-ext", "zero_optimization.deepspeed_ext"])
+def test_a_block_in_accelerates_yaml_is_refused(key):
+    with mock.patch.dict(os.environ, ACCELERATE_CONFIG_DS_FIELDS=f"zero_stage,{key},zero3_init_flag"):
+        with pytest.raises(dsx.ConfigError, match=r"Accelerate has dropped.*deepspeed_config_file"):
+            initialize(layers(), make_config(None))
+        initialize(layers(), make_config())
+
+
+@pytest.mark.ranks(1)
+def test_a_block_under_another_name_or_in_another_place_is_refused():
+    for stray in (
+        {"deepspeed-ext": {}},
+        {"zero_optimization.deepspeed_ext": {}},
+        {"optimizer": {"type": "AdamW", "deepspeed_ext": {}}},
+    ):
+        with pytest.raises(dsx.ConfigError, match="belongs inside zero_optimization"):
+            initialize(layers(), make_config(None, **stray))
+
+
+def freeze_parameters_hook(gradient):
+    """It has the name of axolotl's."""
+    gradient[:2] = 0
+
+
+@pytest.mark.ranks(2)
+def test_axolotls_mask_is_refused_unless_the_block_selects_the_rows():
+    model = layers()
+    model[3].weight.register_hook(freeze_parameters_hook)
+    later = {"type": "stages", "stages": [{"step": 0, "trainable": ["0"]}, {"step": 900, "trainable": ["3"]}]}
+    for block in ({}, {"schedule": later}):
+        with raises_everywhere(dsx.UnsupportedError, r"axolotl masks rows of 3\.weight.*unfrozen_parameters"):
+            initialize(model, make_config(block))
+    engine = initialize(model, make_config({"unfrozen_parameters": ["^3.weight$[2:]", "^2.weight$"]}))
+    assert moved(engine)["3.weight"] == [2, 3]
+    model[2].weight.register_hook(freeze_parameters_hook)
+    with raises_everywhere(dsx.UnsupportedError, r"axolotl masks rows of 2\.weight"):
+        train(engine)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_foreign_hook_under_weight_decay_is_warned_of_once(register):
+    model = layers()
+    groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters(), "weight_decay": 0.0}]
+    engine = initialize(model, make_config(), torch.optim.AdamW(groups))
+    with our_warnings() as messages:
+        train(engine)
+        for layer in (model[1], model[2]):
+            getattr(layer.weight, register)(lambda _: None)
+        train(engine, 2)
+    assert len(messages) == 1 and messages[0].startswith("1.weight have a gradient hook and weight decay")
+
+
+def test_an_unsupported_deepspeed_fails_only_where_the_package_is_used():
+    code = """
+import deepspeed, pytest, sys
+from deepspeed.runtime import engine
+from deepspeed.runtime.zero import stage3
+deepspeed.__version__ = "0.16.9"
+del engine.DeepSpeedEngine._zero3_consolidated_16bit_state_dict, stage3.OPTIMIZER_STEP_TIMER
+import deepspeed_ext as dsx
+deepspeed.DeepSpeedConfig({"train_batch_size": 1, "zero_optimization": {"stage": 3}}).print_user_config()
+for use in (
+    lambda: deepspeed.DeepSpeedConfig({"train_batch_size": 1, "zero_optimization": {"stage": 3, "deepspeed_ext": {}}}),
+    lambda: dsx.DynamicStage3Optimizer,
+    lambda: dsx.set_trainable,
+    lambda: dsx.hf,
+):
+    with pytest.raises(dsx.UnsupportedError, match="does not support DeepSpeed 0.16.9"):
+        use()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.ranks(2)
+def test_rank_0_says_what_trains_at_start_up_and_after_a_load(tmp_path):
+    schedule = {"type": "badam", "every": 2, "blocks": ["0", "1"], "order": "ascending"}
+    train(saved := initialize(layers(), make_config({"schedule": schedule})), 2)
+    saved.save_checkpoint(tmp_path / "scheduled")
+    with mock.patch.object(logging.getLogger("deepspeed_ext"), "handle") as handle:
+        fixed = initialize(layers(), make_config({"trainable": ["2.weight[:2]"]}))
+        fixed.save_checkpoint(tmp_path / "fixed")
+        initialize(layers(), make_config()).load_checkpoint(tmp_path / "fixed")
+        initialize(layers(), make_config({"schedule": schedule})).load_checkpoint(tmp_path / "scheduled")
+    expected = [
+        "step 0: training 2.weight[0:2] (8 elements, 10.00% of the model)",
+        "step 0: training 0.weight, 0.bias, 1.weight and 5 more (80 elements, 100.00% of the model)",
+        "step 0: training 2.weight[0:2] (8 elements, after loading",
+        "step 0: training 0 (20 elements",
+        "step 2: training 1 (20 elements, after loading",
+    ] * (dist.get_rank() == 0)
+    lines = [call.args[0].getMessage() for call in handle.call_args_list]
+    assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    "pattern", ["model.layers.1.block_sparse_moe.gate", r"^model.layers.[0-9]+.block_sparse_moe.gate"]
+)
+def test_a_renamed_module_is_suggested_with_the_share_that_is_left(pattern):
+    def layer():
+        return nn.ModuleDict({"self_attn": nn.Linear(4, 4), "mlp": nn.ModuleDict({"gate": nn.Linear(4, 4)})})
+
+    model = nn.ModuleDict({"model": nn.ModuleDict({"layers": nn.ModuleList([layer(), layer()])})})
+    model["lm_head"] = nn.Linear(4, 4)
+    with our_warnings() as messages:
+        initialize(model, make_config({"unfrozen_parameters": ["^lm_head", pattern]}))
+    (message,) = messages
+    assert "did you mean 'model.layers." in message and ".mlp.gate'" in message
+    assert "leaves 20.00% of the model training: lm_head.weight, lm_head.bias" in message
