@@ -20,10 +20,11 @@ from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
 from ..unsharded.tensor_access import TensorAccess
 from .backend import Stage3Backend
+from .refused_methods import RefusedMethods
 from .resident_parameters import ResidentParameters
 
 
-class DynamicStage3Optimizer(DeepSpeedZeroOptimizer_Stage3):
+class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
     """A ZeRO-3 optimizer whose trainable set can change between steps.
 
     ``deepspeed.initialize`` builds it when the config has a ``zero_optimization.deepspeed_ext`` block. A subclass

@@ -1,0 +1,126 @@
+import pytest
+import torch
+import transformers as tf
+
+import deepspeed_ext as dsx
+from tests.frameworks.support import assert_same_weights, moved
+from tests.support.engines import device, our_warnings, weights
+from tests.support.models import build, seeded
+from tests.support.trainer import (
+    BATCH,
+    CLIP,
+    SETTINGS,
+    InOrderTrainer,
+    arguments,
+    assert_same_training,
+    auto_config,
+    clean_state,
+    start_weights,
+    train,
+    unsharded,
+)
+from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
+
+IMAGE_TOKEN, PATCHES = 0, 4
+
+
+def llava():
+    size = {"hidden_size": 8, "intermediate_size": 10, "num_attention_heads": 2}
+    text = tf.LlamaConfig(**size, num_hidden_layers=2, vocab_size=VOCABULARY, initializer_range=0.3, use_cache=False)
+    vision = tf.CLIPVisionConfig(**size, num_hidden_layers=3, image_size=4, patch_size=2)
+    config = tf.LlavaConfig(text_config=text, vision_config=vision, image_token_index=IMAGE_TOKEN)
+    return tf.LlavaForConditionalGeneration(config)
+
+
+def conversations(steps, text_only):
+    data = samples("llama", steps * BATCH)
+    for index, sample in enumerate(data):
+        if index // BATCH not in text_only:
+            sample["input_ids"] = torch.cat([torch.full([PATCHES], IMAGE_TOKEN), sample["input_ids"]])
+            sample["labels"] = torch.cat([torch.full([PATCHES], -100), sample["labels"]])
+            sample["pixel_values"] = torch.randn(3, 4, 4, generator=seeded(index))
+    return data
+
+
+@pytest.mark.ranks(2)
+def test_badam_passes_through_the_blocks_that_llava_does_not_use(tmp_path):
+    names = [name for name, _ in build(llava).named_modules()]
+    blocks = [name for name in names if name.split(".")[-2:-1] == ["layers"]]
+    assert ["vision" in block for block in blocks] == [True, True, True, False, False]
+    # The second vision block has momentum when its text-only step comes. The third is never used.
+    steps = 2 * len(blocks)
+    data = conversations(steps, text_only={3, 7})
+    config = auto_config({"schedule": {"type": "badam", "every": 2, "order": "ascending"}})
+
+    def run(folder, seed, resume=None):
+        model = build(llava, seed)
+        with clean_state():
+            args = arguments(tmp_path / folder, config, steps, save_strategy="steps", save_steps=5)
+            train(model, args, data, resume=resume)
+        return weights(model)
+
+    start = start_weights(build(llava))
+    with our_warnings() as warnings:
+        end = run("unbroken", 0)
+    assert [[block for block in blocks if block in warning] for warning in warnings] == [[blocks[1]], [blocks[2]]]
+    assert all("zero gradient" in warning for warning in warnings)
+
+    # With zero gradients only weight decay moves anything, and Trainer exempts biases and norms.
+    unused = {name for name in start if name.startswith(blocks[2]) and start[name].dim() == 1}
+    assert moved(end, start) == {name for name in start if name.startswith(tuple(blocks))} - unused
+    expected = unsharded(llava, start, data, [[blocks[step // 2]] for step in range(steps)])
+    assert_same_training(end, expected, start)
+    assert_same_weights(run("resumed", 1, tmp_path / "unbroken" / "checkpoint-5"), end)
+
+
+def schedule_free(directory, block, frozen, steps, seed=0, resume=None):
+    """The weights at the end, and the number of steps that each param group has counted."""
+    model, data = build(FAMILIES["llama"], seed), samples("llama", steps * BATCH)
+    for name, param in model.named_parameters():
+        param.requires_grad_(not any(part in name for part in frozen))
+    options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "warmup_steps": 3}
+    # An evaluation switches the optimizer's mode, and the next step switches it back.
+    every = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    with clean_state():
+        args = arguments(directory, auto_config(block), steps, **options, **every)
+        trainer = InOrderTrainer(model, args, collate, train_dataset=data, eval_dataset=data[:2])
+        trainer.train(resume_from_checkpoint=resume)
+    zero = trainer.model_wrapped.optimizer
+    assert isinstance(zero, dsx.DynamicStage3Optimizer) == (block is not None)
+    assert type(zero.optimizer).__name__ == "AdamWScheduleFree"
+    return weights(model), [group["k"] for group in zero.param_groups]
+
+
+@pytest.mark.ranks(2)
+def test_schedule_free_adamw_gives_the_weights_of_plain_deepspeed(tmp_path):
+    # Plain DeepSpeed calls step() once for each group, and this optimizer counts every call. So the norms are frozen,
+    # which leaves it one of Trainer's two groups.
+    frozen, start = [".layers.0.", "norm"], start_weights(build(FAMILIES["llama"]))
+    end, counts = schedule_free(tmp_path / "unbroken", {}, frozen, 3)
+    plain, plain_counts = schedule_free(tmp_path / "plain", None, frozen, 3)
+    assert (counts, plain_counts) == ([3, 3], [3])
+    assert moved(end, start) == {name for name in start if not any(part in name for part in frozen)}
+    assert_same_training(end, plain, start)
+    resumed, counts = schedule_free(tmp_path / "resumed", {}, frozen, 3, 1, tmp_path / "unbroken" / "checkpoint-2")
+    assert counts == [3, 3]
+    assert_same_weights(resumed, end)
+
+
+@pytest.mark.ranks(2)
+def test_schedule_free_adamw_with_two_groups_gives_the_weights_of_pytorch(tmp_path):
+    from schedulefree import AdamWScheduleFree
+
+    end, counts = schedule_free(tmp_path, {}, [], 2)
+    model, data = build(FAMILIES["llama"]).to(device()), samples("llama", 2 * BATCH)
+    start = start_weights(model)
+    matrices, norms = ([param for param in model.parameters() if param.dim() == dim] for dim in (2, 1))
+    groups = [{"params": matrices}, {"params": norms, "weight_decay": 0.0}]
+    optimizer = AdamWScheduleFree(groups, **SETTINGS, warmup_steps=3)
+    optimizer.train()
+    for step in range(2):
+        optimizer.zero_grad()
+        model(**collate(data[step * BATCH : (step + 1) * BATCH], device())).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+    assert counts == [2, 2]
+    assert_same_training(end, dict(model.named_parameters()), start)
