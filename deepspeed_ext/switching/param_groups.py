@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..compat import full_shape
+from ..compat import full_shape, is_sharded
 from ..distributed.agreement import ToCompare
 from ..errors import SwitchError, UnsupportedError
 
@@ -33,7 +33,14 @@ class GroupWatcher:
 
     def changed(self) -> bool:
         groups = self._optimizer.param_groups
-        return len(groups) != len(self._known) or self._reordered() or any(group["params"] for group in groups)
+        listed = self._taken or any(group["params"] for group in groups)
+        return bool(listed) or len(groups) != len(self._known) or self._reordered()
+
+    def take_last_group(self) -> None:
+        """Empty a new group now. Released parameters all compare equal, so Lightning would find any other in it."""
+        group = self._optimizer.param_groups[-1]
+        self._taken |= dict.fromkeys(filter(is_sharded, group["params"]), len(self._optimizer.param_groups) - 1)
+        group["params"] = [param for param in group["params"] if param not in self._taken]
 
     def changes(self, params: Mapping[str, nn.Parameter]) -> GroupChanges:
         count = len(self._optimizer.param_groups)
@@ -42,9 +49,11 @@ class GroupWatcher:
                 "param groups have been removed or reordered, and each parameter knows its group by position. Put "
                 "them back; a group that is no longer needed can stay empty"
             )
-        return GroupChanges(count, members_of(self._optimizer, params))
+        taken = {name: self._taken[param] for name, param in params.items() if self._taken.get(param, count) < count}
+        return GroupChanges(count, taken | members_of(self._optimizer, params))
 
     def accept(self) -> None:
+        self._taken: dict[nn.Parameter, int] = {}
         self._known = list(self._optimizer.param_groups)
         for group in self._known:
             group["params"] = []

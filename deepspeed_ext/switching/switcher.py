@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -200,6 +201,11 @@ class Switcher:
         selected = self.agree_on("reset_optimizer_state", propose).wanted.selected
         rows = self._state.by_shard(selected)
         self._sequence.rearrange("reset_optimizer_state", lambda: self._state.store.reset(rows))
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """It does not communicate. The ranks compare their groups in the next agreement."""
+        self._state.optimizer.add_param_group(group)
+        self._group_watcher.take_last_group()
 
     def follow_model(self) -> None:
         """Register the modules, parameters and param groups that were added or removed, and switch nothing."""

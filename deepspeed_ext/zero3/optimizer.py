@@ -45,7 +45,7 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in PyTorch, on every rank. A parameter that already has a group moves to the new one, with its state."""
-        self.optimizer.add_param_group(param_group)
+        self._job.switcher.add_group(param_group)
 
     # Start and end. DeepSpeed's constructor builds an optimizer with nothing to train, and the first set is a switch.
 

@@ -67,10 +67,7 @@ def new_trainer(directory, finetuning=True):
             self.freeze(pl_module.net.layers)
 
         def finetune_function(self, pl_module, epoch, optimizer):
-            for number, (name, lr) in enumerate(THAWS.get(epoch, ())):
-                if number:
-                    # Lightning skips a parameter that equals one in a group, and all that ZeRO has released are equal.
-                    optimizer.refresh_trainable()
+            for name, lr in THAWS.get(epoch, ()):
                 self.unfreeze_and_add_param_group(pl_module.net.get_submodule(name), optimizer, lr)
 
     # DeepSpeed wants an index, even of the CPU.

@@ -183,13 +183,16 @@ class Run:
             self.reference.model.requires_grad_(True)
         self._follow_flags(then or "refresh")
 
-    def add_group(self, fragment, rate):
-        self.engine.optimizer.refresh_trainable()  # torch refuses a parameter that is still listed in another group
+    def add_group(self, fragment, rate, then):
         names, reference = sorted({name for name, _ in self._units([(fragment, None)])}), self.reference
         self.engine.optimizer.add_param_group({"params": [self.twin.params[name] for name in names], "lr": rate})
         reference.group_of.added |= {reference.params[name]: len(reference.optimizer.param_groups) for name in names}
         reference.optimizer.add_param_group({"params": [], "lr": rate})
         reference.select(self._patterns(reference.active))
+        if then == "refresh":
+            self.engine.optimizer.refresh_trainable()
+        else:
+            self.step()
 
     def offload(self, kinds, reload):
         if self.setup.offload != "both":  # DeepSpeed refuses it with parameter offload

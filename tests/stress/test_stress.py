@@ -115,9 +115,9 @@ class Machine(RuleBasedStateMachine):
     def swap_adapter(self, number, then, steps):
         self.act("swap_adapter", number, then, steps=steps)
 
-    @rule(fragment=fragments, rate=st.sampled_from([1e-3, 2e-2]), steps=steps)
-    def add_group(self, fragment, rate, steps):
-        self.act("add_group", fragment, rate, steps=steps)
+    @rule(fragment=fragments, rate=st.sampled_from([1e-3, 2e-2]), then=followers, steps=steps)
+    def add_group(self, fragment, rate, then, steps):
+        self.act("add_group", fragment, rate, then, steps=steps)
 
     @rule(kinds=st.none() | st.lists(st.integers(0, 4), min_size=1), reload=st.booleans(), steps=steps)
     def offload(self, kinds, reload, steps):
