@@ -82,8 +82,16 @@ def _attempt(
     except DeepSpeedExtError as error:
         return cast("T", None), _Report(operation, {}, (type(error), str(error))), error
     except Exception as error:
-        kind = OutOfMemoryError if isinstance(error, torch.OutOfMemoryError | MemoryError) else DeepSpeedExtError
+        kind = OutOfMemoryError if _is_out_of_memory(error) else DeepSpeedExtError
         return cast("T", None), _Report(operation, {}, (kind, f"{operation} failed with {error!r}")), error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # For host memory, pinned or not, torch raises a plain RuntimeError.
+    says_so = isinstance(error, RuntimeError) and (
+        "can't allocate memory" in str(error) or "out of memory" in str(error)
+    )
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def _all_well(group: Group, report: _Report) -> bool:

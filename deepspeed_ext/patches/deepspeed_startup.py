@@ -17,7 +17,7 @@ from ..refusals import check_engine
 from ..switching import live_engines
 from ..switching.pending_requests import check_waiting_schedules, find_request
 from ..switching.row_restrictions import restricted_names
-from ..switching.startup import plan_startup
+from ..switching.startup import check_without_flags, plan_startup
 from ..zero3.optimizer import DynamicStage3Optimizer
 from .deepspeed_config import block_of
 
@@ -31,17 +31,27 @@ def check_features(original: Callable, engine: compat.Engine) -> None:
 
 def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, model_parameters: list[Any]) -> None:
     block = block_of(compat.config_of(engine))
+    rivals, retired = live_engines.rivals_of(engine.module, plain_ones_too=block is not None), False
     try:
-        live_engines.retire_rivals(engine.module, plain_ones_too=block is not None)
-        if block:
-            _configure_dynamic_optimizer(original, engine, block, client, model_parameters)
-        else:
+        # Whatever can be checked comes first, so that a mistake in the config does not cost the earlier engine.
+        if block is None:
             _refuse_block_in_accelerate_yaml()
             _refuse_selection_without_block(engine.module)
+        elif rivals:
+            check_without_flags(engine, client, block)
+        for rival in rivals:
+            live_engines.retire(rival)
+            retired = True
+        if block is None:
+            _refuse_selection_without_block(engine.module)  # a retired engine leaves its schedule on the model
             original(engine, client, model_parameters)
-    except DeepSpeedExtError:
+        else:
+            _configure_dynamic_optimizer(original, engine, block, client, model_parameters)
+    except DeepSpeedExtError as error:
         # The half-built engine has hooked the model, which could then never run again.
         compat.remove_engine_hooks(engine)
+        if retired:
+            raise type(error)(f"{error}. The model's earlier engine had already been retired") from error
         raise
     live_engines.register(engine)
 

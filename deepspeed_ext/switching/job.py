@@ -38,7 +38,7 @@ class TrainingJob:
         self.config = startup.config
         self.window, self.condition, self.advisor = Window(), Condition(), Advisor()
         self.updates = 0
-        """How many optimizer steps this engine has completed."""
+        """Counts completed calls of ``updating``, to tell whether an error came before or after one."""
         self._lockstep = Lockstep(backend.group)
         self.state = TrainableState(backend.optimizer, backend.state_options, shards, self._lockstep.confirm)
         self._offloaded = OffloadedState(self.state)

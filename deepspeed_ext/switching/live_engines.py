@@ -26,13 +26,16 @@ def engine_that_trains(module: nn.Module) -> compat.Engine | None:
     return next((engine for engine in _live() if not params.isdisjoint(engine.module.parameters())), None)
 
 
-def retire_rivals(model: nn.Module, plain_ones_too: bool) -> None:
-    """A new engine is about to train this model. An earlier one's hooks would take its gradients and flip its flags."""
-    for engine in _live():
-        if (plain_ones_too or job_of(engine.optimizer)) and _are_rivals(engine.module, model):
-            engine.destroy()
-            vars(engine).update(dict.fromkeys(_ENGINE_CALLS, _refuse))
-            compat.forget_backward_functions(engine.module)
+def rivals_of(model: nn.Module, plain_ones_too: bool) -> list[compat.Engine]:
+    """The engines whose hooks would take a new engine's gradients and flip its flags."""
+    candidates = (engine for engine in _live() if plain_ones_too or job_of(engine.optimizer))
+    return [engine for engine in candidates if _are_rivals(engine.module, model)]
+
+
+def retire(engine: compat.Engine) -> None:
+    engine.destroy()
+    vars(engine).update(dict.fromkeys(_ENGINE_CALLS, _refuse))
+    compat.forget_backward_functions(engine.module)
 
 
 def _live() -> list[compat.Engine]:

@@ -121,6 +121,8 @@ def _watch_new_owners() -> None:
 def _tell_owner(module: nn.Module, key: str, param: nn.Parameter | None) -> None:
     if record := getattr(param, "__dict__", {}).get(_ROWS):
         vars(module).setdefault(_ROWS, {})[key] = record
+    elif param is not None and (inherited := vars(module).get(_ROWS, {}).get(key)):
+        vars(module)[_ROWS][key] = dict(inherited)  # the Parameter that it replaces may live on, as when a tie is cut
 
 
 def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[str, tuple[nn.Module, Record]]]:
@@ -129,7 +131,10 @@ def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[st
     without_parameter = {}
     for name, module, key, record in _records_of_modules(model):
         if (param := dict.get(module._parameters, key)) is not None:
-            vars(param)[_ROWS] = records.setdefault(param, record)
+            if param not in records:
+                is_taken = any(record is other for other in records.values())
+                records[param] = dict(record) if is_taken else record
+            vars(param)[_ROWS] = vars(module)[_ROWS][key] = records[param]
             _watch_new_owners()
         elif key in vars(module) or hasattr(type(module), key):
             without_parameter[name] = (module, record)
@@ -139,6 +144,6 @@ def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[st
 
 def _records_of_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Record]]:
     for path, module in model.named_modules():
-        for key, record in vars(module).get(_ROWS, {}).items():
+        for key, record in list(vars(module).get(_ROWS, {}).items()):
             if record:
                 yield f"{path}.{key}" if path else key, module, key, record

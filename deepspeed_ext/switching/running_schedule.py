@@ -36,6 +36,11 @@ class RunningSchedule:
             self._bound, self.may_train = schedule, schedule.may_train()
         return self._bound
 
+    @property
+    def latest(self) -> RowsByName | None:
+        """The selection that was last asked for."""
+        return None if self._latest is None else self._latest[1].selected
+
     def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
         """Follow changes to the model. What was trainable as a whole stays so at its new size."""
         baseline = {}

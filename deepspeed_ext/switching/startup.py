@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from ..config import BLOCK_PATH, ExtConfig
 from ..distributed.agreement import ToCompare, agree
 from ..errors import ConfigError, UnsupportedError, name_some, warn
 from ..refusals import check_optimizer
+from ..schedules import bind
 from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
 from ..state.inner_optimizer import has_own_state, own_state
 from .pending_requests import Request, check_waiting_schedules, find_request
@@ -71,6 +73,22 @@ def plan_startup(
             "they will train; to freeze them, set requires_grad to False"
         )
     return startup
+
+
+def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) -> None:
+    """The checks of ``plan_startup`` that can be made while an earlier engine still controls the model's flags."""
+
+    def check() -> None:
+        if isinstance(optimizer, torch.optim.Optimizer):
+            check_optimizer(optimizer)
+        catalog = Catalog.of(engine.module)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the real start-up gives them
+            configured_selection(config, catalog)
+        if config.schedule is not None and getattr(config.schedule, "blocks", None) != "auto":
+            bind(config.schedule, engine.module, catalog, {})
+
+    agree(engine.seq_data_parallel_group, "initialize", check)
 
 
 def _check_state_dict(optimizer: torch.optim.Optimizer) -> None:

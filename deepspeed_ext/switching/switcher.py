@@ -96,6 +96,7 @@ class Switcher:
 
     def stop(self) -> None:
         self._window.close()
+        active = self._state.active
         self._sequence.free_everything()
         # The optimizer may be given to another engine, which reads each parameter's group from it.
         groups = self._state.optimizer.param_groups
@@ -104,8 +105,9 @@ class Switcher:
             if self._planner.params[name] not in listed and index < len(groups):
                 groups[index]["params"].append(self._planner.params[name])
         if self._schedule:
-            # Otherwise a second initialize would take the last block for all that may train.
-            self._recorded.write(self._schedule.baseline)
+            # A second initialize must not take the last block for all that may train, but flags set for it do count.
+            if self._recorded.read(check_sizes=False) in (active, self._schedule.latest):
+                self._recorded.write(self._schedule.baseline)
             if self._config.schedule is None:  # no config will bring it back, and everything would train
                 leave_schedule(self.model, self._schedule.source)
 

@@ -26,8 +26,7 @@ def describe_graph(loss: torch.Tensor) -> str:
     """It is the same on ranks whose backward will make the same collectives. It does not look into leaf modules."""
     seen, waiting = set(), [loss.grad_fn]
     params: list[int] = []
-    modules: set[int] = set()
-    checkpoints = 0
+    gathering: list[tuple[int, int | None, str]] = []
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -35,12 +34,14 @@ def describe_graph(loss: torch.Tensor) -> str:
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            if (module := compat.module_id_of(node)) is not None:
-                modules.add(module)
-            checkpoints += "Checkpoint" in type(node).__name__  # a reentrant one hides its part of the graph
+            module, kind = compat.module_id_of(node), type(node).__name__
+            if module is not None or "Checkpoint" in kind:  # a reentrant one hides its part of the graph
+                gathering.append((node._sequence_nr(), module, kind))
         elif (param := getattr(node, "variable", None)) is not None and compat.is_sharded(param):
             params += [] if compat.leaf_module_of(param) else [compat.id_of(param)]
-    return digest((bool(seen), sorted(params), sorted(modules), checkpoints))
+    # Autograd runs nodes in the order of their numbers, which themselves differ between ranks.
+    gathering.sort(key=lambda entry: entry[0])
+    return digest((bool(seen), sorted(params), [entry[1:] for entry in gathering]))
 
 
 @contextmanager

@@ -121,7 +121,7 @@ def test_a_misspelt_kernel_mode_on_one_rank_is_refused_before_anything_changes()
 @pytest.mark.ranks(2)
 def test_a_failed_start_leaves_the_model_usable():
     model = layers()
-    allocate = mock.patch("deepspeed_ext.state.memory.StateMemory.empty", side_effect=MemoryError)
+    allocate = mock.patch("deepspeed_ext.state.memory.StateMemory.empty", side_effect=lambda *_: torch.empty(1 << 60))
     with allocate if dist.get_rank() else nullcontext(), raises_everywhere(torch.OutOfMemoryError, "on rank 1"):
         initialize(model, make_config())
     assert len(moved(initialize(model, make_config()))) == 8

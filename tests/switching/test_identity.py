@@ -81,6 +81,24 @@ def test_lifting_a_restriction_through_one_owner_lifts_it_for_all():
     assert restricted_rows(model) == restricted_rows(copy.deepcopy(model)) == {"0.weight": None}
 
 
+@pytest.mark.parametrize("how", ["assigned", "put into the dict", "selected through the part"])
+def test_weights_that_are_untied_have_a_restriction_each(how):
+    model = layers()
+    model[3].weight = model[0].weight
+    dsx.set_trainable(model, ["0.weight[-1]"])
+    untied = nn.Parameter(model[0].weight.detach().clone())
+    if how == "put into the dict":
+        model[3]._parameters["weight"] = untied
+    else:
+        model[3].weight = untied
+    if how == "selected through the part":
+        dsx.set_trainable(model[3], ["weight[2]"])
+        dsx.set_trainable(model[0], ["weight[0]"])
+    else:
+        dsx.set_trainable(model, ["0.weight[0]", "3.weight[2]"])
+    assert restricted_rows(model) == {"0.weight": ((0, 1),), "3.weight": ((2, 3),)}
+
+
 @pytest.mark.ranks(2)
 def test_rows_of_a_weight_that_was_replaced_by_others_are_refused():
     model = layers()
@@ -113,6 +131,24 @@ def test_a_plain_engine_on_a_wrapper_retires_ours_and_trains_what_the_schedule_h
     train(initialize(model := layers(), make_config({"schedule": BADAM})))
     wrapper = nn.Sequential(model)
     assert len(moved(initialize(wrapper, make_config(None), adamw(wrapper.parameters())))) == 8
+
+
+@pytest.mark.ranks(2)
+def test_flags_that_were_set_for_the_second_engine_outlast_the_schedule_of_the_first():
+    train(initialize(model := layers(), make_config({"schedule": BADAM})))
+    model.requires_grad_(False)[3].requires_grad_(True)
+    assert list(moved(initialize(model, make_config()))) == ["3.weight", "3.bias"]
+
+
+@pytest.mark.ranks(2)
+def test_a_mistake_in_the_second_config_does_not_cost_the_first_engine():
+    engine = initialize(model := layers(), make_config({"trainable": ["0.weight[1]"]}))
+    for block in ({"trainable": ["nope"]}, {"schedule": {**BADAM, "blocks": ["nope"]}}, None):
+        with raises_everywhere(dsx.DeepSpeedExtError, "nope|only some rows"):
+            initialize(model, make_config(block))
+        assert moved(engine, 1) == {"0.weight": [1]}
+    with raises_everywhere(dsx.UnsupportedError, "Adafactor.*earlier engine had already been retired"):
+        initialize(model, make_config(), torch.optim.Adafactor)
 
 
 @pytest.mark.ranks(2)

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -77,6 +78,17 @@ def test_it_equals_pytorch_with_zero_gradients(uses, options):
 @pytest.mark.parametrize("reentrant", [None, True, False])
 def test_ranks_whose_losses_use_different_parts_of_what_trains(reentrant):
     Twin(["tower", "head.bias"], partial(Towers, USES["some ranks"], reentrant)).train(4)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_use_different_numbers_of_their_forwards():
+    twin = Twin(["layers.1", "head.bias"])
+    for _ in range(3):
+        losses = [twin.engine(twin.batch(micro)) for micro in range(2)]
+        twin.engine.backward(sum(losses[: 1 + dist.get_rank()]))
+        model = twin.reference.model
+        expected = [sum(model(twin.batch(micro, rank)) for micro in range(1 + rank)) for rank in range(2)]
+        twin.finish(twin.reference.gradients(expected))
 
 
 @pytest.mark.ranks(2)
