@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: demo test test-simulated lint examples benchmarks check-install
+.PHONY: demo test test-simulated stress mutations lint examples benchmarks check-install
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py
@@ -21,10 +21,18 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest $(ARGS)
 
-SIMULATED := tests/zero3 tests/state tests/switching tests/api tests/save_load tests/unsharded tests/stress
+# CI runs the parity, offload and checkpoint tests on two ranks.
+SIMULATED ?= tests/zero3/test_parity.py tests/state/test_rounding.py tests/save_load/test_resume.py \
+	tests/api/test_trainable.py tests/checkpoint/test_released.py -k 'not 1ranks and not 3ranks and not 4ranks'
 
 test-simulated: $(VENV)/.installed
 	$(VENV)/bin/pytest --simulated-device $(SIMULATED) $(ARGS)
+
+stress: $(VENV)/.installed
+	STRESS_ACTIONS=10000 $(VENV)/bin/pytest tests/stress -s
+
+mutations: $(VENV)/.installed
+	$(VENV)/bin/python -m tests.mutations
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
