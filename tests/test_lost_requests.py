@@ -114,6 +114,14 @@ def test_rank_0_says_what_trains_at_start_up_and_after_a_load(tmp_path):
 
 
 @pytest.mark.ranks(1)
+def test_a_load_at_the_last_step_does_not_need_a_selection_for_the_next(tmp_path):
+    dsx.set_schedule(model := layers(), [["0"], ["1"]].__getitem__)
+    train(engine := initialize(model, make_config()), 2)
+    engine.save_checkpoint(tmp_path)
+    assert engine.load_checkpoint(tmp_path)[0]
+
+
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize(
     "pattern", ["model.layers.1.block_sparse_moe.gate", r"^model.layers.[0-9]+.block_sparse_moe.gate"]
 )

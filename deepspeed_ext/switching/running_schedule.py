@@ -37,9 +37,9 @@ class RunningSchedule:
         return self._bound
 
     @property
-    def latest(self) -> RowsByName | None:
-        """The selection that was last asked for."""
-        return None if self._latest is None else self._latest[1].selected
+    def latest(self) -> Phase | None:
+        """The phase that was last asked for."""
+        return None if self._latest is None else self._latest[1]
 
     def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
         """Follow changes to the model. What was trainable as a whole stays so at its new size."""

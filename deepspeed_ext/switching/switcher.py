@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,8 +106,9 @@ class Switcher:
             if self._planner.params[name] not in listed and index < len(groups):
                 groups[index]["params"].append(self._planner.params[name])
         if self._schedule:
+            latest = self._schedule.latest
             # A second initialize must not take the last block for all that may train, but flags set for it do count.
-            if self._recorded.read(check_sizes=False) in (active, self._schedule.latest):
+            if self._recorded.read(check_sizes=False) in (active, latest and latest.selected):
                 self._recorded.write(self._schedule.baseline)
             if self._config.schedule is None:  # no config will bring it back, and everything would train
                 leave_schedule(self.model, self._schedule.source)
@@ -280,7 +282,7 @@ class Switcher:
             )
 
     def describe_active(self) -> str:
-        if self._schedule and (phase := self._schedule.at(self._engine.global_steps)).selected == self._state.active:
+        if self._schedule and (phase := self._schedule.latest) and phase.selected == self._state.active:
             return phase.label
         return name_some(self.catalog.labels(self._state.active), limit=3)
 
@@ -288,7 +290,9 @@ class Switcher:
         """A schedule may be about to switch, and the line tells of the next step."""
         step, label, selected = self._engine.global_steps, self.describe_active(), self._state.active
         if self._schedule:
-            label, selected = self._schedule.at(step).label, self._schedule.at(step).selected
+            # A function need not be defined after the last step. If there is another, its forward will raise.
+            with suppress(Exception):
+                label, selected = self._schedule.at(step).label, self._schedule.at(step).selected
         log_training(self._engine, step, label, selected, self.catalog, note)
 
     def describe_difference(self, target: RowsByName) -> str:
@@ -352,7 +356,8 @@ class Switcher:
                 self._window.require_closed(f"register the change to the model at {changes}")
                 self._sequence.prepare()
                 return changes
-            if self._group_watcher.changed():
+            # A failed load may have left the groups half restored, and the next load replaces them.
+            if self._group_watcher.changed() and not self._condition.damage:
                 self._sequence.prepare()
                 return self._group_watcher.changes(self._planner.params)
             return propose()
@@ -383,7 +388,7 @@ class Switcher:
     def _apply_group_changes(self, changes: GroupChanges) -> None:
         state = self._state
         moved = {state.shards[name]: to for name, to in changes.members.items() if self.groups.get(name, to) != to}
-        if moved and not self._condition.damage:  # the ranks' cohorts may differ then, and a load replaces them
+        if moved:
             self._sequence.rearrange("add_param_group", lambda: state.store.regroup(moved))
         self._planner.groups.update(changes.members)
         self._group_watcher.accept()

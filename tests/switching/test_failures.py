@@ -175,6 +175,8 @@ def test_an_interrupt_on_one_rank_stops_all_and_a_load_of_weights_starts_fresh(t
 def test_a_load_that_fails_halfway_blocks_training_until_another_succeeds(tmp_path):
     train(engine := initialize(layers(), make_config(**BF16)))
     engine.save_checkpoint(tmp_path)
+    engine.optimizer.add_param_group({"params": [engine.module[0].bias]})  # the load removes it before it fails
+    train(engine)
     allocate = mock.patch("deepspeed_ext.state.memory.StateMemory.empty", side_effect=MemoryError)
     with allocate if dist.get_rank() else nullcontext(), raises_everywhere(dsx.CheckpointError, "partly loaded"):
         engine.load_checkpoint(tmp_path)

@@ -96,7 +96,7 @@ MODES = {
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", MODES)
-def test_changes_are_taken_in(mode):
+def test_changes_are_followed(mode):
     trainable = ["layers", "head", "gain"]
     twin = Twin(trainable, **MODES[mode])
     twin.train(2)
@@ -154,7 +154,7 @@ def test_a_schedule_takes_in_a_new_layer():
 
 
 @pytest.mark.ranks(2)
-def test_changes_that_cannot_be_taken_in_raise_on_every_rank():
+def test_changes_that_cannot_be_followed_raise_on_every_rank():
     twin = Twin(["head"], gradient_accumulation_steps=2)
     model, before = twin.model, weights(twin.model)
     model.extra = nn.Linear(WIDTH, 1 + dist.get_rank())
