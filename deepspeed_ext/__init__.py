@@ -7,6 +7,7 @@ listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from . import logger as _logger  # noqa: F401
 from .compat import full_shape
 from .errors import (
     CheckpointError,

@@ -32,16 +32,32 @@ def save_tiny_model(folder):
     build(FAMILIES["llama"]).save_pretrained(folder)
 
 
-@pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
-def test_new_tokens_trains_only_the_new_rows(tmp_path, monkeypatch, capfd):
-    base, output, script = tmp_path / "base", tmp_path / "output", str(EXAMPLES / "new_tokens.py")
-    save_tiny_model(base)
+def run_example(monkeypatch, name, *arguments):
+    script = str(EXAMPLES / name)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [script, f"--model={base}", f"--output={output}", "--steps=2"])
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
     # This process has already imported torch and transformers. The script starts its ranks as it always does.
     runpy.run_path(script, run_name="__main__")
+
+
+@pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
+def test_the_demo_lowers_the_loss(tmp_path, monkeypatch, capfd):
+    save_tiny_model(tmp_path)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        run_example(monkeypatch, "blockwise.py", f"--model={tmp_path}", "--steps=4", "--every=2", "--length=16")
+    output = capfd.readouterr().out
+    before, after = map(float, re.search(r"Held-out loss +(\S+) before, (\S+) after", output).groups())
+    assert after < before
+    assert re.findall(r"step (\d+): training", output) == ["0", "2"]
+
+
+@pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
+def test_new_tokens_trains_only_the_new_rows(tmp_path, monkeypatch, capfd):
+    base, output = tmp_path / "base", tmp_path / "output"
+    save_tiny_model(base)
+    run_example(monkeypatch, "new_tokens.py", f"--model={base}", f"--output={output}", "--steps=2")
 
     reports = re.findall(r"step +(\d+) on (\d) rank\(s\): evaluation loss (\S+)", capfd.readouterr().out)
     assert [(int(step), int(ranks)) for step, ranks, _ in reports] == [(0, 2), (2, 2), (2, 1), (4, 1)]

@@ -79,6 +79,8 @@ def _let_data_change_device():
             dtype = torch.float32 if other.dtype == torch.float64 else torch.float64
             data.__set__(tensor, tensor.new_empty(0, dtype=dtype))
             torch.ops.sim.rebind(tensor, other.new_empty(0, dtype=dtype))
+        if tensor.device.type == DEVICE_TYPE and tensor.is_inference() != other.is_inference():
+            torch.ops.sim.rebind(tensor, other)  # for a custom device torch takes this for a change of type too
         data.__set__(tensor, other)
 
     torch.Tensor.data = property(data.__get__, set_data)
