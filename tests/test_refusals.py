@@ -199,7 +199,7 @@ def test_an_unsupported_deepspeed_is_refused_only_with_the_block():
 def test_an_engine_without_the_block_is_plain_deepspeed():
     ours = initialize(build(), make_config())
     plain = initialize(build(), make_config(block=None), adamw)
-    assert type(plain.optimizer) is stage3.DeepSpeedZeroOptimizer_Stage3 is type(ours.optimizer).__base__
+    assert type(plain.optimizer) is stage3.DeepSpeedZeroOptimizer_Stage3 is type(ours.optimizer).__bases__[-1]
     assert not hasattr(plain._config.zero_config, "deepspeed_ext")
     for target in (plain, plain.optimizer, plain.module):
         with pytest.raises(dsx.ConfigError, match=r"no zero_optimization\.deepspeed_ext block"):

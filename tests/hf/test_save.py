@@ -1,6 +1,7 @@
 """``hf.save_pretrained`` against the files that the plain model writes."""
 
 import json
+from functools import partial
 from unittest import mock
 
 import peft
@@ -113,15 +114,18 @@ def test_an_adapter_that_transformers_added(saved, tmp_path):
 def test_only_one_file_is_in_memory(tmp_path):
     model = zoo.build("moe", num_hidden_layers=4)
     initialize(model, make_config())
-    fetched, peaks, fetch = [], [], fetching._Requests.fetch
+    fetched, peaks = [], []
 
-    def tracking(self, param):
-        tensor = fetch(self, param)
+    def tracking(fetch, param):
+        tensor = fetch(param)
         fetched.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
         peaks.append(sum(size for storage, size in fetched if not storage.expired()))
         return tensor
 
-    with mock.patch.object(fetching._Requests, "fetch", tracking):
+    def with_tracking(access, operation, work):
+        fetching.with_whole_parameters(access, operation, lambda fetch: work(partial(tracking, fetch)))
+
+    with mock.patch("deepspeed_ext.hf.save.with_whole_parameters", with_tracking):
         dsx.hf.save_pretrained(model, tmp_path, max_shard_size=2000)
     if dist.get_rank() == 0:
         largest = 4 * max(param.ds_numel for param in model.parameters())
