@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: demo test test-simulated stress mutations lint examples benchmarks check-install
+.PHONY: demo test test-simulated test-budgets stress mutations lint examples benchmarks check-install
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py
@@ -27,6 +27,11 @@ SIMULATED ?= tests/zero3/test_parity.py tests/state/test_rounding.py tests/save_
 
 test-simulated: $(VENV)/.installed
 	$(VENV)/bin/pytest --simulated-device $(SIMULATED) $(ARGS)
+
+test-budgets: $(VENV)/.installed
+	for keep in none half all; do for device in '' --simulated-device; do \
+		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/zero3/test_parity.py tests/stress $(ARGS) || exit; \
+	done; done
 
 stress: $(VENV)/.installed
 	STRESS_ACTIONS=10000 $(VENV)/bin/pytest tests/stress -s
@@ -52,6 +57,6 @@ examples: $(VENV)/.installed
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4
-	for name in switch step rows badam_pass checkpoint kernels scale learning plots; do \
+	for name in whole_step switch step rows badam_pass checkpoint kernels scale learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

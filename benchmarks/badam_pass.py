@@ -12,10 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
 import deepspeed_ext as dsx  # noqa: F401
 from benchmarks import harness
 from benchmarks.switch import badam_engine
@@ -23,21 +19,15 @@ from benchmarks.switch import badam_engine
 Step = Callable[[int], None]
 
 
-def config(block: dict[str, Any] | None) -> dict[str, Any]:
-    """Limits reuse. Otherwise a small model would stay gathered from forward to backward, which a large one cannot."""
-    settings = harness.config(block)
-    settings["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 10**7}
-    return settings
-
-
 def ours(model: Any, every: int) -> Step:
-    engine = harness.initialize(model, config({"schedule": {"type": "badam", "every": every, "order": "ascending"}}))
+    schedule = {"type": "badam", "every": every, "order": "ascending"}
+    engine = harness.initialize(model, harness.config_without_reuse({"schedule": schedule}))
     return lambda _: harness.train_step(engine)
 
 
 def flags_on_plain_deepspeed(model: Any, every: int) -> Step:
     """Flips ``requires_grad``. This is common practice, but wrong, since frozen layers keep changing."""
-    engine = harness.initialize(model, config(None))
+    engine = harness.initialize(model, harness.config_without_reuse(None))
 
     def step(index: int) -> None:
         harness.only_layer(model, index // every)
@@ -47,15 +37,12 @@ def flags_on_plain_deepspeed(model: Any, every: int) -> Step:
 
 
 def badam(model: Any, every: int) -> Step:
-    engine, _ = badam_engine(model, config(None), every)
+    engine, _ = badam_engine(model, harness.config_without_reuse(None), every)
     return lambda _: harness.train_step(engine)
 
 
 def fsdp2(model: Any, every: int) -> Step:
-    mesh = init_device_mesh(harness.device().type, (dist.get_world_size(),))
-    for module in [*model.model.layers, model]:
-        fully_shard(module, mesh=mesh)
-    return plain_torch(model, every)
+    return plain_torch(harness.fsdp2(model), every)
 
 
 def plain_torch(model: Any, every: int) -> Step:

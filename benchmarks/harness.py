@@ -21,6 +21,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -46,10 +48,17 @@ def start(name: str, parser: argparse.ArgumentParser, ranks: int = 2) -> argpars
     return args
 
 
-def launch(name: str, ranks: int, options: list[str], **environment: str) -> int:
+def launch(name: str, ranks: int, options: list[str], link: str | None = None, **environment: str) -> int:
+    """With a ``link`` such as "1gbit", the ranks get a network namespace whose loopback is that slow. It needs root."""
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
     command = [sys.executable, "-m", *launcher, "-m", f"benchmarks.{name}", *options]
+    if link:
+        limit = f"ip link set lo up && tc qdisc add dev lo root tbf rate {link} burst 1mb latency 50ms"
+        command = ["unshare", "--net", "sh", "-c", f'{limit} && exec "$@"', "sh", *command]
+        # On GPUs the ranks would otherwise go round the network.
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        environment |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
     return subprocess.call(command, env={"OMP_NUM_THREADS": "1", **os.environ, "PATH": path, **environment})
 
 
@@ -63,13 +72,13 @@ def device() -> torch.device:
     return torch.device(get_accelerator().current_device_name())
 
 
-def llama(shape: str, dtype: torch.dtype = torch.float32, layers: int | None = None) -> LlamaForCausalLM:
+def llama(shape: str, dtype: torch.dtype = torch.float32, layers: int | None = None, **more: Any) -> LlamaForCausalLM:
     """Builds SmolLM2-135M's shape, or a larger one. The weights are noise, which no timing here depends on."""
-    sizes: dict[str, Any] = dict(SHAPES[shape])
+    sizes: dict[str, Any] = {"vocab_size": VOCABULARY, "tie_word_embeddings": True, **SHAPES[shape], **more}
     sizes["num_attention_heads"], sizes["num_key_value_heads"] = sizes.pop("heads")
     sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, tie_word_embeddings=True, use_cache=False, **sizes))
+        model = LlamaForCausalLM(LlamaConfig(use_cache=False, **sizes))
     model.to(dtype).to_empty(device="cpu").tie_weights()
     noise = torch.randn(sizes["hidden_size"] * 8, generator=torch.Generator().manual_seed(0)) * 0.02
     for param in model.parameters():
@@ -96,6 +105,20 @@ def config(block: dict[str, Any] | None, bf16: bool = False) -> dict[str, Any]:
     }
 
 
+def config_without_reuse(block: dict[str, Any] | None) -> dict[str, Any]:
+    """A small model would otherwise stay gathered from forward to backward, which a large one cannot."""
+    settings = config(block)
+    settings["zero_optimization"] |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 10**7}
+    return settings
+
+
+def fsdp2(model: Any) -> Any:
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
 def adamw(model: torch.nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-5)
 
@@ -105,7 +128,7 @@ def initialize(model: torch.nn.Module, settings: dict[str, Any], optimizer: Any 
 
 
 def loss_of(model: Any, tokens: int = 32) -> torch.Tensor:
-    ids = torch.randint(VOCABULARY, (1, tokens), device=device())
+    ids = torch.randint(getattr(model, "module", model).config.vocab_size, (1, tokens), device=device())
     return model(input_ids=ids, labels=ids).loss
 
 

@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import torch
@@ -31,6 +32,8 @@ ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
 ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"
 ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
+ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
+GATHERED_PARAMETERS = "deepspeed.runtime.zero.partition_parameters:GatheredParameters"
 
 # What DeepSpeed's own checkpoints hold beside the client's state.
 CHECKPOINT_KEYS = {
@@ -56,6 +59,7 @@ class Config(Protocol):
     expert_parallel_config: Any
     hybrid_engine: Any
     tensor_parallel_config: Any
+    gradient_accumulation_steps: int
     optimizer_name: str | None
     load_universal_checkpoint: bool
     torch_autocast_enabled: bool
@@ -140,11 +144,14 @@ class _Stage3Optimizer(Stage3Optimizer, Protocol):
     persistent_parameters: list[_ZeroParameter]
     reduce_and_partition_stream: Any
     reduce_bucket_size: int
+    sequence_parallel_size: int
     swap_optimizer: bool
 
+    def _add_grad_to_ipg_bucket(self, param: nn.Parameter) -> None: ...
     def _get_fp32_opt_state_partition(self, param: nn.Parameter, release_swap_buffers: bool) -> Any: ...
     def _get_param_coordinator(self) -> Any: ...
     def _grad_accumulation_dtype(self, param: nn.Parameter) -> torch.dtype: ...
+    def _ipg_bucket_capacity(self, bucket: Any) -> int: ...
     def get_param_comm_dtype(self, param: nn.Parameter) -> torch.dtype: ...
     def get_param_id(self, param: nn.Parameter) -> int: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
@@ -301,10 +308,14 @@ def is_inference_only(optimizer: object) -> bool:
     return isinstance(optimizer, DeepSpeedZeRoOffload)
 
 
+def optimizer_of_parameter(param: torch.Tensor) -> Stage3Optimizer | None:
+    return getattr(param, "_z3_optimizer", None)
+
+
 def optimizer_of(model: nn.Module) -> Stage3Optimizer | None:
     """The ZeRO-3 optimizer that trains the model, or the larger one that it is a part of."""
     # The first parameter may be a new one, which no engine knows yet.
-    return next(filter(None, (getattr(param, "_z3_optimizer", None) for param in model.parameters())), None)
+    return next(filter(None, map(optimizer_of_parameter, model.parameters())), None)
 
 
 def has_masters_below_stage3(model: nn.Module) -> bool:
@@ -459,12 +470,16 @@ def is_persistent(param: torch.Tensor) -> bool:
 
 def is_released(param: torch.Tensor) -> bool:
     """Whether the parameter is neither gathered nor being gathered."""
-    return _param(param).ds_status.name == "NOT_AVAILABLE"
+    return _param(param).ds_status._name_ == "NOT_AVAILABLE"
+
+
+def is_in_flight(param: torch.Tensor) -> bool:
+    return _param(param).ds_status._name_ == "INFLIGHT"
 
 
 def is_in_use(param: torch.Tensor) -> bool:
     """Whether a module is running with the parameter, or it is being prefetched."""
-    return _param(param).ds_status.name == "INFLIGHT" or bool(_param(param).ds_active_sub_modules)
+    return is_in_flight(param) or bool(_param(param).ds_active_sub_modules)
 
 
 def is_inside_gathered_parameters(param: torch.Tensor) -> bool:
@@ -473,9 +488,26 @@ def is_inside_gathered_parameters(param: torch.Tensor) -> bool:
     return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
 
 
+@torch.inference_mode(False)
 def release(param: torch.Tensor) -> None:
-    """Free the gathered copy. The shard is not written."""
+    """Free the gathered copy. The shard is not written. Under hpZ, a secondary shard is made if there is none."""
     _param(param).partition()
+
+
+@torch.inference_mode(False)
+def free(param: torch.Tensor) -> None:
+    """``release``, with no secondary shard."""
+    from deepspeed.runtime.zero.partition_parameters import free_param
+
+    free_param(param)
+
+
+def has_secondary_shard(param: torch.Tensor) -> bool:
+    return _param(param).ds_secondary_tensor is not None
+
+
+def drop_secondary_shard(param: torch.Tensor) -> None:
+    _param(param).ds_secondary_tensor = None
 
 
 def set_gathered(param: torch.Tensor, whole: torch.Tensor) -> None:
@@ -486,15 +518,11 @@ def set_gathered(param: torch.Tensor, whole: torch.Tensor) -> None:
     _param(param).ds_status = ZeroParamStatus.AVAILABLE
 
 
-def forget_users(param: torch.Tensor) -> None:
-    _param(param).ds_active_sub_modules.clear()
-
-
 def drop_copies(param: torch.Tensor) -> None:
     """Drop the gathered copy, unless it is in use, and hpZ's secondary shard."""
     if not is_released(param) and not is_in_use(param):
         release(param)
-    _param(param).ds_secondary_tensor = None
+    drop_secondary_shard(param)
 
 
 def write_shard(param: torch.Tensor, values: torch.Tensor) -> None:
@@ -607,6 +635,53 @@ def queue_for_reduction(zero: Stage3Optimizer, param: torch.Tensor) -> None:
     _zero(zero).reduce_ready_partitions_and_remove_grads(param)
 
 
+def is_gradient_complete(param: torch.Tensor) -> bool:
+    """A module that runs its backward in tiles says no until the last."""
+    return getattr(param, "ds_grad_is_ready", True)
+
+
+def add_to_bucket(zero: Stage3Optimizer, param: nn.Parameter, may_overfill: bool) -> None:
+    """If the gradient does not fit, the bucket is reduced first, or else overfilled."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+    if may_overfill:
+        _zero(zero)._add_grad_to_ipg_bucket(param)
+    else:
+        DeepSpeedZeroOptimizer_Stage3.reduce_independent_p_g_buckets_and_remove_grads(zero, param)
+
+
+def is_bucket_overfull(zero: Stage3Optimizer, param: nn.Parameter) -> bool:
+    bucket = _zero(zero).ipg_buckets[communication_dtype(zero, param)]
+    return bucket.elements > _zero(zero)._ipg_bucket_capacity(bucket)
+
+
+def reduce_bucket_size(zero: Stage3Optimizer) -> int:
+    return _zero(zero).reduce_bucket_size
+
+
+def communication_dtype(zero: Stage3Optimizer, param: nn.Parameter) -> torch.dtype:
+    return _zero(zero).get_param_comm_dtype(param)
+
+
+def gradient_divisor(zero: Stage3Optimizer) -> float:
+    """Gradients are averaged over the data-parallel ranks, and summed over those that share a sequence."""
+    return dist.get_world_size(zero.dp_process_group) / _zero(zero).sequence_parallel_size
+
+
+@contextmanager
+def on_reduce_stream(zero: Stage3Optimizer, operand: torch.Tensor) -> Iterator[None]:
+    """The block runs on the stream of DeepSpeed's reductions, once the present one has made ``operand``."""
+    from deepspeed.accelerator import get_accelerator
+
+    accelerator, stream = get_accelerator(), _zero(zero).reduce_and_partition_stream
+    if not accelerator.resolves_data_dependency():
+        stream.wait_stream(accelerator.current_stream())
+    with accelerator.stream(stream):
+        yield
+        if not accelerator.is_synchronized_device():
+            operand.record_stream(accelerator.current_stream())
+
+
 def reduce_buckets(zero: Stage3Optimizer) -> None:
     from deepspeed.runtime.torch_autocast import sort_dtypes
 
@@ -646,15 +721,98 @@ def run_as_gradient_hook(
 # Gathering under ZeRO-3
 
 
-def forget_trace(zero: Stage3Optimizer) -> None:
-    """Finish the prefetches, and make DeepSpeed record the order of the modules again."""
-    coordinator = _zero(zero)._get_param_coordinator()
-    if not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
+class GatherLimits(NamedTuple):
+    """The config's ``stage3_*`` limits, in elements."""
+
+    live: int
+    prefetch: int
+    reuse_distance: int
 
 
-def finish_prefetches(zero: Stage3Optimizer) -> None:
-    _zero(zero)._get_param_coordinator()._clean_inflight_param_registry()
+def gather_limits(config: Config) -> GatherLimits:
+    zero = config.zero_config
+    return GatherLimits(int(zero.max_live_parameters), int(zero.prefetch_bucket_size), int(zero.max_reuse_distance))
+
+
+class AllGather:
+    """DeepSpeed's coalesced all-gather, on its stream and with its events, for any parameters."""
+
+    def __init__(self, zero: Stage3Optimizer) -> None:
+        self._coordinator = _zero(zero)._get_param_coordinator()
+        self.has_secondary_shards = _zero(zero).parameter_offload.zero_param_parallel_group is not None
+
+    # What is gathered under inference_mode could not be trained with, and some of it stays.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def start(self, params: Iterable[nn.Parameter]) -> None:
+        getattr(self._coordinator, f"{_COORDINATOR}all_gather_params")(set(params), forward=True)
+
+    @torch.inference_mode(False)
+    def wait(self, params: Iterable[nn.Parameter]) -> None:
+        """From here on, the present stream may use them."""
+        # The coordinator fetches for a module. Its trace stays invalid, so it prefetches nothing of its own.
+        named = [("", param) for param in params]
+        module = SimpleNamespace(ds_id=-1, named_parameters=lambda recurse: named, ds_external_parameters=tuple)
+        self._coordinator.fetch_sub_module(module, forward=True)
+        for _, param in named:
+            _param(param).ds_active_sub_modules.discard(module.ds_id)
+
+
+def take_over_module_hooks(zero: Stage3Optimizer, install: Callable[[], None]) -> None:
+    """Remove DeepSpeed's hooks from the model. ``install`` is called when someone, such as TRL, asks for them back."""
+    offload = _zero(zero).parameter_offload
+    offload.partition_all_parameters()
+    offload._remove_module_hooks()
+    offload._register_deepspeed_module = lambda *_, **__: install()
+    forget_backward_functions(zero.module)
+
+
+def forget_backward_functions(model: nn.Module) -> None:
+    """DeepSpeed leaves them on the modules when its hooks go, and they would tie a later engine's backward to this."""
+    for module in model.modules():
+        # A frozen trunk may also be part of another engine's model.
+        if all(getattr(hook, "__name__", "") != "_pre_backward_module_hook" for hook in module._forward_hooks.values()):
+            for attribute in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+                vars(module).pop(attribute, None)
+
+
+def set_module_hooks(zero: Stage3Optimizer, handles: list[RemovableHandle]) -> None:
+    """List our hooks where ``destroy`` and TRL look for DeepSpeed's, to remove them."""
+    offload = _zero(zero).parameter_offload
+    offload.forward_hooks, offload.backward_hooks = handles, []
+
+
+def push_running_module(module: nn.Module) -> None:
+    """If a forward reads a released parameter, DeepSpeed gathers it, and notes that this module borrows it."""
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    FWD_MODULE_STACK.append(module)
+
+
+def pop_running_module() -> None:
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    FWD_MODULE_STACK.pop()
+
+
+def borrowed_parameters(module: nn.Module) -> Mapping[int, nn.Parameter]:
+    """DeepSpeed calls them external, and adds to this mapping as it discovers them."""
+    return vars(module).get("_external_params", {})
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], output: Any) -> Any:
+    from deepspeed.runtime.zero.utils import apply_to_tensors_only
+
+    return apply_to_tensors_only(function, output)
+
+
+def parameters_to_gather(context: Any) -> list[nn.Parameter]:
+    """Those of a ``GatheredParameters``."""
+    return context.params if context.enabled else []
+
+
+def has_modifier_rank(context: Any) -> bool:
+    return context.src_rank is not None
 
 
 def release_all(optimizer: object) -> None:
@@ -664,81 +822,6 @@ def release_all(optimizer: object) -> None:
         offload.partition_all_parameters()
 
 
-def before_each_fetch(
-    zero: Stage3Optimizer, callback: Callable[[list[nn.Parameter]], None]
-) -> AbstractContextManager[None]:
-    """Inside the block, ``callback`` gets a module's parameters before DeepSpeed gathers those that are released."""
-    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
-    from deepspeed.utils import z3_leaf_module
-
-    coordinator = _zero(zero)._get_param_coordinator()
-    original = coordinator.fetch_sub_module
-
-    def fetch(module: nn.Module, forward: bool) -> None:
-        with torch.no_grad():
-            callback(list(iter_params(module, recurse=z3_leaf_module(module))))
-        original(module, forward)
-
-    return _rebound(coordinator, "fetch_sub_module", fetch)
-
-
-def module_id_of(node: object) -> int | None:
-    """The module whose parameters this node of the autograd graph gathers or releases, if it is one of ZeRO's."""
-    module = vars(node).get("module")
-    return vars(module).get("ds_id") if isinstance(module, nn.Module) else None
-
-
-def forget_backward_functions(model: nn.Module) -> None:
-    """DeepSpeed leaves them on the modules, where they would tie the next engine's backward to this one."""
-    for module in model.modules():
-        for attribute in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
-            vars(module).pop(attribute, None)
-
-
-class ReleasePolicy(Protocol):
-    """Gives the ids of the parameters to release after a module has run, at a position in the trace."""
-
-    def __call__(self, module: nn.Module, position: int) -> frozenset[int]: ...
-    def cache_clear(self) -> None: ...
-
-
-class Prefetcher:
-    """The part of DeepSpeed's parameter coordinator that decides what to release."""
-
-    def __init__(self, zero: Stage3Optimizer) -> None:
-        self._coordinator = _zero(zero)._get_param_coordinator()
-
-    @property
-    def release_policy(self) -> ReleasePolicy:
-        return self._read("params_to_release")
-
-    @release_policy.setter
-    def release_policy(self, policy: ReleasePolicy) -> None:
-        setattr(self._coordinator, f"{_COORDINATOR}params_to_release", policy)
-
-    @property
-    def trace(self) -> Sequence[nn.Module]:
-        return self._read("submodule_order")
-
-    @property
-    def max_reuse_distance(self) -> int:
-        return self._read("max_reuse_dist_in_numel")
-
-    def prefetched_for(self, param: nn.Parameter) -> int:
-        """The last position in the trace for which the parameter was fetched."""
-        return self._read("most_recent_step_id_param_fetched_for")[param]
-
-    @staticmethod
-    def parameters_of(module: nn.Module) -> Iterable[nn.Parameter]:
-        """What is gathered for the module: its own parameters, and those that it borrows from others."""
-        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
-
-        return iter_params(module)
-
-    def _read(self, name: str) -> Any:
-        return getattr(self._coordinator, _COORDINATOR + name)
-
-
 # Modules and parameters that are added to a model under ZeRO-3
 
 
@@ -746,38 +829,26 @@ def prepare_new_module(zero: Stage3Optimizer, module: nn.Module) -> None:
     from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
     from deepspeed.runtime.zero.partition_parameters import _init_external_params
 
-    # A copy of a hooked module has its hooks, and functions that are tied to the original.
+    # A copy of a hooked module has its hooks.
     offload = _zero(zero).parameter_offload
     zero_keys = {handle.id for handle in offload.forward_hooks + offload.backward_hooks}
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called):
         for key in zero_keys.intersection(hooks):
             del hooks[key]
-    for attribute in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "_external_params"):
-        vars(module).pop(attribute, None)
+    vars(module).pop("_external_params", None)
     _init_external_params(module)
     ensure_zero_ordered_dict(module)
 
 
-def mark_leaf_modules(engine: Engine) -> None:
+def mark_leaf_modules(model: nn.Module, config: Config) -> None:
     """Apply the config's ``leaf_module`` to the model."""
     from deepspeed.utils.z3_leaf_module import apply_zero_leaf_module_config
 
-    apply_zero_leaf_module_config(engine.module, config_of(engine).zero_config.leaf_module)
+    apply_zero_leaf_module_config(model, config.zero_config.leaf_module)
 
 
 def set_leaf_module(param: nn.Parameter, module: nn.Module) -> None:
     _param(param).ds_z3_leaf_module = module
-
-
-def hook_module(zero: Stage3Optimizer, module: nn.Module) -> None:
-    """Give one module, and none of its children, the hooks that gather and release its parameters."""
-    offload = _zero(zero).parameter_offload
-    register = type(offload)._register_deepspeed_module
-    # The counter holds the id that DeepSpeed gave last. Its recursion would hook old children a second time.
-    (counter,) = register.__defaults__
-    counter[0] += 1
-    with _rebound(offload, "_register_deepspeed_module", lambda child, count: None):
-        register(offload, module)
 
 
 def sharding_function(model: nn.Module) -> Callable[[list[nn.Parameter]], None]:

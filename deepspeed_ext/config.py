@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .errors import ConfigError
 from .messages import clip, quote
@@ -41,7 +52,18 @@ class ExtConfig(BaseModel):
     on_freeze: OnFreeze = "drop"
     drop_rounding: Literal["nearest", "stochastic"] = "nearest"
     auto_refresh: bool = True
+    keep_gathered: int | Literal["all"] = 0
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @field_validator("keep_gathered", mode="before")
+    @classmethod
+    def _is_a_budget(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() == "all":
+            return "all"
+        try:
+            return parse_size(value)
+        except ValueError:
+            raise ValueError(f"it is a number of bytes, a size such as '8GB', or 'all', not {quote(value)}") from None
 
     @field_validator("trainable", "unfrozen_parameters")
     @classmethod
@@ -55,6 +77,11 @@ class ExtConfig(BaseModel):
         if len(self.selection_keys) > 1:
             raise ValueError(f"{' and '.join(self.selection_keys)} each say what trains; keep one")
         return self
+
+    @property
+    def budget(self) -> float:
+        """``keep_gathered`` in bytes."""
+        return math.inf if self.keep_gathered == "all" else self.keep_gathered
 
     @property
     def selection_keys(self) -> list[str]:
@@ -71,6 +98,17 @@ def parse_block(block: object) -> ExtConfig:
         shown = [_explain(dict(problem)) for problem in error.errors()[:_MAX_PROBLEMS]]
         hidden = error.error_count() - len(shown)
         raise ConfigError("; ".join(shown) + (f"; and {hidden} more" if hidden else "")) from None
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a number or from a size such as "8GB" or "7.5 GiB". Raises ``ValueError`` for anything else."""
+    # Pydantic alone would read "8,5GB" as 8 bytes, and 0.5, which is meant as a share, as none.
+    if isinstance(value, str) and re.fullmatch(r"\s*\d{1,19}(\.\d+)?\s*[kmgt]i?b\s*", value, re.IGNORECASE | re.ASCII):
+        return int(TypeAdapter(ByteSize).validate_python(value))
+    number = float(value) if isinstance(value, str) else value  # YAML reads 8e9 as text
+    if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < 2**63 or number % 1:
+        raise ValueError(f"{quote(value)} is not a size")
+    return int(number)
 
 
 def parse_schedule(schedule: Any) -> ScheduleSource | None:

@@ -44,11 +44,17 @@ MUTATIONS = {
     "masters are not copied back": Mutation(
         "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero3/test_parity.py"
     ),
-    "a switch keeps the trace": Mutation(
-        "zero3/backend.py", "compat.forget_trace(self._zero)", "pass", "zero3/test_costs.py"
+    "a write to a shard goes unseen": Mutation(
+        "zero3/gathering/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
     ),
-    "the index of the trace outlives it": Mutation(
-        "zero3/reuse_distance.py", "cache.clear()", "pass", "zero3/test_reuse_distance.py"
+    "a kept weight outlasts its update": Mutation(
+        "zero3/optimizer.py",
+        "self._gatherer.forget(shard.param for shard in state.slots.by_shard)",
+        "pass",
+        "zero3/test_parity.py",
+    ),
+    "a layer stays until backward ends": Mutation(
+        "zero3/gathering/hooks.py", "if other.began > call.ended >= 0", "if False", "zero3/gathering/test_layers.py"
     ),
     "a changed shard counts as unchanged": Mutation(
         "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "save_load/test_links.py"

@@ -35,6 +35,20 @@ def test_mistakes_are_named(block, message):
         parse(block)
 
 
+@pytest.mark.parametrize(
+    ("budget", "size"),
+    [("8GB", 8 * 10**9), (" 1.5 gib ", 3 * 2**29), (8e9, 8 * 10**9), ("8e9", 8 * 10**9), (0, 0), ("ALL", "all")],
+)
+def test_budgets_as_people_write_them(budget, size):
+    assert parse({"keep_gathered": budget}).keep_gathered == size
+
+
+@pytest.mark.parametrize("budget", ["8,5GB", "8G", "8GB each", "50%", "auto", "", 0.5, -1, True, None, [], "nan", 1e30])
+def test_a_budget_that_could_be_misread_is_refused(budget):
+    with pytest.raises(dsx.ConfigError, match="keep_gathered: it is a number of bytes, a size such as '8GB', or 'all'"):
+        parse({"keep_gathered": budget})
+
+
 def test_a_block_at_the_top_level_is_not_ignored():
     with pytest.raises(dsx.ConfigError, match="belongs inside zero_optimization"):
         DeepSpeedConfig(make_config(block=None, deepspeed_ext={}))

@@ -56,6 +56,10 @@ class Summary:
     switches: int = 0
     switch_seconds: float = 0.0
     """The time that all switches since ``initialize`` took to apply, on this rank."""
+    gathered: tuple[str, ...] = ()
+    """The tensors that this rank keeps whole under ``keep_gathered``. Each gets its copy when it is next used."""
+    gathered_bytes: int = 0
+    """The size of those copies, which come on top of the shards."""
 
     @property
     def trainable_elements(self) -> int:
@@ -70,6 +74,7 @@ class Summary:
         share = self.trainable_elements / max(self.total_elements, 1)
         parts = {
             "weights": self.weight_bytes,
+            f"{len(self.gathered)} tensors kept gathered": self.gathered_bytes,
             "gradients": self.gradient_bytes,
             "masters": self.master_bytes,
             "moments": self.moment_bytes,
@@ -106,12 +111,13 @@ def summary(target: Any) -> Summary:
         catalog, weights = Catalog.of(module), map(local_weights, module.parameters())
         return Summary(_tensors(catalog, RecordedSelection.of(module).read(), None), _total(catalog), _bytes(weights))
     switcher, state = job.switcher, job.state
-    catalog = switcher.catalog
+    catalog, kept = switcher.catalog, job.backend.kept_weights
     masters: dict[Status, int] = defaultdict(int)
     moments: dict[Status, int] = defaultdict(int)
     for cohort, status in state.store.cohorts.items():
         masters[status] += cohort.master.nbytes
         moments[status] += _bytes(value for value in cohort.state.values() if torch.is_tensor(value) and value.dim())
+    gathered = {name: kept[shard.param] for name, shard in state.shards.items() if shard.param in kept}
     return Summary(
         trainable=_tensors(catalog, state.active, state),
         total_elements=_total(catalog),
@@ -123,6 +129,8 @@ def summary(target: Any) -> Summary:
         parked_bytes=masters[Status.PARKED] + moments[Status.PARKED],
         switches=switcher.switches,
         switch_seconds=switcher.switch_seconds,
+        gathered=tuple(gathered),
+        gathered_bytes=sum(gathered.values()),
     )
 
 

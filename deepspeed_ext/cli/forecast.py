@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from deepspeed_ext.compat import kept_in_fp32, parse_config
+from deepspeed_ext.compat import Config, kept_in_fp32, parse_config
 from deepspeed_ext.config import BLOCK_KEY, BLOCK_PATH, parse_block
 from deepspeed_ext.distributed.shard_math import shard_size
 from deepspeed_ext.errors import ConfigError, DeepSpeedExtError, SelectionError, UnsupportedError
@@ -20,6 +20,7 @@ from deepspeed_ext.messages import clip, quote
 from deepspeed_ext.refusals import check_config
 from deepspeed_ext.schedules import Phase, bind
 from deepspeed_ext.selection import Catalog, Rows, RowsByName, subtract, unite
+from deepspeed_ext.state.gradient_slots import is_packed
 from deepspeed_ext.switching.row_restrictions import RecordedSelection
 from deepspeed_ext.switching.startup import configured_selection
 
@@ -49,7 +50,8 @@ class Forecast:
         if BLOCK_KEY not in zero or zero.get("stage") != 3:
             raise ConfigError(f"the config needs zero_optimization.stage 3 and a {BLOCK_PATH} block")
         self.block = parse_block(zero[BLOCK_KEY])
-        _check_as_initialize_would(config)
+        self.parsed = _parse_as_initialize_would(config, getattr(getattr(model, "config", None), "hidden_size", None))
+        self.micro_batches = _micro_batches(config, self.parsed, world_size)
         self.catalog = Catalog.of(model)
         self.everything = RecordedSelection.of(model).read()
         source = self.block.schedule
@@ -60,7 +62,7 @@ class Forecast:
             raise SelectionError("the config selects nothing to train")
         self._check_row_support(config)
         self.dtype = _dtype(config, auto_dtype)
-        self._world_size = world_size
+        self.world_size = world_size
         self._offloads = _section(zero, "offload_optimizer").get("device", "none") != "none"
         self._read_sizes(model, config)
 
@@ -86,13 +88,14 @@ class Forecast:
 
     def cost(self, selected: RowsByName, frozen_with_state: RowsByName) -> Cost:
         active, frozen = self._held(selected), self._held(frozen_with_state)
-        gradients = sum(self._shard_size(name) * self._gradient_size[name] for name in selected)
+        slots = (self._slot_sizes(name, rows) * self._gradient_size[name] for name, rows in selected.items())
+        gradients = sum(slots, np.zeros_like(active))
         if self._offloads:
-            gradients += int(active.max()) * self._master_size  # the packed copy that the host's optimizer reads
+            gradients += active * self._master_size  # the packed copy that the host's optimizer reads
         parks = self.block.on_freeze == "offload"
         return Cost(
             weights=self._weight_bytes,
-            gradients=gradients,
+            gradients=int(np.max(gradients)),
             optimizer=int((active if parks else active + frozen).max()) * self._state_size,
             parked=int(frozen.max()) * self._state_size if parks else 0,
         )
@@ -115,23 +118,27 @@ class Forecast:
         setting = types.get("keep_in_fp32_modules", "auto")
         kept = set() if offloaded or self.dtype == "fp32" else kept_in_fp32(model, setting, dtype)
         accumulation = DTYPES.get(str(types.get("grad_accum_dtype")), dtype)
-        self._weight_bytes, self._gradient_size = 0, {}
+        self._weight_bytes, self._gradient_size, self.element_size = 0, {}, {}
         for name, param in model.named_parameters():
             in_fp32 = param in kept
-            self._weight_bytes += self._shard_size(name) * (4 if in_fp32 else dtype.itemsize)
+            self.element_size[name] = 4 if in_fp32 else dtype.itemsize
+            self._weight_bytes += self._shard_size(name) * self.element_size[name]
             self._gradient_size[name] = 4 if in_fp32 else accumulation.itemsize
         precision = _section(config, self.dtype)
         self._master_size = 2 if precision.get(f"{self.dtype}_master_weights_and_grads") else 4
         self._state_size = self._master_size + _moments(config) * (2 if precision.get("bf16_optimizer_states") else 4)
 
     def _shard_size(self, name: str) -> int:
-        return shard_size(self.catalog.tensors[name].numel, self._world_size)
+        return shard_size(self.catalog.tensors[name].numel, self.world_size)
+
+    def _slot_sizes(self, name: str, rows: Rows) -> np.ndarray | int:
+        return self._held({name: rows}) if is_packed(self.catalog.tensors[name], rows) else self._shard_size(name)
 
     def _held(self, selected: RowsByName) -> np.ndarray:
         """Counts the selected elements on each rank."""
-        held = np.zeros(self._world_size, dtype=np.int64)
+        held = np.zeros(self.world_size, dtype=np.int64)
         for name, rows in selected.items():
-            borders = np.arange(self._world_size + 1) * self._shard_size(name)
+            borders = np.arange(self.world_size + 1) * self._shard_size(name)
             held += np.diff(_elements_below(rows, self.catalog.tensors[name].row_size, borders))
         return held
 
@@ -149,15 +156,23 @@ def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return section
 
 
-def _check_as_initialize_would(config: Mapping[str, Any]) -> None:
-    """Let DeepSpeed parse the config, with its defaults for what Trainer would fill in, and refuse what we refuse."""
+def _parse_as_initialize_would(config: Mapping[str, Any], width: object) -> Config:
+    """Let DeepSpeed parse the config, and refuse what we refuse.
+
+    For "auto", the buckets get the sizes that Trainer would give a model of this width, and the rest their defaults.
+    """
 
     def without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in section.items() if value != "auto"}
         return {k: without_auto(v) if isinstance(v, Mapping) and k != BLOCK_KEY else v for k, v in given.items()}
 
     try:
-        settings = without_auto(config) | {"train_micro_batch_size_per_gpu": 1}
+        settings: dict[str, Any] = without_auto(config) | {"train_micro_batch_size_per_gpu": 1}
+        if isinstance(width, int):
+            sizes = {"reduce_bucket_size": width**2, "stage3_prefetch_bucket_size": int(0.9 * width**2)}
+            for key, size in (sizes | {"stage3_param_persistence_threshold": 10 * width}).items():
+                if config["zero_optimization"].get(key) == "auto":
+                    settings["zero_optimization"][key] = size
         settings.pop("train_batch_size", None)  # it fits the job's world size, and this process is alone
         parsed = parse_config(settings)
     except DeepSpeedExtError:
@@ -165,6 +180,14 @@ def _check_as_initialize_would(config: Mapping[str, Any]) -> None:
     except Exception as error:  # DeepSpeed checks with assertions and with pydantic
         raise ConfigError(f"DeepSpeed refuses the config: {clip(str(error))}") from None
     check_config(parsed)
+    return parsed
+
+
+def _micro_batches(config: Mapping[str, Any], parsed: Config, world_size: int) -> int:
+    total, each = config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")
+    if "gradient_accumulation_steps" not in config and isinstance(total, int) and isinstance(each, int) and each > 0:
+        return max(total // (each * world_size), 1)
+    return parsed.gradient_accumulation_steps
 
 
 def _check_deepspeed_keys(config: Mapping[str, Any]) -> None:

@@ -1,10 +1,11 @@
-"""Show what a config will train, when, and with how much memory. No weights are loaded and no GPU is needed."""
+"""Show what a config will train, when, and at what cost. No weights are loaded and no GPU is needed."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import json
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from rich.text import Text
 
 from deepspeed_ext.checkpoint.schema import MAX_RANKS
 from deepspeed_ext.cli.config_file import read_config
+from deepspeed_ext.config import parse_size
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
@@ -26,6 +28,7 @@ from deepspeed_ext.selection.patterns import pattern_list
 
 if TYPE_CHECKING:
     from deepspeed_ext.cli.forecast import Forecast
+    from deepspeed_ext.cli.traffic import TrafficForecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000
@@ -39,7 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="what 'auto' will mean (default: bf16)"
     )
+    parser.add_argument(
+        "--device-memory", type=_size, metavar="SIZE", help="such as 80GB: name the keep_gathered budget that fits"
+    )
+    parser.add_argument(
+        "--activations", type=_size, metavar="SIZE", help="what to leave free for them (default: a third of the device)"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes or a size such as 80GB") from None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
         raise DeepSpeedExtError(
             f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_STEPS:,}"
         )
+    if args.activations is not None and args.device_memory is None:
+        raise DeepSpeedExtError("--activations needs --device-memory")
     config = read_config(args.config)
     # Only this subcommand needs DeepSpeed. With no GPU its import logs a line, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
@@ -54,13 +72,16 @@ def run(args: argparse.Namespace) -> int:
 
         check_version()
         from deepspeed_ext.cli.forecast import Forecast
+        from deepspeed_ext.cli.traffic import TrafficForecast
     try:
         from deepspeed_ext.hf.meta import build_on_meta
     except ImportError as error:
         raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
     with contextlib.redirect_stdout(sys.stderr):
-        forecast = Forecast(build_on_meta(args.model), config, args.world_size, args.dtype)
-    steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
+        model = build_on_meta(args.model)
+        forecast = Forecast(model, config, args.world_size, args.dtype)
+        steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
+        traffic = TrafficForecast(model, forecast, steps)
     plan = {
         "model": args.model,
         "world_size": args.world_size,
@@ -78,12 +99,34 @@ def run(args: argparse.Namespace) -> int:
         ],
         "peak_bytes": asdict(forecast.peak(steps)),
         "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
+        "micro_batches": forecast.micro_batches,
+        **_budgets(forecast, traffic, args),
     }
     if args.json:
         print(json.dumps(plan))
     else:
         _show(plan, [part.label for part in forecast.schedule.parts() if part.indices] if forecast.schedule else [])
     return 0
+
+
+def _budgets(forecast: Forecast, traffic: TrafficForecast, args: argparse.Namespace) -> dict[str, Any]:
+    budgets: dict[str, float] = {"this config": forecast.block.budget, "none": 0}
+    budgets |= {"half": traffic.keepable // 2, "all": math.inf}
+    result: dict[str, Any] = {}
+    if args.device_memory is not None:
+        activations = args.device_memory // 3 if args.activations is None else args.activations
+        needed = traffic.needed_on_device()
+        room = args.device_memory - activations - needed
+        fitting = None if room < 0 else "all" if room >= traffic.keepable else room
+        result["device"] = {
+            "memory": args.device_memory,
+            "activations": activations,
+            "needed": needed,
+            "budget": fitting,
+        }
+        budgets |= {"fits the device": room} if room >= 0 else {}
+    costs = {budget: asdict(traffic.cost(budget)) for budget in set(budgets.values())}
+    return {"budgets": {name: costs[budget] for name, budget in budgets.items()}, **result}
 
 
 def _selections(forecast: Forecast) -> Iterator[tuple[str, RowsByName]]:
@@ -126,9 +169,29 @@ def _show(plan: dict[str, Any], blocks: list[str]) -> None:
     ours, full = plan["peak_bytes"], plan["full_fine_tuning_bytes"]
     for kind in filter(ours.get, ours):
         memory.add_row(kind, decimal(ours[kind]), decimal(full[kind]) if full[kind] else "")
-    memory.add_row("total", decimal(sum(ours.values())), decimal(sum(full.values())))
+    if kept := plan["budgets"]["this config"]["kept"]:
+        memory.add_row("kept gathered", decimal(kept), "")
+    memory.add_row("total", decimal(sum(ours.values()) + kept), decimal(sum(full.values())))
     memory.caption = "Activations and communication buffers are not included."
     console.print(memory)
+    _show_budgets(console, plan)
+
+
+def _show_budgets(console: Console, plan: dict[str, Any]) -> None:
+    title = f"Traffic in a step of {plan['micro_batches']} micro-batch(es)"
+    table = _table(title, "keep_gathered", "Kept on a rank", "All-gathered", "Reduced")
+    for name, cost in plan["budgets"].items():
+        table.add_row(name, *map(decimal, cost.values()))
+    console.print(table)
+    if device := plan.get("device"):
+        needs = (
+            f"{decimal(device['needed'])} for state and buffers, and {decimal(device['activations'])} for activations"
+        )
+        if device["budget"] is None:
+            console.print(f"The job does not fit in {decimal(device['memory'])}: it needs {needs}.")
+        else:
+            setting = f'"keep_gathered": {json.dumps(device["budget"])}'
+            console.print(f"{setting} fits in {decimal(device['memory'])}, beside {needs}.", highlight=False)
 
 
 def _table(title: str, *columns: str) -> Table:

@@ -21,6 +21,9 @@ ToCompare = Mapping[str, str]
 """What must be the same on every rank. Each key, such as a parameter's name, maps to what is to happen to it."""
 
 
+_FAILED = 2  # in a vote, above yes and no
+
+
 class _Report(NamedTuple):
     operation: str
     to_compare: ToCompare
@@ -38,16 +41,28 @@ def agree(
     The usual cost is one all-reduce of three integers. Every operation sends the same shape, so ranks that are in
     different operations find that out and do not hang.
     """
-    result, report, cause = _attempt(operation, prepare, to_compare)
-    if _all_well(group, report):
-        return result
+    return agree_and_ask(group, operation, prepare, to_compare, bool)[0]
+
+
+def agree_and_ask(
+    group: Group,
+    operation: str,
+    prepare: Callable[[], T],
+    to_compare: Callable[[T], ToCompare],
+    question: Callable[[], bool],
+) -> tuple[T, bool]:
+    """``agree``, whose all-reduce also finds out whether the answer to a local question is yes on any rank."""
+    both, report, cause = _attempt(operation, lambda: (prepare(), question()), lambda both: to_compare(both[0]))
+    alike, anywhere = _vote(group, report, yes=report.error is None and both[1])
+    if alike:
+        return both[0], anywhere
     raise _common_error(gather_objects(group, report)) from cause
 
 
 def all_equal(group: Group, operation: str, prepare: Callable[[], str]) -> bool:
     """``agree`` for a value that the ranks may well differ in. It raises only for an error, or another operation."""
     _, report, cause = _attempt(operation, prepare, lambda value: {"": value})
-    if _all_well(group, report):
+    if _vote(group, report)[0]:
         return True
     reports = gather_objects(group, report)
     if any(other.error or other.operation != operation for other in reports):
@@ -94,16 +109,17 @@ def _is_out_of_memory(error: Exception) -> bool:
     return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def _all_well(group: Group, report: _Report) -> bool:
+def _vote(group: Group, report: _Report, yes: bool = False) -> tuple[bool, bool]:
+    """Whether all ranks have the same report and no error, and whether any says yes."""
     if is_alone(group):
-        return report.error is None
+        return report.error is None, yes
     number = int(digest((report.operation, sorted(report.to_compare.items()))), 16)
     # The maximum of a number and of its negative give its range in one reduction.
     votes = _ballot(get_accelerator().current_device_name())
-    votes.copy_(torch.tensor([number, -number, report.error is not None], device="cpu"))
+    votes.copy_(torch.tensor([number, -number, _FAILED if report.error else yes], device="cpu"))
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
-    highest, lowest, failed = votes.tolist()
-    return highest == -lowest and not failed
+    highest, lowest, outcome = votes.tolist()
+    return highest == -lowest and outcome != _FAILED, bool(outcome)
 
 
 @functools.cache

@@ -28,7 +28,7 @@ class RunTable:
     Empty runs are dropped and adjacent ones merged. Any other irregularity raises ``RunTableError``.
     """
 
-    __slots__ = ("_end", "_numel", "_runs", "_totals")
+    __slots__ = ("__weakref__", "_end", "_numel", "_runs", "_totals")
 
     def __init__(self, runs: npt.ArrayLike) -> None:
         array = _as_pairs(runs)

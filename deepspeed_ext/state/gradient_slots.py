@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from .. import compat, ops
-from .cohort import RowsByShard
+from ..selection import Rows, TensorInfo
+from .cohort import Piece, RowsByShard
 from .memory import StateMemory
+from .runs import pack
 from .shard import Shard
 
 # The norm is taken in double precision, as in DeepSpeed. These bound the upcast copy; on the host it stays in cache.
@@ -19,7 +22,11 @@ _NORM_CHUNK_DEVICE = 1 << 24
 
 
 class GradientSlots:
-    """Owns one slot for each trainable tensor, in one buffer for each dtype. The backend fills them."""
+    """Owns one slot for each trainable tensor, in one buffer for each dtype. The backend fills them.
+
+    If at most half of a tensor's rows train, its slot is *packed*: it holds only this rank's part of those rows. Any
+    other slot is laid out like the shard.
+    """
 
     def __init__(self, memory: StateMemory, dtype_of: Callable[[torch.nn.Parameter], torch.dtype]) -> None:
         self._memory = memory
@@ -27,12 +34,14 @@ class GradientSlots:
         self._masks: dict[torch.dtype, ops.RunTable] = {}
         self.buffers: dict[torch.dtype, torch.Tensor] = {}
         self.by_shard: dict[Shard, torch.Tensor] = {}
+        self.packed: dict[Shard, Piece] = {}
+        self._tables: WeakKeyDictionary[ops.RunTable, ops.RunTable] = WeakKeyDictionary()
 
     def __getitem__(self, shard: Shard) -> torch.Tensor:
         return self.by_shard[shard]
 
     def lay_out(self, rows: RowsByShard) -> None:
-        """Make slots for exactly these tensors. A tensor that has one keeps its gradient, and any other gets zeros.
+        """Make slots for exactly these rows. A slot that is laid out as before keeps its gradient; others get zeros.
 
         Padding stays zero, because nothing writes to it. If an allocation fails, the old slots are still there.
         """
@@ -41,33 +50,71 @@ class GradientSlots:
             by_dtype[self._dtype_of(shard.param)].append(shard)
         slots: dict[Shard, torch.Tensor] = {}
         buffers, masks = {}, {}
+        packed = {s: Piece(s, picked, s.table(picked), 0) for s, picked in rows.items() if is_packed(s.info, picked)}
+
+        def runs_in_slot(shard: Shard) -> np.ndarray:
+            return np.array([[0, packed[shard].table.numel]]) if shard in packed else shard.table(rows[shard]).runs
+
         try:
             for dtype, shards in by_dtype.items():
-                sizes = [shard.size for shard in shards]
+                sizes = [packed[shard].table.numel if shard in packed else shard.size for shard in shards]
                 buffers[dtype] = self._memory.empty(sum(sizes), dtype)
                 slots.update(zip(shards, buffers[dtype].zero_().split(sizes), strict=True))
-                if any(rows[shard] != shard.info.all_rows for shard in shards):
+                if any(shard not in packed and rows[shard] != shard.info.all_rows for shard in shards):
                     starts = zip(shards, np.cumsum([0, *sizes[:-1]]), strict=True)
-                    runs = [shard.table(rows[shard]).runs + np.array([start, 0]) for shard, start in starts]
+                    runs = [runs_in_slot(shard) + np.array([start, 0]) for shard, start in starts]
                     masks[dtype] = ops.RunTable(np.concatenate(runs))
         except BaseException:
             for buffer in buffers.values():
                 self._memory.release(buffer)
             raise
         for shard in slots.keys() & self.by_shard.keys():
-            slots[shard].copy_(self[shard])
+            if getattr(packed.get(shard), "rows", None) == getattr(self.packed.get(shard), "rows", None):
+                slots[shard].copy_(self[shard])
         self.clear()
-        self.buffers, self.by_shard, self._masks = buffers, slots, masks
+        self.buffers, self.by_shard, self.packed, self._masks = buffers, slots, packed, masks
 
     def clear(self) -> None:
         for buffer in self.buffers.values():
             self._memory.release(buffer)
-        self.buffers, self.by_shard, self._masks = {}, {}, {}
+        self.buffers, self.by_shard, self.packed, self._masks = {}, {}, {}, {}
+        self._tables.clear()
+
+    def table_of(self, piece: Piece) -> ops.RunTable:
+        """Where a piece of an active cohort lies in its slot."""
+        if piece.shard not in self.packed:
+            return piece.table
+        if piece.table not in self._tables:
+            self._tables[piece.table] = ops.RunTable(self.packed[piece.shard].locate(piece))
+        return self._tables[piece.table]
+
+    def read(self, shard: Shard, rows: Rows, device: torch.device | str) -> torch.Tensor:
+        """An fp32 copy that is laid out like the shard, with zeros outside ``rows``, which are those that train."""
+        gradient = self[shard].to(device, torch.float32, copy=True)
+        if shard in self.packed:
+            packed, gradient = gradient, gradient.new_zeros(shard.size)
+            ops.scatter(packed, self.packed[shard].table, gradient)
+        elif rows != shard.info.all_rows:
+            ops.mask(gradient, shard.table(rows))
+        return gradient
+
+    def write(self, shard: Shard, gradient: torch.Tensor) -> None:
+        """``gradient`` is laid out like the shard."""
+        if shard in self.packed:
+            pack(gradient, self.packed[shard].table, self[shard])
+        else:
+            real = shard.stop - shard.start
+            self[shard][:real].copy_(gradient[:real])
 
     def mask(self) -> None:
         """Zero the gradient of frozen rows, so that the norm, clipping and overflow see only what trains."""
         for dtype, table in self._masks.items():
             ops.mask(self.buffers[dtype], table)
+
+
+def is_packed(info: TensorInfo, rows: Rows) -> bool:
+    """Packed rows are all-reduced, which sends twice as much for each element as a reduce-scatter."""
+    return 2 * len(rows) <= len(info.all_rows)
 
 
 def squared_norm(flat: torch.Tensor) -> torch.Tensor:

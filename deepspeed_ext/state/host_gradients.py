@@ -48,7 +48,7 @@ class HostGradients:
         norms = []
         for piece, target in self._places[shard]:
             packed = target if gradient.device == target.device else torch.empty_like(target, device=gradient.device)
-            ops.gather(gradient, piece.table, packed)
+            ops.gather(gradient, self._slots.table_of(piece), packed)
             norms.append(squared_norm(packed))
             if packed is not target:
                 target.copy_(packed, non_blocking=True)

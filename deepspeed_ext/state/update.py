@@ -76,7 +76,7 @@ class Updater:
             gradients = dict(zip(batch, scratch[: sum(own)].split(own) if own else (), strict=True))
             for cohort, gradient in gradients.items():
                 for shard, piece in cohort.pieces.items():
-                    ops.gather(self._slots[shard], piece.table, piece.of(gradient))
+                    ops.gather(self._slots[shard], self._slots.table_of(piece), piece.of(gradient))
             yield gradients
 
 

@@ -18,6 +18,8 @@ from .plan import Plan, rows_to_compare
 from .switcher import Choice, Proposal, Switcher
 from .window import Window
 
+_FORWARD = "a forward pass"
+
 
 class AutoRefresh:
     """Makes the switches that nobody asks for by a call. It owns the hook on the root module's forward.
@@ -84,9 +86,9 @@ class AutoRefresh:
                 switcher.follow_model()
             return
         if switcher.has_schedule:
-            self._follow_schedule("a forward pass", self._engine.global_steps)
+            self._follow_schedule(_FORWARD, self._engine.global_steps)
         else:
-            self._follow_flags("a forward pass", self._target_for_forward)
+            self._follow_flags(_FORWARD, self._target_for_forward)
         self._backward_stop.update(switcher.modules)
         self._window.forward_seen = True
 
@@ -102,7 +104,7 @@ class AutoRefresh:
                 )
             return Proposal(switcher.plan(wanted), Choice(wanted))
 
-        plan = switcher.agree_on(operation, propose, explicit=False).plan
+        plan = switcher.agree_on(operation, propose, explicit=False, before_forward=operation == _FORWARD).plan
         switcher.restore_scheduled_flags(plan.target)
         switcher.apply(plan, step)
 
@@ -121,7 +123,7 @@ class AutoRefresh:
             switcher.require_auto_refresh(f"requires_grad changed on {switcher.describe_difference(wanted)}")
             return Proposal(switcher.plan(target_for(wanted)), Choice(wanted), frozen)
 
-        proposal = switcher.agree_on(operation, propose, explicit=False)
+        proposal = switcher.agree_on(operation, propose, explicit=False, before_forward=operation == _FORWARD)
         switcher.apply(proposal.plan)
         return proposal.wanted.selected
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -42,6 +42,10 @@ class Backend(Protocol):
     @property
     def state_options(self) -> StateOptions: ...
 
+    @property
+    def kept_weights(self) -> Mapping[nn.Parameter, int]:
+        """The bytes of each parameter that stays whole beside its shard, under ``keep_gathered``. It is local."""
+
     def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
         """This rank's part of a parameter of the model. It is local."""
 
@@ -56,10 +60,13 @@ class Backend(Protocol):
     def follow_model(self, changes: ModelChanges) -> None:
         """Give new parameters the first rank's values and the engine's dtype and device, and forget removed ones."""
 
-    def give_up_memory(self, gradients: bool, buckets: bool) -> None:
-        """Free gathered copies, and if asked the views of the slots and the buckets, until ``reduce_into``."""
+    def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
+        """Free gathered copies, and if asked the kept ones. Views of slots and buckets go until ``reduce_into``."""
 
     # Gradients
+
+    def describe_collectives(self) -> str:
+        """Something that is equal on ranks that have so far gathered and reduced the same tensors. It is local."""
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         """Something that is equal on ranks whose backward can run as usual. It is local."""
@@ -78,6 +85,12 @@ class Backend(Protocol):
 
     # Weights
 
+    def has_stale_weights(self) -> bool:
+        """Whether a kept copy may no longer match its shards. It is local."""
+
+    def trust_weights(self) -> None:
+        """No rank has any, so the forward that is about to begin need not ask the ranks again."""
+
     def publish_weights(self, shards: Iterable[Shard]) -> None:
         """The ranks have written to these shards; make the next forward use the new values.
 
@@ -85,7 +98,7 @@ class Backend(Protocol):
         """
 
     def before_load(self) -> None:
-        """A checkpoint is about to be written to the shards. Nothing may be using or copying them."""
+        """New values are about to be written to the shards. Nothing may be using them, and no copy may be left."""
 
     def after_load(self) -> None:
         """``publish_weights`` for the whole model."""

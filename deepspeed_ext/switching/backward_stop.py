@@ -36,8 +36,7 @@ class BackwardStop:
         for module in modules:
             if vars(module).get("gradient_checkpointing") and module not in self._layers and _is_layer(module):
                 self._layers[module] = module.register_forward_pre_hook(_before_layer, prepend=True, with_kwargs=True)
-            if len(module._forward_hooks) > 2:  # ZeRO has two on every module
-                self._take_off_embedding_hooks(module)
+            self._take_off_embedding_hooks(module)
 
     def restore(self) -> None:
         for handle in self._layers.values():

@@ -84,7 +84,7 @@ class TrainingJob:
     def offload_states(self, parts: Collection[Part], pinned: bool) -> None:
         get_accelerator().synchronize()
         try:
-            self.backend.give_up_memory(gradients=Part.GRADIENTS in parts, buckets=Part.BUCKETS in parts)
+            self.backend.give_up_memory(Part.WEIGHTS in parts, Part.GRADIENTS in parts, Part.BUCKETS in parts)
             self._offloaded.offload(parts, pinned, keep_gradients=self.window.is_open)
         finally:
             get_accelerator().synchronize()

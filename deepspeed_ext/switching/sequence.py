@@ -103,7 +103,7 @@ class SwitchSequence:
             raise type(error)(f"{error}. Load a checkpoint before you train on") from error
 
     def rearrange(self, operation: str, change: Callable[[], None]) -> None:
-        """For a change to the cohorts that leaves the set as it is, and so the slots and ZeRO's prefetch trace too."""
+        """For a change to the cohorts that leaves the set as it is, and so the slots too."""
         with self._changing_cohorts(operation):
             get_accelerator().synchronize()
             if self._state.host_gradients:

@@ -61,7 +61,7 @@ def plan_startup(
         return Startup(config, planner, recorded, schedule, plan)
 
     def to_compare(startup: Startup) -> ToCompare:
-        settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh"})
+        settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"})
         schedule = startup.schedule.to_compare() if startup.schedule else {}
         return {**startup.plan.to_compare(startup.planner.catalog), **schedule, "the settings": settings}
 

@@ -13,7 +13,7 @@ from torch import nn
 from ..checkpoint.provenance import created_names, mark_created
 from ..compat import Engine
 from ..config import OnFreeze, check_on_freeze
-from ..distributed.agreement import ToCompare, agree
+from ..distributed.agreement import ToCompare, agree_and_ask
 from ..errors import SwitchError, name_some
 from ..schedules import ScheduleSource
 from ..selection import Catalog, RowsByName, subtract
@@ -32,6 +32,11 @@ from .running_schedule import RunningSchedule
 from .sequence import SwitchSequence
 from .startup import Startup
 from .window import Window
+
+_COLLECTIVES = (
+    "the weights that they have gathered and reduced. All ranks must run the same modules in the same order, or the "
+    "module that chooses among them must be a ZeRO leaf module. Load a checkpoint before you train on"
+)
 
 
 @dataclass(frozen=True)
@@ -307,7 +312,9 @@ class Switcher:
             return Plan(target)
         return self._planner.plan(target, self._state.active, self._state.store.frozen_rows(), on_freeze, group_of)
 
-    def agree_on(self, operation: str, propose: Callable[[], Proposal], explicit: bool = True) -> Proposal:
+    def agree_on(
+        self, operation: str, propose: Callable[[], Proposal], explicit: bool = True, before_forward: bool = False
+    ) -> Proposal:
         def checked() -> Proposal:
             self._condition.require_sound()
             proposal = propose()
@@ -317,7 +324,7 @@ class Switcher:
             return proposal
 
         self._condition.require_running()
-        return self._agree_on(operation, checked, explicit)
+        return self._agree_on(operation, checked, explicit, before_forward)
 
     def apply(self, plan: Plan, step: int | None = None, then: Callable[[], None] = lambda: None) -> Change:
         """Carry out a plan on which the ranks have agreed. ``step`` is the first that trains with it.
@@ -345,7 +352,9 @@ class Switcher:
         self._advisor.after_switch(plan, self.catalog, rounded_away, scheduled=self.has_schedule)
         return plan.change(self.catalog)
 
-    def _agree_on(self, operation: str, propose: Callable[[], Proposal], explicit: bool) -> Proposal:
+    def _agree_on(
+        self, operation: str, propose: Callable[[], Proposal], explicit: bool, before_forward: bool = False
+    ) -> Proposal:
         """Changes to the model and the groups come first, in rounds of their own, since a proposal builds on them."""
 
         def prepare() -> ModelChanges | GroupChanges | Proposal:
@@ -364,15 +373,21 @@ class Switcher:
 
         def to_compare(prepared: ModelChanges | GroupChanges | Proposal) -> ToCompare:
             if isinstance(prepared, Proposal):
-                return {**prepared.plan.to_compare(self.catalog), **prepared.to_compare}
+                sent = {} if explicit else {_COLLECTIVES: self._backend.describe_collectives()}
+                return {**prepared.plan.to_compare(self.catalog), **prepared.to_compare, **sent}
             return prepared.to_compare()
 
-        while not isinstance(prepared := agree(self._backend.group, operation, prepare, to_compare), Proposal):
+        question = self._backend.has_stale_weights if before_forward else bool
+        while True:
+            prepared, stale = agree_and_ask(self._backend.group, operation, prepare, to_compare, question)
+            if isinstance(prepared, Proposal):
+                if before_forward and not stale:
+                    self._backend.trust_weights()
+                return prepared
             if isinstance(prepared, ModelChanges):
                 self._apply_model_changes(prepared)
             else:
                 self._apply_group_changes(prepared)
-        return prepared
 
     def _no_switch(self) -> Proposal:
         return Proposal(Plan(self._state.active), Choice(self._state.active))

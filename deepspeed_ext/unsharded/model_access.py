@@ -81,9 +81,8 @@ class ModelAccess:
 
     def release(self) -> None:
         """Finish all prefetches and drop every gathered copy, which a write is about to make stale."""
-        if self.job and (zero := compat.as_stage3_optimizer(self.optimizer)):
-            get_accelerator().synchronize()
-            compat.forget_trace(zero)
+        if self.job:
+            self.job.backend.before_load()
         compat.release_all(self.optimizer)
         for param in self.params:
             compat.release(param)

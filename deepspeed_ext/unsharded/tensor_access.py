@@ -38,10 +38,7 @@ class TensorAccess:
             return None
         self._job.reload_gradients()
         self._backend.wait_for_gradients()
-        gradient = self._state.slots[shard].to(_device(), torch.float32, copy=True)
-        if (rows := self._state.active[shard.name]) != shard.info.all_rows:
-            ops.mask(gradient, shard.table(rows))
-        return gradient
+        return self._state.slots.read(shard, self._state.active[shard.name], _device())
 
     def full_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
         gradient = self.local_gradient(param)
@@ -54,8 +51,7 @@ class TensorAccess:
         self._job.reload_gradients()
         self._backend.wait_for_gradients()
         self._state.unstage(shard)
-        real = shard.stop - shard.start
-        self._state.slots[shard][:real].copy_(value[:real])
+        self._state.slots.write(shard, value)
         self._backend.mark_gradient_written(shard)
         if full:  # a local write may be made on one rank alone, and the window must be the same on all
             self._window.received.add(param)

@@ -1,4 +1,4 @@
-"""Keeps DeepSpeed's gradient reduction and prefetcher in step with the trainable set."""
+"""Keeps DeepSpeed's gradient reduction, and the gathering of weights, in step with the trainable set."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
 from ..switching.model_changes import ModelChanges
+from .collective_log import CollectiveLog
+from .gathering.gatherer import Gatherer
 from .gradient_hooks import GradientHooks
 from .new_parameters import NewParameters
-from .reuse_distance import ReuseIndex
+from .reduction import Reduction
+from .row_backward import RowBackward
 from .uneven_backward import describe_graph, uneven_backward
 
 
@@ -30,12 +33,16 @@ class Stage3Shard(Shard):
 
 
 class Stage3Backend:
-    """The ``Backend`` for sharded weights. It owns the gradient hooks, and what DeepSpeed knows of the slots."""
+    """The ``Backend`` for sharded weights. It owns the objects that gather weights and reduce gradients."""
 
-    def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer) -> None:
+    def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
         self._zero = zero
         self._new_parameters = NewParameters(engine, zero)
-        self.hooks = GradientHooks(zero)
+        self._log = CollectiveLog()
+        self.gatherer = Gatherer(engine, zero, budget, self._log)
+        self.reduction = Reduction(zero, self._log)
+        self.hooks = GradientHooks(zero, self.reduction)
+        self._row_backward = RowBackward(zero.module, self.reduction.rows)
         self.group = zero.dp_process_group
         self.optimizer = zero.optimizer
         self.state_options = StateOptions(
@@ -46,43 +53,51 @@ class Stage3Backend:
             gradient_dtype=partial(compat.gradient_dtype, zero),
             cohort_size=int(zero.sub_group_size),
         )
-        prefetcher = compat.Prefetcher(zero)
-        prefetcher.release_policy = ReuseIndex(prefetcher)
 
     @property
     def loss_scaler(self) -> compat.LossScaler:
         return self._zero.loss_scaler
+
+    @property
+    def kept_weights(self) -> dict[nn.Parameter, int]:
+        return self.gatherer.kept
 
     def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
         return Stage3Shard(info, param, compat.partition_of(param))
 
     def suspend(self) -> None:
         get_accelerator().synchronize()
-        # The trace includes backward, whose length depends on the set. DeepSpeed would never notice a shorter one.
-        compat.forget_trace(self._zero)
-        compat.set_gradient_partitions(self._zero, {}, {})
+        self.gatherer.release_all()
+        self.reduction.drop_slots()
 
     def reduce_into(self, slots: GradientSlots) -> None:
-        by_param = {shard.param: slot for shard, slot in slots.by_shard.items()}
-        compat.set_gradient_partitions(self._zero, by_param, slots.buffers)
-        compat.fit_reduce_buckets(self._zero, by_param)
-        self.hooks.watch(by_param)
+        params = [shard.param for shard in slots.by_shard]
+        self.reduction.follow(slots, self.gatherer.units.values())
+        self._row_backward.follow()
+        self.hooks.watch(params)
+        self.gatherer.follow_trainable(params)
 
     def follow_model(self, changes: ModelChanges) -> None:
         self._new_parameters.register(changes)
+        self.gatherer.follow_model()
 
-    def give_up_memory(self, gradients: bool, buckets: bool) -> None:
-        compat.release_all(self._zero)
+    def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
+        self.gatherer.release_all()
+        if weights:
+            self.gatherer.forget()
         if gradients:
-            compat.set_gradient_partitions(self._zero, {}, {})
+            self.reduction.drop_slots()
         if buckets:
             compat.fit_reduce_buckets(self._zero, ())
+
+    def describe_collectives(self) -> str:
+        return str(self._log)
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         return "" if is_alone(self.group) else describe_graph(loss)
 
     def uneven_backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
-        return uneven_backward(self._zero, self.hooks, loss)
+        return uneven_backward(self._zero, self.gatherer, self.hooks, loss)
 
     def discard_gradients(self) -> None:
         self._zero.zero_grad()
@@ -93,15 +108,21 @@ class Stage3Backend:
     def mark_gradient_written(self, shard: Shard) -> None:
         compat.mark_gradient_written(self._zero, shard.param)
 
+    def has_stale_weights(self) -> bool:
+        return self.gatherer.has_stale_copies()
+
+    def trust_weights(self) -> None:
+        self.gatherer.trust_copies()
+
     def publish_weights(self, shards: Iterable[Shard]) -> None:
         get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
-        for shard in shards:
-            compat.drop_copies(shard.param)
+        self.gatherer.forget(shard.param for shard in shards)
 
     def before_load(self) -> None:
-        self._zero.checkpoint_event_prologue()
-        for param in self._zero.module.parameters():
-            compat.drop_copies(param)
+        get_accelerator().synchronize()
+        self.gatherer.forget()
+        self._log.clear()
 
     def after_load(self) -> None:
-        self._zero.checkpoint_event_epilogue()
+        get_accelerator().synchronize()
+        self.gatherer.gather_persistent()

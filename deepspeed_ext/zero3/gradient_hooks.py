@@ -20,13 +20,15 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from ..switching.requires_grad import set_flag, with_gradient_input
+from .reduction import Reduction
 
 
 class GradientHooks:
     """Owns the autograd hooks of the trainable parameters, and of the leaf modules that hold any."""
 
-    def __init__(self, zero: compat.Stage3Optimizer) -> None:
+    def __init__(self, zero: compat.Stage3Optimizer, reduction: Reduction) -> None:
         self._zero = zero
+        self._reduction = reduction
         self.params: list[nn.Parameter] = []
         self._paused = False
         self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
@@ -69,6 +71,10 @@ class GradientHooks:
         finally:
             self._paused = False
 
+    def unreduced(self) -> list[bool]:
+        """For each of ``params``, whether it has a gradient that ``reduce_in_order`` would take."""
+        return list(map(self._reduction.has_gradient, self.params))
+
     def reduce_in_order(self, params: Iterable[nn.Parameter]) -> None:
         self.forget_pending()
         self._reduce_together(params)
@@ -86,7 +92,11 @@ class GradientHooks:
         if leaf.params:  # the graph may be older than the last switch
             self._in_backward(partial(self._reduce_leaf, leaf))
 
-    def _before_gradient(self, param: nn.Parameter, _: torch.Tensor) -> None:
+    def _before_gradient(self, param: nn.Parameter, gradient: torch.Tensor | None) -> None:
+        if gradient is None:  # backward has worked out only the rows, and torch may not call the other hook
+            if param.grad is None:
+                self._on_gradient(param)
+            return
         # Under reentrant checkpointing a parameter that ran twice gets two gradients. The first waits in a bucket.
         if param.grad is not None and not self._paused:
             compat.reduce_buckets(self._zero)

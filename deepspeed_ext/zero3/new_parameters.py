@@ -9,31 +9,26 @@ from deepspeed.utils import z3_leaf_module
 from torch import nn
 
 from .. import compat
-from ..selection.catalog import has_parameters
 from ..switching.model_changes import ModelChanges
 
 
 class NewParameters:
-    """Remembers which modules ZeRO-3 has prepared and hooked, and brings the others up to them."""
+    """Remembers which modules ZeRO-3 has prepared, and brings the others up to them."""
 
     def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer) -> None:
         self._engine = engine
         self._zero = zero
-        self._hooked = WeakSet(_outside_leaves(zero.module))
         self._prepared = WeakSet(zero.module.modules())
         self._shard = compat.sharding_function(zero.module)
 
     def register(self, changes: ModelChanges) -> None:
-        """Shard and hook what is new, with rank 0's values. Call it on every rank, once they have agreed."""
+        """Shard what is new, with rank 0's values. Call it on every rank, once they have agreed."""
         model = self._zero.module
         for module in model.modules():
             if module not in self._prepared:
                 self._prepare(module)
-        compat.mark_leaf_modules(self._engine)
+        compat.mark_leaf_modules(model, compat.config_of(self._engine))
         for module in _outside_leaves(model):
-            if module not in self._hooked and has_parameters(module):
-                compat.hook_module(self._zero, module)
-                self._hooked.add(module)
             if z3_leaf_module(module):
                 for param in module.parameters():
                     compat.set_leaf_module(param, module)
@@ -61,6 +56,5 @@ class NewParameters:
 
 
 def _outside_leaves(module: nn.Module) -> list[nn.Module]:
-    """The modules that ZeRO hooks. A leaf module is gathered whole, so those inside it have no hooks."""
     children = () if z3_leaf_module(module) else module.children()
     return [module, *(inner for child in children for inner in _outside_leaves(child))]

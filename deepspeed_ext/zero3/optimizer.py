@@ -21,7 +21,6 @@ from ..switching.startup import Startup
 from ..unsharded.tensor_access import TensorAccess
 from .backend import Stage3Backend
 from .refused_methods import RefusedMethods
-from .resident_parameters import ResidentParameters
 
 
 class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
@@ -63,7 +62,8 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
         """``GradientHooks`` follows the trainable set."""
 
     def _start(self, engine: compat.Engine, startup: Startup) -> None:
-        self._backend = Stage3Backend(engine, self)
+        self._backend = Stage3Backend(engine, self, startup.config.budget)
+        self._gatherer = self._backend.gatherer
         self._job = TrainingJob(engine, self._backend, startup)
         try:
             self._job.start(startup)
@@ -75,7 +75,7 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
 
     def destroy(self) -> None:
         if not self._job.condition.stopped:
-            compat.forget_backward_functions(self.module)
+            self._gatherer.stop()
         self._job.stop()
         super().destroy()
 
@@ -90,14 +90,18 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
         super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
-        if param.grad is not None:
+        if self._backend.reduction.has_gradient(param):
             self._job.reload_gradients()
             self._job.window.received.add(param)
             self._job.state.unstage(self._job.state.shard_of(param))
         super().reduce_ready_partitions_and_remove_grads(param)
 
+    def reduce_independent_p_g_buckets_and_remove_grads(self, param: Any) -> None:
+        self._backend.reduction.queue(param)
+
     def independent_gradient_partition_epilogue(self) -> None:
         self._backend.hooks.reduce_pending()
+        self._backend.reduction.finish()
         super().independent_gradient_partition_epilogue()
 
     def _fill_missing_grad_partitions(self) -> None:
@@ -120,6 +124,7 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
             compat.wait_for_reduction(self)
             self._job.window.close()
         self._backend.hooks.forget_pending()
+        self._backend.reduction.discard()
         for bucket in self.ipg_buckets.values():
             bucket.clear_params()
         for params in self.fp16_groups:
@@ -132,21 +137,21 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
     def step(self, closure: None = None) -> None:
         # A backward that the engine did not see leaves gradients in the buckets.
         self._backend.hooks.reduce_pending()
-        compat.reduce_buckets(self)
+        self._backend.reduction.finish()
         compat.wait_for_reduction(self)
         anything_trains = self._job.auto_refresh.before_step()
         state, device = self._job.state, torch.device(get_accelerator().current_device_name())
-        resident = ResidentParameters(self, state.shards.values(), state.active)
 
         def measure() -> tuple[torch.Tensor, torch.Tensor]:
             self._job.reload_states()
             self._pre_step()
-            return state.updater.squared_norm(device), resident.stale(device)
+            return state.updater.squared_norm(device), torch.tensor(self._gatherer.before_step(), device="cpu")
 
         with self._job.updating() as lockstep:
             # One reduction for all cohorts. The norm doubles as the overflow check.
             squared_norm, stale = lockstep.add_up(measure)
-            resident.release(frozen_too=bool(stale))
+            if stale:
+                self._gatherer.drop_stale()
             scaled_norm = torch.tensor(squared_norm, dtype=compat.norm_dtype(), device="cpu").sqrt()
             self.overflow = not scaled_norm.isfinite().item()
             # Read before the loss scale is updated, since these gradients were made with the old one.
@@ -155,6 +160,7 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
             self._update_scale(self.overflow)
             updates = anything_trains and not self.overflow
             if updates:
+                self._gatherer.forget(shard.param for shard in state.slots.by_shard)
                 self.timers(OPTIMIZER_STEP_TIMER).start()
                 try:
                     state.updater.update(scale)
@@ -163,6 +169,10 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
         if updates:
             self._post_step({OPTIMIZER_STEP_TIMER})
         self._job.auto_refresh.after_step()
+
+    def _post_step(self, timer_names: set[str]) -> None:
+        self._gatherer.gather_persistent()
+        super()._post_step(timer_names)
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         self._job.reload_gradients()
@@ -213,6 +223,14 @@ class DynamicStage3Optimizer(RefusedMethods, DeepSpeedZeroOptimizer_Stage3):
         return self._job.state.memory.device if param.requires_grad else None
 
     # Moving state off the device for a while
+
+    def empty_partition_cache(self) -> None:
+        """It frees the kept weights too. The next forward gathers them again."""
+        self._gatherer.forget()
+
+    def _partition_all_parameters(self) -> None:
+        self._gatherer.release_all()
+        super()._partition_all_parameters()
 
     def offload_states(
         self,

@@ -13,12 +13,13 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from torch import nn
 
 from .. import compat
 from ..distributed.agreement import digest
 from ..distributed.requests import Requests
 from ..unsharded.model_access import gather
+from .gathering.gatherer import Gatherer
+from .gathering.hooks import Call, call_of
 from .gradient_hooks import GradientHooks
 
 
@@ -26,53 +27,43 @@ def describe_graph(loss: torch.Tensor) -> str:
     """It is the same on ranks whose backward will make the same collectives. It does not look into leaf modules."""
     seen, waiting = set(), [loss.grad_fn]
     params: list[int] = []
-    gathering: list[tuple[int, int | None, str]] = []
+    gathering: dict[Call | int, tuple[int, int | str]] = {}
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            module, kind = compat.module_id_of(node), type(node).__name__
-            if module is not None or "Checkpoint" in kind:  # a reentrant one hides its part of the graph
-                gathering.append((node._sequence_nr(), module, kind))
+        if call := call_of(node):
+            gathering[call] = max(gathering.get(call, (0, 0)), (node._sequence_nr(), call.unit.number))
+        if "Checkpoint" in type(node).__name__:  # a reentrant one hides its part of the graph
+            gathering[id(node)] = (node._sequence_nr(), type(node).__name__)
         elif (param := getattr(node, "variable", None)) is not None and compat.is_sharded(param):
             params += [] if compat.leaf_module_of(param) else [compat.id_of(param)]
     # Autograd runs nodes in the order of their numbers, which themselves differ between ranks.
-    gathering.sort(key=lambda entry: entry[0])
-    return digest((bool(seen), sorted(params), [entry[1:] for entry in gathering]))
+    in_order = sorted(gathering.values(), key=lambda entry: entry[0])
+    return digest((bool(seen), sorted(params), [what for _, what in in_order]))
 
 
 @contextmanager
-def uneven_backward(zero: compat.Stage3Optimizer, hooks: GradientHooks, loss: torch.Tensor) -> Iterator[None]:
+def uneven_backward(
+    zero: compat.Stage3Optimizer, gatherer: Gatherer, hooks: GradientHooks, loss: torch.Tensor
+) -> Iterator[None]:
     """Goes around ``loss.backward()``, on every rank."""
     params = list(zero.module.parameters())
     numbers = {param: number for number, param in enumerate(params)}
     requests = Requests(zero.dp_process_group, lambda number: gather(params[number]))
 
-    def fetch(needed: list[nn.Parameter]) -> None:
-        for param in needed:
-            if compat.is_released(param):
-                compat.set_gathered(param, requests.ask(numbers[param]))
-
     def finish() -> None:
         requests.serve()
-        used = [param.grad is not None for param in hooks.params]
-        anywhere = torch.tensor(used, dtype=torch.int32, device=get_accelerator().current_device_name())
+        anywhere = torch.tensor(hooks.unreduced(), dtype=torch.int32, device=get_accelerator().current_device_name())
         dist.all_reduce(anywhere, group=zero.dp_process_group)
         hooks.reduce_in_order([param for param, count in zip(hooks.params, anywhere.tolist(), strict=True) if count])
 
-    compat.forget_trace(zero)
     # It must finish before the engine's own end of backward, which reduces what is left in the buckets.
     handle = loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(finish))
     try:
-        with hooks.paused(), compat.before_each_fetch(zero, fetch):
+        with hooks.paused(), gatherer.asking(lambda param: requests.ask(numbers[param])):
             yield
     finally:
         handle.remove()
-    # The ranks now have different copies, and the next coalesced all-gather needs them to have the same.
-    get_accelerator().synchronize()
-    compat.release_all(zero)
-    for param in params:
-        compat.drop_copies(param)

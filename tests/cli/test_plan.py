@@ -6,6 +6,7 @@ import transformers
 from torch.optim import AdamW
 
 import deepspeed_ext as dsx
+from benchmarks.traffic import AGREEMENT, Traffic
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
 from tests.support.transformers import FAMILIES, collate, samples
@@ -55,6 +56,55 @@ def test_bytes_are_those_of_a_real_run(name, plan, launch):
     real = {kind: max(peaks[kind] for peaks in ranks) for kind in ranks[0]}
     assert planned["peak_bytes"] == pytest.approx(real, rel=0.02)
     assert (planned["peak_bytes"] == planned["full_fine_tuning_bytes"]) == (name == "everything")
+
+
+NO_REUSE = {"stage3_max_reuse_distance": 0}
+BUDGETS = {
+    "none": make_config({"trainable": ["model.layers.1"]}, NO_REUSE),
+    "some, in a window": make_config(
+        {"trainable": ["model.layers.0.mlp", "lm_head[-3:]"], "keep_gathered": "3KB"},
+        NO_REUSE | {"stage3_param_persistence_threshold": 10},
+        gradient_accumulation_steps=2,
+    ),
+    "all": make_config({"trainable": ["model.layers.2"], "keep_gathered": "all"}, **BF16),
+    "reused": make_config({"trainable": ["model.layers.1"]}, {"stage3_max_reuse_distance": 10**9}),
+    "layers too large": make_config({"trainable": ["model.layers.1"]}, NO_REUSE | {"stage3_max_live_parameters": 400}),
+}
+
+
+def cost_of_a_real_step(config):
+    engine = initialize(FAMILIES["llama"](), config, AdamW)
+    for _ in range(2):
+        with Traffic() as traffic:
+            for _ in range(engine.gradient_accumulation_steps()):
+                engine.backward(engine(**collate(samples("llama", 2), device())).loss)
+                engine.step()
+    reduced = sum(size for size in traffic.reductions if size != AGREEMENT)
+    return {"kept": dsx.summary(engine).gathered_bytes, "gathered": sum(traffic.gathers), "reduced": reduced}
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_traffic_is_that_of_a_real_step(name, plan, launch):
+    real = launch(2, cost_of_a_real_step, config=BUDGETS[name])[0]
+    planned = plan(BUDGETS[name], "--world-size", "2", "--json")["budgets"]["this config"]
+    # The forecast takes modules in the order of their definition, which inside a Llama layer is not how they run.
+    assert planned == (pytest.approx(real, rel=0.05) if name == "layers too large" else real)
+
+
+def test_names_the_budget_that_fits(plan):
+    def fitting(memory):
+        return plan(BUDGETS["none"], "--device-memory", str(memory), "--activations", "1KB", "--json")
+
+    planned = fitting("1 GiB")
+    needed = planned["device"]["needed"]
+    assert planned["device"]["budget"] == "all" and needed > sum(planned["peak_bytes"].values())
+    assert fitting(needed + 999)["device"]["budget"] is None
+    planned = fitting(needed + 4000)
+    assert planned["device"]["budget"] == 3000 >= planned["budgets"]["fits the device"]["kept"] > 2900
+    gathered = [planned["budgets"][name]["gathered"] for name in ("none", "fits the device", "all")]
+    assert gathered[0] > gathered[1] > gathered[2] > 0
+    assert '"keep_gathered": "all" fits in 80.0 GB' in plan(BUDGETS["none"], "--device-memory", "80GB")
+    assert "does not fit" in plan(BUDGETS["none"], "--device-memory", "1KB")
 
 
 def test_shows_each_pattern(plan):

@@ -37,8 +37,8 @@ class Rank:
 
     @torch.no_grad()
     def step(self, gradients):
-        for shard, slot in self.state.slots.by_shard.items():
-            slot[: shard.stop - shard.start] = gradients[shard.name].flatten()[shard.start : shard.stop]
+        for shard in self.state.slots.by_shard:
+            self.state.slots.write(shard, gradients[shard.name].flatten()[shard.start : shard.stop])
         squared_norm = self.state.updater.squared_norm(torch.device("cpu"))
         self.state.updater.update(1.0)
         return squared_norm

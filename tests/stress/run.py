@@ -49,6 +49,7 @@ class Setup:
     persistent: bool = False
     clipping: float = 0.0
     reentrant: bool | None = None
+    keep: str | None = None
 
 
 class Groups:
@@ -72,6 +73,7 @@ class Run:
             block={"on_freeze": setup.on_freeze},
             zero={**OFFLOADS[setup.offload], "stage3_param_persistence_threshold": 20 * setup.persistent},
             scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.98),
+            keep=setup.keep,
             gradient_accumulation_steps=setup.accumulation,
             gradient_clipping=setup.clipping,
             **PRECISIONS[setup.precision],
@@ -314,10 +316,8 @@ class Run:
             del self.restricted[param]
 
     def _select(self, units, on_freeze):
-        coordinator = self.engine.optimizer._get_param_coordinator()
-        differs, traced = units != self.reference.active, coordinator.is_complete_trace()
+        differs = units != self.reference.active
         assert bool(self.twin.select(self._patterns(units), on_freeze)) == differs
-        assert coordinator.is_invalid_trace() if differs else coordinator.is_complete_trace() == traced
         self._restrict_to(units)
 
     def _loss_uses_what_trains(self):

@@ -33,6 +33,7 @@ setups = st.builds(
     persistent=st.booleans(),
     clipping=st.sampled_from([0.0, 0.2]),
     reentrant=st.sampled_from([None, False, True]),
+    keep=st.none() if "TEST_KEEP" in os.environ else st.sampled_from(["none", "half", "all"]),
 )
 world_sizes = st.integers(1, min(available_ranks(), 3))
 fragments = st.sampled_from(["embed", "head", "layers.0", "layers.1", "norm", "linear", "bias", "lora", "gain", "."])

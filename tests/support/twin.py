@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from functools import partial
 from itertools import chain
 
@@ -37,15 +38,21 @@ class Twin:
         zero=(),
         zero_init=False,
         scheduler=None,
+        keep=None,
         **top,
     ):
-        """Starts as Trainer would: by flags, with only the trainable parameters in a decay and a no-decay group."""
-        config = make_config(block, zero, **top)
+        """Starts as Trainer would: by flags, with only the trainable parameters in a decay and a no-decay group.
+
+        ``keep`` is how much of the model stays gathered: "none", "half" or "all". ``TEST_KEEP`` gives its default.
+        """
         self.dtype = torch.bfloat16 if "bf16" in top else torch.float16 if "fp16" in top else torch.float32
+        plain = build(make).to(device(), self.dtype)
+        budgets = {"none": 0, "half": sum(param.nbytes for param in plain.parameters()) // 2, "all": "all"}
+        self.budget = budgets[keep or os.environ.get("TEST_KEEP", "none")]
+        config = make_config({"keep_gathered": self.budget, **dict(block)}, zero, **top)
         self.on_freeze = dict(block).get("on_freeze", "drop")
         with deepspeed.zero.Init(config_dict_or_path=config) if zero_init else contextlib.nullcontext():
             self.model = build(make)
-        plain = build(make).to(device(), self.dtype)
         if any("[" in pattern for pattern in first):
             dsx.set_trainable(self.model, first)
         else:
@@ -154,6 +161,7 @@ class Twin:
         self.check(moved=False)
 
     def check(self, moved=True):
+        assert self.budget == "all" or dsx.summary(self.engine).gathered_bytes <= self.budget
         before, self._weights = self._weights, weights(self.model)
         masters = self._read(safe_get_local_fp32_param)
         for name, now in self._weights.items():

@@ -32,10 +32,16 @@ class WholeWeights:
     def publish_weights(self, shards):
         self.published += [shard.name for shard in shards]
 
+    def describe_collectives(self):
+        return ""
+
+    def has_stale_weights(self):
+        return False
+
     def _nothing_to_do(self, *_):
         """The gradients stay in ``param.grad`` until ``backward`` below moves them."""
 
-    suspend = reduce_into = follow_model = wait_for_gradients = _nothing_to_do
+    suspend = reduce_into = follow_model = wait_for_gradients = trust_weights = _nothing_to_do
 
 
 def start_job(model, make_optimizer, **block):
@@ -52,11 +58,12 @@ def start_job(model, make_optimizer, **block):
 def backward(job, loss):
     job.auto_refresh.before_backward()
     loss.backward()
-    for shard, slot in job.state.slots.by_shard.items():
+    slots = job.state.slots
+    for shard, slot in slots.by_shard.items():
         if shard.param not in job.window.received:
             slot.zero_()
         if shard.param.grad is not None:
-            slot += shard.param.grad.view(-1)
+            slots.write(shard, slots.read(shard, shard.info.all_rows, "cpu") + shard.param.grad.view(-1))
             job.window.received.add(shard.param)
             shard.param.grad = None
 

@@ -39,15 +39,14 @@ def test_lower_layers_are_neither_recomputed_nor_gathered(when, reentrant):
     batch = collate(samples("llama", 4), device())
     for lowest, patterns in [(2, ["model.layers.2"]), (1, ["model.layers.1.mlp"]), (0, ["model.embed_tokens[3:]"])]:
         dsx.set_trainable(engine, patterns)
-        for attempt in range(3):
+        for _ in range(3):
             loss = engine(**batch).loss
             runs.clear()
             gathered.clear()
             engine.backward(loss)
             assert runs == dict.fromkeys(range(lowest, 3), 1)
             layers = {int(name.split(".")[2]) for name in gathered if "layers" in name}
-            # With a trace, the top layer may have been prefetched before backward began.
-            assert layers == set(range(lowest, 3)) or (attempt and layers <= set(range(lowest, 3)))
+            assert layers | {2} == set(range(lowest, 3))  # the top one may have stayed since the forward
             engine.optimizer.zero_grad()
         plain.zero_grad()
         plain(**batch).loss.backward()

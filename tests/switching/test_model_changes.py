@@ -9,7 +9,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from deepspeed.utils import set_z3_leaf_modules
+from deepspeed.utils import set_z3_leaf_modules, z3_leaf_module
 from torch import nn
 
 import deepspeed_ext as dsx
@@ -80,11 +80,11 @@ def add_a_leaf(model):
 
 
 def assert_hooked_once(model):
-    hooked = [module for module in model.modules() if "ds_id" in vars(module) and module is not model]
-    assert len({module.ds_id for module in [model, *hooked]}) == len(hooked) + 1
-    for module in hooked:
+    inside_leaves = {inner for leaf in filter(z3_leaf_module, model.modules()) for inner in [*leaf.modules()][1:]}
+    for module in model.modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        assert sum("deepspeed_ext" not in hook.__module__ for hook in hooks) == 4
+        if list(module.parameters()):
+            assert sum("GatherHooks" in hook.__qualname__ for hook in hooks) == (0 if module in inside_leaves else 2)
 
 
 MODES = {
@@ -197,4 +197,4 @@ def test_a_module_without_parameters_may_come_and_go_at_any_time():
 
     twin = Twin(["head"], make=AssignsInForward, gradient_accumulation_steps=2)
     twin.train(3)
-    assert twin.engine.optimizer._get_param_coordinator().is_complete_trace()
+    assert dsx.summary(twin.engine).switches == 0

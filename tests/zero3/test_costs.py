@@ -12,6 +12,7 @@ from torch import nn
 
 import deepspeed_ext as dsx
 from benchmarks.memory import live_tensor_bytes
+from benchmarks.traffic import Traffic
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build, own_batch
 from tests.support.twin import Twin
@@ -53,31 +54,10 @@ def test_a_switch_sends_a_few_integers_and_collects_no_garbage():
 
 @pytest.mark.ranks(2)
 def test_a_no_grad_forward_adds_no_collective():
-    counts = []
-    for block in ({}, None):
-        engine = initialize(build(), make_config(block))
-        with torch.no_grad(), traffic() as sizes:
-            engine(own_batch(engine.module))
-        counts.append(sizes)
-    assert counts[0] == counts[1] != []
-
-
-@pytest.mark.ranks(2)
-def test_only_a_real_change_invalidates_the_prefetch_trace():
-    engine = initialize(build(), make_config({"trainable": ["layers.0"]}))
-    coordinator = engine.optimizer._get_param_coordinator()
-    for _ in range(2):
-        train_step(engine)
-    assert not engine.optimizer.refresh_trainable()
-    assert not dsx.set_trainable(engine, ["layers.0"])
-    assert coordinator.is_complete_trace()
-    # A shorter backward, which DeepSpeed would never notice; and a second switch while the trace is already invalid.
-    for patterns in (["layers.2"], ["head"]):
-        dsx.set_trainable(engine, patterns)
-        assert coordinator.is_invalid_trace()
-    for _ in range(2):
-        train_step(engine)
-    assert coordinator.is_complete_trace()
+    engine = initialize(build(), make_config())
+    with torch.no_grad(), Traffic() as sent:
+        engine(own_batch(engine.module))
+    assert 0 < len(sent.gathers) == len(sent.collectives)
 
 
 # In processes of their own, where no other test's tensors come or go.

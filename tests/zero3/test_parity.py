@@ -96,7 +96,7 @@ def run(sets, **options):
     for index, patterns in enumerate(sets):
         if index:
             twin.select(patterns + ["moe.experts.1", "moe.fused[1:]"] * (index % 2 and twin.model.moe is not None))
-        # Three steps on some sets, so that the prefetch trace is complete when the next switch comes.
+        # Three steps on some sets, so that the order of their backward is known when the next switch comes.
         twin.train(3 if index % 2 else 1)
         if index == 2:
             twin.overflow()
@@ -114,6 +114,14 @@ def test_main_modes(mode, sets):
 @pytest.mark.parametrize("mode", ONE_SIZE)
 def test_other_modes(mode):
     run(TENSORS[:5] + ROWS[:5], **ONE_SIZE[mode])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("keep", ["half", "all"])
+@pytest.mark.parametrize("mode", ["fp16", "leaf module", "tied", "persistent", "checkpointing", "both offloads"])
+def test_budgets(mode, keep):
+    """``make test-budgets`` runs every mode in this way."""
+    run(TENSORS[:3] + ROWS[:2], keep=keep, **(EVERY_SIZE | ONE_SIZE)[mode])
 
 
 # DeepSpeed keeps hpZ's groups for the life of the process.
