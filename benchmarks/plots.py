@@ -35,6 +35,27 @@ def costs(results: dict[str, Any]) -> Figure:
     return figure
 
 
+def whole_step(results: dict[str, Any]) -> Figure:
+    figure, memory = Figure(figsize=(10, 3.4), layout="constrained"), results["memory"]["peak_mb"]
+    titles = {"fast link": "Loopback at full speed", "slow link": "1 Gbit/s, as between nodes"}
+    links = [link for link in titles if link in results]
+    for axes, link in zip(figure.subplots(1, len(links), squeeze=False).flat, links, strict=True):
+        points = {way: (size, results[link]["step_ms"][way]) for way, size in memory.items() if way != "floor"}
+        ours = [point for way, point in points.items() if way.startswith("ours")]
+        axes.plot(*zip(*ours, strict=True), color=OURS)
+        for way, point in points.items():
+            color = OURS if way.startswith("ours") else PEER
+            axes.scatter(*point, color=color)
+            below = way == "ours" or way == "ZeRO-2"
+            axes.annotate(way, point, xytext=(-4, -12) if below else (4, 5), textcoords="offset points", color=color)
+        floor = results[link]["step_ms"]["floor"]
+        axes.axhline(floor, color=FLOOR, linestyle="--")
+        axes.annotate("no communication", (0, floor), xytext=(4, 4), textcoords="offset points", color=PEER)
+        axes.set(title=titles[link], xlabel="Peak memory of a rank, MB", ylabel="Step, ms")
+        axes.set(xlim=(0, 1.25 * max(memory.values())), ylim=(0, 1.15 * max(time for _, time in points.values())))
+    return figure
+
+
 def curves(axes: Axes, title: str, runs: dict[str, Any]) -> None:
     for name, run in runs.items():
         losses = run["held_out_loss"]
@@ -67,7 +88,13 @@ def main() -> None:
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "plots", "font.size": 9, "axes.titlesize": 10})
     rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
     args.output.mkdir(parents=True, exist_ok=True)
-    for name, figure in {"costs": costs(results), "learning": learning(results["learning"])}.items():
+    figures = (
+        {"costs": costs(results)} if results.keys() >= {"switch", "step", "rows", "badam_pass", "checkpoint"} else {}
+    )
+    figures |= {
+        draw.__name__: draw(results[draw.__name__]) for draw in (whole_step, learning) if draw.__name__ in results
+    }
+    for name, figure in figures.items():
         figure.savefig(args.output / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 

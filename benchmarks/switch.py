@@ -15,7 +15,7 @@ import deepspeed_ext as dsx
 from benchmarks import harness
 
 TOKENS = 4  # bf16 products are slow on most CPUs, and the steps are here for their fetches
-STEPS_AFTER = 2  # the first records a new prefetch trace, and the second runs with it
+STEPS_AFTER = 2  # in plain DeepSpeed the first records a new prefetch trace, and the second runs with it
 
 
 class Ours:
