@@ -14,7 +14,7 @@ from tests.support.engines import FP16, initialize, make_config
 from tests.support.models import build
 
 PACKAGE = Path(dsx.__file__).parent
-MAY_NAME_THEM = {"compat.py", "zero3/optimizer.py"}
+MAY_NAME_THEM = {"compat.py", "zero3/optimizer.py", "zero3/gathering/borrowing.py"}
 # torch and the standard library have attributes of the same names.
 NOT_ONLY_DEEPSPEED = {"_parameters", "_modules", "_version", "_forward_hooks", "_forward_pre_hooks"}
 
@@ -38,7 +38,7 @@ def uses(source, private):
         yield from (name for name in names if name in private or re.match(r"ds_|deepspeed\.runtime", name))
 
 
-def test_only_compat_and_the_subclass_name_what_is_private():
+def test_only_compat_and_the_subclasses_name_what_is_private():
     private = private_names() - NOT_ONLY_DEEPSPEED
     found = {str(path.relative_to(PACKAGE)): set(uses(path.read_text(), private)) for path in PACKAGE.rglob("*.py")}
     assert {file for file, names in found.items() if names} == MAY_NAME_THEM, {k: v for k, v in found.items() if v}

@@ -33,7 +33,7 @@ def trained(**options):
 @pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("pin_memory", [True, False])
 def test_each_kind_frees_its_bytes_and_gets_them_back(pin_memory):
-    twin = trained()
+    twin = trained(keep="none")
     engine, summary = twin.engine, dsx.summary(twin.engine)
     sizes = {
         Kind.lp_params: summary.weight_bytes,

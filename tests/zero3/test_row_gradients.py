@@ -126,6 +126,9 @@ def test_rows_that_change_between_forward_and_backward():
 
 @pytest.mark.ranks(2)
 def test_under_autocast_and_coalesced_reduction_rows_get_what_the_whole_tensor_does():
+    if device().type not in ("cpu", "cuda"):
+        pytest.skip("the simulated device has no autocast")
+
     def gradients(patterns):
         config = make_config({"trainable": patterns}, torch_autocast={"enabled": True, "dtype": "bfloat16"})
         engine = initialize(build(), config)

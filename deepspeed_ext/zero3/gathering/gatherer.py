@@ -11,6 +11,7 @@ from torch import nn
 
 from ... import compat
 from ..collective_log import CollectiveLog
+from .borrowing import watch_reads
 from .budget import DryRun
 from .copies import Copies
 from .hooks import GatherHooks
@@ -36,6 +37,7 @@ class Gatherer:
         """Whether every copy has been dropped since the last check, which one rank may have done alone."""
         self._sizes: dict[nn.Parameter, int] = {}
         self._persistent: dict[nn.Parameter, None] = {}
+        self._chosen_for: object = None
         self.units: dict[nn.Module, Unit] = {}
         compat.take_over_module_hooks(zero, self.follow_model)
         self.follow_model()
@@ -59,14 +61,17 @@ class Gatherer:
             self.units = units
             self._policy.predictor.forget_model()
         self._sizes = sizes
+        watch_reads(model)
         compat.set_module_hooks(self._zero, self._hooks.install(self.units))
 
     def follow_trainable(self, params: Iterable[nn.Parameter]) -> None:
         """Choose again what to keep. What is chosen again keeps its copy. It is local."""
-        before, trainable = self._policy.predictor.trainable, frozenset(params)
-        self._policy.predictor.trainable = trainable
-        if self._budget and trainable and trainable != before:
-            self._sizes = {param: _whole_bytes(param) for param in self._sizes}  # there may have been a resize
+        self._policy.predictor.trainable = trainable = frozenset(params)
+        if not self._budget or not trainable:
+            return
+        self._sizes = {param: _whole_bytes(param) for param in self._sizes}  # there may have been a resize
+        if (trainable, self._sizes) != self._chosen_for:
+            self._chosen_for = (trainable, self._sizes)
             micro_batches = self._engine.gradient_accumulation_steps()
             dry_run = DryRun(self.units, self._limits, self._persistent.keys(), self._sizes, micro_batches)
             self._copies.keep(dry_run.choose(self._budget, trainable))
@@ -117,6 +122,13 @@ class Gatherer:
 
     # Other ways to gather
 
+    def on_read(self, param: nn.Parameter) -> None:
+        """Someone has looked the parameter up on its module."""
+        if not self._policy.is_idle(param) or compat.is_inside_gathered_parameters(param):
+            return
+        if compat.is_in_flight(param) or not compat.is_persistent(param):
+            self._hooks.borrow(param)
+
     @contextmanager
     def asking(self, ask: Callable[[nn.Parameter], torch.Tensor]) -> Iterator[None]:
         """Goes around a backward in which the ranks need different weights. Each gets them through ``ask``."""
@@ -156,10 +168,12 @@ class Gatherer:
         if outermost:
             is_model, trusted, self._trusted = unit.module is self._zero.module, self._trusted, False
             self._checked = set(self._sizes) if is_model and trusted else set()
-            self._emptied &= not is_model
             params = (*(self._sizes if is_model else unit.module.parameters()), *params)
         unchecked = [p for p in dict.fromkeys(params) if p not in self._checked and p in self._sizes]
+        # These have fresh copies, and one rank may be using them alone.
+        unchecked = [param for param in unchecked if not compat.is_inside_gathered_parameters(param)]
         self._checked.update(unchecked)
+        self._emptied &= len(self._checked) < len(self._sizes)
         if lasting := list(filter(self._copies.may_last, unchecked)):
             self.forget(self._copies.unusable_anywhere(lasting, copies=False))
 

@@ -15,6 +15,7 @@ from itertools import count
 from typing import Any
 
 import torch
+from deepspeed import zero
 from torch import nn
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
@@ -104,6 +105,14 @@ class GatherHooks:
         self._policy.release_all()
 
     # Forward
+
+    def borrow(self, param: nn.Parameter) -> None:
+        """If a unit is running, it holds this idle parameter too: now, in its backward, and in its later calls."""
+        if self._running:
+            call = self._running[-1]
+            zero.register_external_parameter(call.unit.module, param)
+            call.params += (param,)
+            self._policy.borrow(param)
 
     def _is_covered(self, module: nn.Module) -> bool:
         return bool(self._running) and module in self._running[-1].unit.inside

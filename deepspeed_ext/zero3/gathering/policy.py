@@ -53,6 +53,9 @@ class Policy:
     def is_held(self, param: nn.Parameter) -> bool:
         return param in self._holders
 
+    def is_idle(self, param: nn.Parameter) -> bool:
+        return param in self._idle
+
     # Forward
 
     def begin_pass(self, outermost: Unit, is_model: bool, with_gradients: bool) -> None:
@@ -106,6 +109,10 @@ class Policy:
             self._holders[param] += 1
             self._idle.pop(param, None)
             self._count(param)
+
+    def borrow(self, param: nn.Parameter) -> None:
+        self.hold([param])
+        self._weights.fetch([param])
 
     def let_go(self, params: Params) -> None:
         unheld = []

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ...compat import is_inside_gathered_parameters
 from .units import Unit
 
 
@@ -47,7 +48,9 @@ class Predictor:
         return forward, forward[next(trains, len(forward)) :][::-1]
 
     def end_pass(self, outermost: Unit) -> None:
-        self._forwards[outermost] = self._pass.begun
+        # One rank may run a pass alone inside GatheredParameters, and must not predict differently afterwards.
+        if not all(is_inside_gathered_parameters(param) for unit in self._pass.begun for param in unit.own):
+            self._forwards[outermost] = self._pass.begun
 
     def begin_unit(self, unit: Unit, with_gradients: bool) -> None:
         self._pass.begun.append(unit)
@@ -72,7 +75,7 @@ class Predictor:
         self._backward.append(unit)
 
     def end_backward(self) -> None:
-        self._last_backward = (self.backward(), self._backward)
+        self._last_backward = (self.backward(), list(self._backward))
         self.forget_passes()
 
     def forget_passes(self) -> None:

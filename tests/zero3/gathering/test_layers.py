@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 
 import deepspeed
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -105,6 +106,15 @@ def reads_the_next(model, hidden, step):
     return hidden
 
 
+def borrows_later(model, hidden, step, offset):
+    """It reads the last layer's weight just before or after that layer, once the order is known."""
+    for index, layer in enumerate(model.layers):
+        hidden = layer(hidden)
+        if step and index + offset == DEPTH - 1:
+            hidden = hidden @ model.layers[-1].mlp[0].weight
+    return in_order(model, hidden, step) if step else hidden
+
+
 def with_gradient(hidden):
     return hidden if hidden.requires_grad else hidden.requires_grad_()
 
@@ -129,6 +139,8 @@ WAYS = {
     "skipping": skipping,
     "features": features,
     "borrowing": lambda model, hidden, step: in_order(model, hidden, step) @ model.layers[4].mlp[0].weight,
+    "borrowing later, what is prefetched": partial(borrows_later, offset=1),
+    "borrowing later, what is idle": partial(borrows_later, offset=0),
     "returning a parameter": each(lambda layer, x: sum(layer(x, lambda layer, x: (layer.mlp(x), layer.norm.bias)))),
     "GatheredParameters inside": each(lambda layer, hidden: layer(hidden, reads_inside)),
     "GatheredParameters between": reads_the_next,
@@ -236,6 +248,36 @@ def test_submodules_can_be_called_between_and_in_place_of_forwards(keep):
 
 
 @pytest.mark.ranks(2)
+def test_pefts_trainable_tokens_with_a_tied_head_after_a_reference_pass():
+    """The head reads the embedding's weight, but only while the adapter is enabled."""
+
+    def losses(block):
+        lora = peft.LoraConfig(r=2, target_modules=["c_attn"], trainable_token_indices=[3, 4], fan_in_fan_out=True)
+        model = build(lambda: peft.get_peft_model(FAMILIES["gpt2"](), lora))
+        engine, batch = initialize(model, make_config(block)), collate(samples("gpt2", 2), device())
+        for _ in range(3):
+            with torch.no_grad(), model.disable_adapter():
+                engine(**batch)
+            engine.backward(loss := engine(**batch).loss)
+            engine.step()
+            yield loss.detach()
+
+    assert_close(list(losses({})), list(losses(None)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("keep", ["none", "all"])
+def test_one_rank_runs_the_model_alone_inside_gathered_parameters(keep):
+    twin = Twin(["layers.2"], partial(Stack, skipping), zero=NO_REUSE, keep=keep)
+    twin.train(2)
+    with deepspeed.zero.GatheredParameters(list(twin.model.parameters())), torch.no_grad():
+        if dist.get_rank() == 0:
+            batch = own_batch(twin.model)
+            assert_close(twin.model(batch), twin.reference.model(batch))
+    twin.train(2)
+
+
+@pytest.mark.ranks(2)
 def test_a_retained_graph_and_a_forward_that_raises():
     twin = Twin(["layers.1"], Stack, zero=NO_REUSE)
     twin.train()
@@ -259,6 +301,30 @@ def test_generate(keep):
         assert_close(generate(model), generate(plain))
     assert len(traffic_of(generate, model).gathers) == (0 if keep else 3 * 6)
     assert not whole_elements(model)
+
+
+class TwoHeads(Stack):
+    """In the second step, the second rank has no labels for the second head."""
+
+    def __init__(self):
+        super().__init__()
+        self.second = nn.Linear(WIDTH, 3)
+
+    @staticmethod
+    def batch(seed, micro, rank):
+        tokens = Net.batch(seed, micro, rank)
+        tokens[0, 0] = (seed, rank) == (1, 1)
+        return tokens
+
+    def forward(self, tokens):
+        hidden = in_order(self, self.embed(tokens), 0)
+        first, second = self.head(hidden).square().mean(), self.second(hidden).square().mean()
+        return first if tokens[0, 0] else first + second
+
+
+@pytest.mark.ranks(2)
+def test_a_backward_in_which_the_ranks_differ_does_not_change_what_the_next_prefetches():
+    Twin(["layers.2", "head", "second"], TwoHeads, zero=NO_REUSE, keep="none").train(4)
 
 
 class Routed(Stack):

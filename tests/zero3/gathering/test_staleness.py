@@ -1,6 +1,7 @@
 """However a weight changes, the next forward uses its new value."""
 
 import copy
+import gc
 from functools import partial
 
 import deepspeed
@@ -151,18 +152,35 @@ def test_a_resize_and_an_adapter_merge():
     assert dsx.summary(engine).gathered_bytes == 4 * dsx.num_parameters(engine)
 
 
+@pytest.mark.ranks(2)
+def test_a_kept_embedding_that_outgrows_the_budget_leaves_it():
+    model, batch = build(FAMILIES["llama"]), collate(samples("llama", 2), device())
+    budget = sum(param.nbytes for param in model.parameters())
+    engine = initialize(model, make_config({"trainable": ["model.layers.1"], "keep_gathered": budget}))
+    assert "model.embed_tokens.weight" in dsx.summary(engine).gathered
+    dsx.hf.resize_token_embeddings(engine, 2000)
+    with torch.no_grad():
+        engine(**batch)
+    after = dsx.summary(engine)
+    assert "model.embed_tokens.weight" not in after.gathered and 0 < after.gathered_bytes <= budget
+
+
 @pytest.mark.ranks(2, simulated=True)
 def test_the_copies_take_the_budget_and_leave_when_asked_on_one_rank_too():
     wide, matrix = partial(Stack, width=256), 4 * 256**2
 
+    def allocated():
+        gc.collect()
+        return get_accelerator().memory_allocated()
+
     def resting_bytes(budget):
-        before = get_accelerator().memory_allocated()
+        before = allocated()
         zero = {"stage3_use_all_reduce_for_fetch_params": True}  # its copies are views of one buffer
         engine = initialize(build(wide), make_config(ALL | {"keep_gathered": budget}, zero))
         train_step(engine)
         with torch.no_grad():
             engine(own_batch(engine.module))
-        return engine, get_accelerator().memory_allocated() - before
+        return engine, allocated() - before
 
     resting_bytes(0)  # the first engine allocates what all later ones share
     _, without = resting_bytes(0)
@@ -170,9 +188,9 @@ def test_the_copies_take_the_budget_and_leave_when_asked_on_one_rank_too():
     kept = dsx.summary(engine).gathered_bytes
     assert 2 * matrix < kept <= 3 * matrix and kept <= size - without < 1.1 * kept  # the rest is checksums
     if dist.get_rank() == 0:
-        before = get_accelerator().memory_allocated()
+        before = allocated()
         engine.empty_partition_cache()
-        assert before - get_accelerator().memory_allocated() == size - without
+        assert before - allocated() == size - without
     assert_close(engine(own_batch(engine.module)).detach(), loss_from_the_shards(engine, wide))
 
 
