@@ -29,7 +29,7 @@ class Copies:
     """
 
     def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
-        self.to_keep: Collection[nn.Parameter] = frozenset()
+        self.to_keep: frozenset[nn.Parameter] = frozenset()
         self._transport = compat.AllGather(zero)
         self._group = zero.dp_process_group
         self._log = log

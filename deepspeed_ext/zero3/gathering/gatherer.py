@@ -33,8 +33,8 @@ class Gatherer:
         self._hooks = GatherHooks(zero.module, self._policy, self._check_before_use)
         self._checked: set[nn.Parameter] = set()
         self._trusted = False
-        self._emptied = False
-        """Whether every copy has been dropped since the last check, which one rank may have done alone."""
+        self._dropped_alone = False
+        """Whether copies have been dropped since the last check in a way that the other ranks may not have followed."""
         self._sizes: dict[nn.Parameter, int] = {}
         self._persistent: dict[nn.Parameter, None] = {}
         self._chosen_for: object = None
@@ -74,7 +74,10 @@ class Gatherer:
             self._chosen_for = (trainable, self._sizes)
             micro_batches = self._engine.gradient_accumulation_steps()
             dry_run = DryRun(self.units, self._limits, self._persistent.keys(), self._sizes, micro_batches)
+            before = self._copies.to_keep
             self._copies.keep(dry_run.choose(self._budget, trainable))
+            if not before <= self._copies.to_keep:  # the switch may yet fail on a rank that has not got this far
+                self._dropped_alone, self._trusted = True, False
 
     def release_all(self) -> None:
         """Release what is held or idle. Kept and persistent copies stay. It is local."""
@@ -84,7 +87,7 @@ class Gatherer:
         """Drop every copy of these, or of all, since their shards change. It is local."""
         if params is None:
             self.release_all()
-            self._emptied = True
+            self._dropped_alone = True
         params = list(self._sizes if params is None else params)
         self._policy.release(params)
         for param in params:
@@ -103,7 +106,9 @@ class Gatherer:
     def has_stale_copies(self) -> bool:
         """It is local. Asking this within a forward's agreement saves the check an all-reduce of its own."""
         self._trusted = False
-        return bool(self._budget and (self._emptied or self._copies.stale(self._sizes, shards=True, copies=False)))
+        return bool(
+            self._budget and (self._dropped_alone or self._copies.stale(self._sizes, shards=True, copies=False))
+        )
 
     def trust_copies(self) -> None:
         self._trusted = True
@@ -173,7 +178,7 @@ class Gatherer:
         # These have fresh copies, and one rank may be using them alone.
         unchecked = [param for param in unchecked if not compat.is_inside_gathered_parameters(param)]
         self._checked.update(unchecked)
-        self._emptied &= len(self._checked) < len(self._sizes)
+        self._dropped_alone &= len(self._checked) < len(self._sizes)
         if lasting := list(filter(self._copies.may_last, unchecked)):
             self.forget(self._copies.unusable_anywhere(lasting, copies=False))
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 from functools import partial
+from itertools import count
 
 import deepspeed
 import peft
@@ -17,8 +18,10 @@ import deepspeed_ext as dsx
 from benchmarks.traffic import Traffic
 from deepspeed_ext.zero3.gathering.checksums import Checksums
 from tests.support.engines import BF16, OFFLOAD_PARAM, device, initialize, make_config, train_step, weights
+from tests.support.failures import attempt_switch
 from tests.support.models import Net, build, own_batch, seeded
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
+from tests.support.twin import Twin
 from tests.zero3.gathering.support import NO_REUSE, traffic_of
 from tests.zero3.gathering.test_layers import Stack
 
@@ -163,6 +166,16 @@ def test_a_kept_embedding_that_outgrows_the_budget_leaves_it():
         engine(**batch)
     after = dsx.summary(engine)
     assert "model.embed_tokens.weight" not in after.gathered and 0 < after.gathered_bytes <= budget
+
+
+@pytest.mark.ranks(2)
+def test_a_switch_that_fails_on_one_rank_after_the_other_has_chosen_what_to_keep():
+    twin = Twin(["layers.5"], Stack, zero=NO_REUSE, keep="half")
+    for nth in count(1):
+        twin.train(2)
+        if attempt_switch(twin, ["embed", "layers.0"], None, nth) is None:
+            break
+    assert nth > 1
 
 
 @pytest.mark.ranks(2, simulated=True)
