@@ -123,7 +123,8 @@ class Policy:
                 unheld.append(param)
         self._idle.update(dict.fromkeys(unheld))
         self.release(param for param in unheld if not self._needed_soon(param))
-        self._make_room(0)
+        # A head may exceed the limit by itself. Releasing it just before its own backward would only cost a gather.
+        self._make_room(0, self._order.position + 1 if self._limits.reuse_distance else -1)
 
     def release(self, params: Iterable[nn.Parameter]) -> None:
         """Release those of these that are idle."""

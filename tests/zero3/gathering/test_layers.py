@@ -212,6 +212,24 @@ def test_it_keeps_to_the_limit_on_live_parameters(limit):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(("reuse", "times"), [(0, 2), (10**9, 1)])
+def test_a_head_beyond_the_limit_waits_for_its_backward_as_in_plain_deepspeed(reuse, times):
+    def model():
+        stack = Stack()
+        stack.head = nn.Linear(WIDTH, 3 * LAYER // WIDTH, bias=False)
+        stack.head.register_forward_hook(lambda _, __, output: output.mean(-1, keepdim=True))
+        return stack
+
+    zero = {"stage3_max_live_parameters": 2 * LAYER, "stage3_max_reuse_distance": reuse}
+    twin = Twin(["layers.0"], model, zero=zero, keep="none")
+    twin.train(1)
+    with gathers(twin.model) as found:
+        twin.train(1)
+    assert sum("head.weight" in names for names, _ in found) == times
+    assert max(whole for _, whole in found) == twin.model.head.weight.ds_numel
+
+
+@pytest.mark.ranks(2)
 def test_within_the_reuse_distance_backward_gathers_nothing():
     engine = initialize(build(Stack), make_config({"trainable": ["embed"]}, {"stage3_max_reuse_distance": 10**9}))
     train_step(engine)
