@@ -9,6 +9,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,15 @@ from benchmarks.switch import badam_engine
 Step = Callable[[int], None]
 
 
-def ours(model: Any, every: int) -> Step:
+def ours(model: Any, every: int, config: Callable[..., Any] = harness.config_without_reuse, budget: int = 0) -> Step:
     schedule = {"type": "badam", "every": every, "order": "ascending"}
-    engine = harness.initialize(model, harness.config_without_reuse({"schedule": schedule}))
+    engine = harness.initialize(model, config({"schedule": schedule, "keep_gathered": budget}))
     return lambda _: harness.train_step(engine)
+
+
+def ours_with_embedding_kept(model: Any, every: int) -> Step:
+    """FSDP2 holds the tied embedding from a step's start to its end, although it is larger than ZeRO's limit here."""
+    return ours(model, every, budget=model.get_input_embeddings().weight.nbytes)
 
 
 def flags_on_plain_deepspeed(model: Any, every: int) -> Step:
@@ -60,7 +66,15 @@ def plain_torch(model: Any, every: int) -> Step:
     return step
 
 
-WAYS = {"ours": ours, "flags on plain": flags_on_plain_deepspeed, "badam": badam, "FSDP2": fsdp2, "floor": plain_torch}
+WAYS: dict[str, Callable[[Any, int], Step]] = {
+    "ours": ours,
+    "ours, default limits": partial(ours, config=harness.config),
+    "ours, embedding kept": ours_with_embedding_kept,
+    "flags on plain": flags_on_plain_deepspeed,
+    "badam": badam,
+    "FSDP2": fsdp2,
+    "floor": plain_torch,
+}
 
 
 def run_one(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ OURS, PEER, FLOOR = "#0072b2", "#8c8c8c", "#d0d0d0"
 
 
 def bars(axes: Axes, title: str, values: dict[str, float]) -> None:
-    colors = [OURS if name in ("ours", "rows") else FLOOR if name == "floor" else PEER for name in values]
+    colors = [OURS if name.startswith(("ours", "rows")) else FLOOR if name == "floor" else PEER for name in values]
     axes.bar_label(axes.barh(list(values), list(values.values()), color=colors), fmt="{:,.4g}", padding=3)
     axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(values.values())))
     axes.invert_yaxis()
@@ -27,11 +27,11 @@ def costs(results: dict[str, Any]) -> Figure:
         "step() on 256 rows, ms": results["rows"]["step_ms"],
         "BAdam pass, s": results["badam_pass"]["seconds"],
         "BAdam pass, peak MB": results["badam_pass"]["peak_mb"],
-        "Repeat save, ms": results["checkpoint"]["135M"]["save_ms"],
+        "Save, ms": results["checkpoint"]["135M"]["save_ms"],
     }
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(2, 3).flat, panels.items(), strict=True):
-        bars(axes, title, {name: value for name, value in values.items() if not set(name) & set("/,")})  # no ratios
+        bars(axes, title, {name: value for name, value in values.items() if "/" not in name})  # no ratios
     return figure
 
 
@@ -44,15 +44,14 @@ def whole_step(results: dict[str, Any]) -> Figure:
         ours = [point for way, point in points.items() if way.startswith("ours")]
         axes.plot(*zip(*ours, strict=True), color=OURS)
         for way, point in points.items():
-            color = OURS if way.startswith("ours") else PEER
+            color, side, shift = (OURS, "left", 6) if way.startswith("ours") else (PEER, "right", -6)
             axes.scatter(*point, color=color)
-            below = way == "ours" or way == "ZeRO-2"
-            axes.annotate(way, point, xytext=(-4, -12) if below else (4, 5), textcoords="offset points", color=color)
+            axes.annotate(way, point, (shift, 0), textcoords="offset points", color=color, ha=side, va="center")
         floor = results[link]["step_ms"]["floor"]
         axes.axhline(floor, color=FLOOR, linestyle="--")
         axes.annotate("no communication", (0, floor), xytext=(4, 4), textcoords="offset points", color=PEER)
         axes.set(title=titles[link], xlabel="Peak memory of a rank, MB", ylabel="Step, ms")
-        axes.set(xlim=(0, 1.25 * max(memory.values())), ylim=(0, 1.15 * max(time for _, time in points.values())))
+        axes.set(xlim=(0, 1.35 * max(memory.values())), ylim=(0, 1.15 * max(time for _, time in points.values())))
     return figure
 
 
