@@ -41,12 +41,13 @@ def whole_step(results: dict[str, Any]) -> Figure:
     links = [link for link in titles if link in results]
     for axes, link in zip(figure.subplots(1, len(links), squeeze=False).flat, links, strict=True):
         points = {way: (size, results[link]["step_ms"][way]) for way, size in memory.items() if way != "floor"}
-        ours = [point for way, point in points.items() if way.startswith("ours")]
-        axes.plot(*zip(*ours, strict=True), color=OURS)
-        for way, point in points.items():
-            color, side, shift = (OURS, "left", 6) if way.startswith("ours") else (PEER, "right", -6)
-            axes.scatter(*point, color=color)
-            axes.annotate(way, point, (shift, 0), textcoords="offset points", color=color, ha=side, va="center")
+        ours = {way: point for way, point in points.items() if way.startswith("ours")}
+        axes.plot(*zip(*ours.values(), strict=True), color=OURS, marker="o")
+        for way, point in ours.items():
+            axes.annotate(way, point, (6, 0), textcoords="offset points", color=OURS, va="center")
+        for way, marker in zip((way for way in points if way not in ours), "s^D", strict=True):
+            axes.scatter(*points[way], color=PEER, marker=marker, label=way)
+        axes.legend(loc="upper left", frameon=False)
         floor = results[link]["step_ms"]["floor"]
         axes.axhline(floor, color=FLOOR, linestyle="--")
         axes.annotate("no communication", (0, floor), xytext=(4, 4), textcoords="offset points", color=PEER)
