@@ -239,7 +239,7 @@ def test_summary():
     rank = torch.distributed.get_rank()
     assert summary.master_bytes == [0, 0, 4 * 2 * WIDTH][rank]
     assert summary.moment_bytes == 2 * summary.master_bytes
-    assert summary.gradient_bytes == 2 * 31
+    assert summary.gradient_bytes == [0, 0, 2 * 2 * WIDTH][rank]
     assert summary.parked_bytes == 12 * [3, 3, 1][rank]
     assert summary.state_bytes == 3 * summary.master_bytes + summary.gradient_bytes + summary.parked_bytes
     line = next(line for line in str(summary).splitlines() if "embed.weight" in line)
