@@ -1,4 +1,4 @@
-"""Train any part of a model under DeepSpeed ZeRO-3, and change that part at any step.
+"""Train any part of a model under DeepSpeed's ZeRO, and change that part at any step.
 
 Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` block. The public API is the names
 listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; every other module is internal.
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
     from .switching.plan import Change
     from .zero3.optimizer import DynamicStage3Optimizer
+    from .zero12.optimizer import DynamicZeroOptimizer
 
 __all__ = [
     "Change",
@@ -35,6 +36,7 @@ __all__ = [
     "DeepSpeedExtError",
     "DeepSpeedExtWarning",
     "DynamicStage3Optimizer",
+    "DynamicZeroOptimizer",
     "RankMismatchError",
     "SelectionError",
     "Summary",
@@ -59,6 +61,7 @@ _MODULE_OF = {
     **dict.fromkeys(["reset_optimizer_state", "set_schedule", "set_trainable"], "api.trainable"),
     "Change": "switching.plan",
     "DynamicStage3Optimizer": "zero3.optimizer",
+    "DynamicZeroOptimizer": "zero12.optimizer",
 }
 
 _install()

@@ -1,6 +1,6 @@
 """DeepSpeed's private names, behind typed functions and protocols.
 
-Apart from the optimizer subclass, this is the only module that imports from ``deepspeed.runtime``, or names an
+Apart from the optimizer subclasses, this is the only module that imports from ``deepspeed.runtime``, or names an
 attribute that DeepSpeed does not document. A release of DeepSpeed that renames one is handled here.
 
 DeepSpeed is imported inside the functions. Reading a checkpoint therefore does not pay for it, and the patches, which
@@ -10,7 +10,7 @@ are installed in the middle of DeepSpeed's own import, can use this module.
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -32,6 +32,7 @@ ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
 ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"
 ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
+ENGINE_FLUSH_COALESCED = f"{ENGINE}._flush_coalesced_reduction_zero12"
 ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
 GATHERED_PARAMETERS = "deepspeed.runtime.zero.partition_parameters:GatheredParameters"
 
@@ -42,6 +43,9 @@ CHECKPOINT_KEYS = {
     *("dp_world_size", "mp_world_size", "ds_config", "ds_version", "sparse_tensor_module_names"),
     *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
 }
+
+# What wall_clock_breakdown calls the parts of a step.
+STEP_TIMER, GATHER_TIMER = "optimizer_step", "optimizer_allgather"
 
 _STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__"
 _COORDINATOR = "_PartitionedParameterCoordinator__"
@@ -84,6 +88,7 @@ class Engine(Protocol):
     seq_data_parallel_group: dist.ProcessGroup
 
     def gradient_accumulation_steps(self) -> int: ...
+    def is_gradient_accumulation_boundary(self) -> bool: ...
     def use_node_local_storage(self) -> bool: ...
     def destroy(self) -> None: ...
 
@@ -92,7 +97,12 @@ class _Engine(Engine, Protocol):
     _config: Config
     _running_engine_step: bool
     _configure_basic_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
+    enable_backward_allreduce: bool
     engine_timers: Any
+    gradient_average: bool
+    has_moe_layers: bool
+    inside_no_sync_ctxt: bool
+    sequence_parallel_size: int
     timers: Any
     module_forward_pre_hook: RemovableHandle
     module_forward_post_hook: RemovableHandle
@@ -103,7 +113,9 @@ class _Engine(Engine, Protocol):
     random_ltd_scheduler: Any
 
     def _configure_zero_optimizer(self, optimizer: torch.optim.Optimizer) -> Any: ...
+    def _do_optimizer_sanity_check(self, optimizer: torch.optim.Optimizer) -> str | None: ...
     def _backward_prologue(self) -> None: ...
+    def get_data_types(self) -> tuple[torch.dtype, torch.dtype]: ...
     def _stop_timers(self, names: list[str]) -> None: ...
     def curriculum_learning_enabled(self) -> bool: ...
     def random_ltd_enabled(self) -> bool: ...
@@ -112,16 +124,25 @@ class _Engine(Engine, Protocol):
     def torch_autocast_lower_precision_safe_modules(self) -> list[str] | None: ...
 
 
-class Stage3Optimizer(Protocol):
-    """A ``DeepSpeedZeroOptimizer_Stage3``."""
+class ZeroOptimizer(Protocol):
+    """A ZeRO optimizer of any stage."""
 
     module: nn.Module
     optimizer: torch.optim.Optimizer
     dp_process_group: dist.ProcessGroup
     dtype: torch.dtype
+    communication_data_type: torch.dtype
     loss_scaler: LossScaler
-    sub_group_size: float
     master_weights_and_grads_dtype: torch.dtype
+    param_names: dict[nn.Parameter, str]
+
+    def get_param_comm_dtype(self, param: nn.Parameter) -> torch.dtype: ...
+
+
+class Stage3Optimizer(ZeroOptimizer, Protocol):
+    """A ``DeepSpeedZeroOptimizer_Stage3``."""
+
+    sub_group_size: float
     offload_optimizer: bool
     offload_optimizer_pin_memory: bool
 
@@ -139,7 +160,6 @@ class _Stage3Optimizer(Stage3Optimizer, Protocol):
     grad_position: dict[int, Any]
     ipg_buckets: dict[torch.dtype, Any]
     offloaded_states: set[str]
-    param_names: dict[nn.Parameter, str]
     parameter_offload: Any
     persistent_parameters: list[_ZeroParameter]
     reduce_and_partition_stream: Any
@@ -152,7 +172,6 @@ class _Stage3Optimizer(Stage3Optimizer, Protocol):
     def _get_param_coordinator(self) -> Any: ...
     def _grad_accumulation_dtype(self, param: nn.Parameter) -> torch.dtype: ...
     def _ipg_bucket_capacity(self, bucket: Any) -> int: ...
-    def get_param_comm_dtype(self, param: nn.Parameter) -> torch.dtype: ...
     def get_param_id(self, param: nn.Parameter) -> int: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
     def reenter_backward_if_needed(self) -> None: ...
@@ -302,18 +321,18 @@ def as_stage3_optimizer(candidate: object) -> Stage3Optimizer | None:
 
 
 def is_inference_only(optimizer: object) -> bool:
-    """Whether it is what a stage 3 engine holds when it was given no optimizer."""
+    """Whether it is what an engine holds when it was given no optimizer: at stage 3, or at stage 0 in bf16."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-    return isinstance(optimizer, DeepSpeedZeRoOffload)
+    return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)
 
 
-def optimizer_of_parameter(param: torch.Tensor) -> Stage3Optimizer | None:
-    return getattr(param, "_z3_optimizer", None)
+def optimizer_of_parameter(param: torch.Tensor) -> ZeroOptimizer | None:
+    return getattr(param, "_z3_optimizer", None) or getattr(vars(param).get("get_full_hp_param"), "zero", None)
 
 
-def optimizer_of(model: nn.Module) -> Stage3Optimizer | None:
-    """The ZeRO-3 optimizer that trains the model, or the larger one that it is a part of."""
+def optimizer_of(model: nn.Module) -> ZeroOptimizer | None:
+    """The ZeRO-3 optimizer, or ours at a lower stage, that trains the model or one that it is a part of."""
     # The first parameter may be a new one, which no engine knows yet.
     return next(filter(None, map(optimizer_of_parameter, model.parameters())), None)
 
@@ -337,7 +356,16 @@ def building_optimizers(
     build_zero: Callable[[torch.optim.Optimizer], object],
 ) -> Iterator[None]:
     """Inside the block, the engine builds the config's optimizer through ``wrap_basic``, and ZeRO's by the other."""
+    check = _engine(engine)._do_optimizer_sanity_check
+
+    def choose_zero(optimizer: torch.optim.Optimizer) -> str:
+        """DeepSpeed has other classes for stage 0, and for stage 1 with bf16 weights and fp32 gradients."""
+        if config_of(engine).zero_config.stage:
+            check(optimizer)
+        return "zero_optimization"
+
     with (
+        _rebound(engine, "_do_optimizer_sanity_check", choose_zero),
         _rebound(engine, "_configure_basic_optimizer", wrap_basic(_engine(engine)._configure_basic_optimizer)),
         _rebound(engine, "_configure_zero_optimizer", build_zero),
     ):
@@ -400,6 +428,11 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 def loss_scaler_state(scaler: LossScaler) -> dict[str, Any] | None:
     """A static scale is a setting, so it has no state."""
     return {field: getattr(scaler, field) for field in _SCALER_FIELDS} if scaler.dynamic else None
+
+
+def stage0_loss_scaler_state(saved: Mapping[str, Any]) -> dict[str, Any] | None:
+    """From the ``state_dict`` of plain DeepSpeed's optimizer."""
+    return {field: saved[field] for field in _SCALER_FIELDS} if saved.get("dynamic_loss_scale") else None
 
 
 def restore_loss_scaler(scaler: LossScaler, saved: Mapping[str, Any] | None) -> None:
@@ -818,7 +851,7 @@ def has_modifier_rank(context: Any) -> bool:
 def release_all(optimizer: object) -> None:
     """Finish the prefetches and free every gathered copy, if ``optimizer`` is that of a stage 3 engine."""
     offload: Any = getattr(optimizer, "parameter_offload", optimizer)
-    if is_inference_only(offload):
+    if hasattr(offload, "partition_all_parameters"):
         offload.partition_all_parameters()
 
 
@@ -877,7 +910,7 @@ def unregister_parameters(zero: Stage3Optimizer, removed: set[nn.Parameter]) -> 
             vars(module).get("_external_params", {}).pop(id(param), None)
 
 
-def reread_parameters(engine: Engine, zero: Stage3Optimizer) -> None:
+def reread_parameters(engine: Engine, zero: ZeroOptimizer) -> None:
     """Bring DeepSpeed's table of names, and the dtypes that it sends under autocast, up to date with the model."""
     from deepspeed.runtime.torch_autocast import init_autocast_params
 
@@ -885,9 +918,73 @@ def reread_parameters(engine: Engine, zero: Stage3Optimizer) -> None:
     if private.torch_autocast_enabled():
         safe_modules = private.torch_autocast_lower_precision_safe_modules()
         init_autocast_params(engine, private.torch_autocast_dtype(), safe_modules)
-    names = _zero(zero).param_names
+    names = zero.param_names
     names.clear()  # in place, because the engine holds the same dict
     names.update((param, name) for name, param in zero.module.named_parameters())
+
+
+# Stages 0 to 2
+
+
+def data_types(engine: Engine) -> tuple[torch.dtype, torch.dtype]:
+    """Those of the weights, and of the sums of their gradients."""
+    return _engine(engine).get_data_types()
+
+
+def has_expert_parallel_layers(engine: Engine) -> bool:
+    return _engine(engine).has_moe_layers
+
+
+def divisor_of_engine(engine: Engine) -> float:
+    """As ``gradient_divisor``, unless the config's ``gradient_allreduce_op`` asks for the sum."""
+    private = _engine(engine)
+    ranks = dist.get_world_size(engine.seq_data_parallel_group) / private.sequence_parallel_size
+    return ranks if private.gradient_average else 1
+
+
+def is_reduction_due(engine: Engine) -> bool:
+    return config_of(engine).zero_config.stage == 2 or engine.is_gradient_accumulation_boundary()
+
+
+def reduces_gradients_now(engine: Engine) -> bool:
+    private = _engine(engine)
+    return private.enable_backward_allreduce and not private.inside_no_sync_ctxt and is_reduction_due(engine)
+
+
+class _Accessor:
+    """A method that the ``safe_get_*`` and ``safe_set_*`` functions call on a whole parameter."""
+
+    def __init__(self, zero: ZeroOptimizer, method: str, param: nn.Parameter) -> None:
+        self.zero, self._method, self._param = zero, method, param
+
+    def __call__(self, *args: Any) -> Any:
+        place = int(self._method.startswith("set"))
+        return getattr(self.zero, self._method)(*args[:place], self._param, *args[place:])
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Pickling a parameter takes its attributes along, and must not take the engine."""
+        return OrderedDict, ()
+
+
+_ACCESSORS = {
+    "get_full_hp_param": "get_full_hp_param",
+    "set_full_hp_param": "set_full_hp_param",
+    "get_full_hp_grad": "get_fp32_grad_for_param",
+    "set_full_hp_grad": "set_fp32_grad_for_param",
+}
+
+
+def link_whole_parameters(zero: ZeroOptimizer, params: Iterable[nn.Parameter]) -> None:
+    for param in params:
+        vars(param).update({name: _Accessor(zero, method, param) for name, method in _ACCESSORS.items()})
+        vars(param).update(_hp_mapping=None, _hp_grad=None)
+
+
+def unlink_whole_parameters(zero: ZeroOptimizer, params: Iterable[nn.Parameter]) -> None:
+    for param in params:
+        if optimizer_of_parameter(param) is zero:  # a frozen one may be shared with a later engine's model
+            for name in (*_ACCESSORS, "_hp_mapping", "_hp_grad"):
+                del vars(param)[name]
 
 
 # The masters of plain DeepSpeed's ZeRO-3 optimizer

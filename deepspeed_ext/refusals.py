@@ -8,7 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from .compat import SUPPORTED_DEEPSPEED, Config, Engine, config_of, is_supported
+from .compat import SUPPORTED_DEEPSPEED, Config, Engine, config_of, has_expert_parallel_layers, is_sharded, is_supported
 from .errors import UnsupportedError
 
 
@@ -35,6 +35,26 @@ def check_config(config: Config) -> None:
     _refuse([(feature, instead) for used, feature, instead in _features(config) if used])
 
 
+def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elementwise: bool) -> None:
+    """For stages 0 to 2."""
+    stage = int(config_of(engine).zero_config.stage)
+    features = [
+        (has_expert_parallel_layers(engine), "DeepSpeed's MoE layers", "use experts that every rank has"),
+        (
+            any(map(is_sharded, engine.module.parameters())),
+            f"ZeRO stage {stage} for a model that ZeRO-3 has partitioned",
+            "set the stage to 3, or build the model outside zero.Init",
+        ),
+        (
+            stage == 0 and not elementwise,
+            f"{type(optimizer).__name__} at stage 0, where it expects whole tensors and would get flat shards",
+            "set its attribute elementwise_update to True if it updates each element on its own, or accept shards by "
+            "using stage 1",
+        ),
+    ]
+    _refuse([(feature, instead) for used, feature, instead in features if used])
+
+
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for cls in type(optimizer).__mro__:
         if cls.__module__.partition(".")[0] == "badam":
@@ -50,24 +70,14 @@ def _refuse(found: list[tuple[str, str]]) -> None:
 
 def _features(config: Config) -> Iterator[tuple[object, str, str]]:
     zero = config.zero_config
-    optimizer, weights = zero.offload_optimizer, zero.offload_param
-    offloads = optimizer is not None and optimizer.device != "none"
-    yield zero.stage != 3, f"ZeRO stage {int(zero.stage)}", "set zero_optimization.stage to 3"
+    optimizer = zero.offload_optimizer
     yield optimizer and optimizer.device == "nvme", "NVMe offload", "set offload_optimizer.device to 'cpu'"
-    yield weights and weights.device == "nvme", "NVMe offload", "set offload_param.device to 'cpu'"
-    yield offloads and optimizer.ratio < 1, "an optimizer offload ratio below 1", "set offload_optimizer.ratio to 1"
-    yield optimizer and optimizer.super_offload, "SuperOffload", "remove offload_optimizer.super_offload"
+    if zero.stage == 3:
+        yield from _features_of_stage3(zero)
     yield zero.zenflow is not None, "ZenFlow", "remove zenflow and use plain CPU offload"
     yield zero.reflow is not None, "Reflow", "remove reflow and use plain CPU offload"
     yield config.optimizer_name == "muon", "Muon", "use AdamW"
     yield config.compile_config.deepcompile, "DeepCompile", "remove compile.deepcompile"
-    yield (
-        zero.zero_quantized_nontrainable_weights,
-        "quantized frozen weights",
-        "remove zero_quantized_nontrainable_weights",
-    )
-    yield zero.zero_quantized_weights, "quantized all-gathers", "remove zero_quantized_weights"
-    yield zero.zero_quantized_gradients, "quantized gradients", "remove zero_quantized_gradients"
     yield config.quantization_config.subchannel.enabled, "subchannel quantization", "remove quantization.subchannel"
     yield config.tensor_parallel_config.autotp_size > 1, "AutoTP", "remove tensor_parallel.autotp_size"
     yield config.expert_parallel_config.enabled, "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
@@ -79,6 +89,22 @@ def _features(config: Config) -> Iterator[tuple[object, str, str]]:
         "torch_autocast in float16",
         "use bfloat16, or the fp16 block",
     )
+
+
+def _features_of_stage3(zero: Any) -> Iterator[tuple[object, str, str]]:
+    """At the other stages DeepSpeed ignores these keys."""
+    optimizer, weights = zero.offload_optimizer, zero.offload_param
+    offloads = optimizer is not None and optimizer.device != "none"
+    yield weights and weights.device == "nvme", "NVMe offload", "set offload_param.device to 'cpu'"
+    yield offloads and optimizer.ratio < 1, "an optimizer offload ratio below 1", "set offload_optimizer.ratio to 1"
+    yield optimizer and optimizer.super_offload, "SuperOffload", "remove offload_optimizer.super_offload"
+    yield (
+        zero.zero_quantized_nontrainable_weights,
+        "quantized frozen weights",
+        "remove zero_quantized_nontrainable_weights",
+    )
+    yield zero.zero_quantized_weights, "quantized all-gathers", "remove zero_quantized_weights"
+    yield zero.zero_quantized_gradients, "quantized gradients", "remove zero_quantized_gradients"
 
 
 def _model_parallel_size(mpu: Any) -> int:

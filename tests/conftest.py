@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="run all ranks on the simulated device, and deselect the tests that use no ranks",
     )
+    parser.addoption(
+        "--stages",
+        type=lambda text: [int(stage) for stage in text.split(",")],
+        help="such as 0,1,2: run only the tests that are marked every_stage, at each of these",
+    )
 
 
 def pytest_configure(config):
@@ -30,6 +36,10 @@ def pytest_configure(config):
         "markers",
         "ranks(*sizes, fresh=False, simulated=False): run on these world sizes; with fresh, in processes of its own; "
         "with simulated, on the simulated device",
+    )
+    config.addinivalue_line("markers", "stages(*stages): run at exactly these ZeRO stages; the default is 3")
+    config.addinivalue_line(
+        "markers", "every_stage: it holds at every ZeRO stage. Without --stages it runs at 3, and perhaps one other"
     )
 
 
@@ -42,10 +52,31 @@ def _uses_ranks(item):
     return item.get_closest_marker("ranks") is not None or "launch" in item.fixturenames
 
 
+def _is_for_every_stage(item):
+    return item.get_closest_marker("every_stage") and not item.get_closest_marker("stages") and _uses_ranks(item)
+
+
 def pytest_collection_modifyitems(config, items):
-    if ranks.always_simulated:
-        config.hook.pytest_deselected(items=[item for item in items if not _uses_ranks(item)])
-        items[:] = filter(_uses_ranks, items)
+    chosen = config.getoption("--stages")
+
+    def is_wanted(item):
+        if ranks.always_simulated and not _uses_ranks(item):
+            return False
+        if not _is_for_every_stage(item):
+            return not chosen
+        stage = item.callspec.params["stage"]
+        # A third of the cases also take one lower stage. Their names choose, so what else is selected does not matter.
+        turn = zlib.crc32(item.name.replace(f"stage{stage}", "").encode()) % 9
+        return stage in (chosen or (3, turn))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def stage(request):
+    ranks.stage = getattr(request, "param", 3)
+    return ranks.stage
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +87,11 @@ def world_size():
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}ranks")
+    marker = metafunc.definition.get_closest_marker("stages")
+    has_ranks = metafunc.definition.get_closest_marker("ranks") or "launch" in metafunc.fixturenames
+    if marker or (has_ranks and metafunc.definition.get_closest_marker("every_stage")):
+        stages = marker.args if marker else (3, 2, 1, 0)
+        metafunc.parametrize("stage", stages, ids=lambda stage: f"stage{stage}", indirect=True)
 
 
 def _pool(size, simulated):

@@ -33,28 +33,35 @@ class MutationError(Exception):
 
 MUTATIONS = {
     "a split cohort loses the optimizer's step count": Mutation(
-        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero3/test_parity.py"
+        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero/test_parity.py"
     ),
     "a split cohort loses our step count": Mutation(
         "state/cohort.py", "source.steps\n        if not self.", "0\n        if not self.", "api/test_trainable.py"
     ),
     "frozen rows are not masked": Mutation(
-        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero3/test_parity.py"
+        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero/test_parity.py"
     ),
     "masters are not copied back": Mutation(
-        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero3/test_parity.py"
+        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero/test_parity.py"
     ),
     "a write to a shard goes unseen": Mutation(
-        "zero3/gathering/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
+        "zero/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
     ),
     "a kept weight outlasts its update": Mutation(
         "zero3/optimizer.py",
         "self._gatherer.forget(shard.param for shard in state.slots.by_shard)",
         "pass",
-        "zero3/test_parity.py",
+        "zero/test_parity.py",
     ),
     "a layer stays until backward ends": Mutation(
         "zero3/gathering/hooks.py", "if other.began > call.ended >= 0", "if False", "zero3/gathering/test_layers.py"
+    ),
+    "a late gradient is not reduced": Mutation("zero12/reduction.py", "if any(late):", "if False:", "zero12"),
+    "a micro-batch overwrites the one before": Mutation(
+        "zero12/reduction.py", "slot.add_ if adds else slot.copy_", "slot.copy_", "zero12"
+    ),
+    "other ranks' rows are not gathered": Mutation(
+        "zero12/weight_gather.py", "ops.scatter(part, entry.table, flat_weights(entry.param))", "pass", "zero12"
     ),
     "a changed shard counts as unchanged": Mutation(
         "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "save_load/test_links.py"
@@ -83,7 +90,7 @@ MUTATIONS = {
         simulated=True,
     ),
     "a parked moment is not moved back": Mutation(
-        "state/cohort.py", "value.to(device)", "value.cpu()", "zero3/test_parity.py", simulated=True
+        "state/cohort.py", "value.to(device)", "value.cpu()", "zero/test_parity.py", simulated=True
     ),
 }
 

@@ -15,6 +15,8 @@ import deepspeed_ext as dsx
 from tests.support.engines import initialize, make_config, our_warnings, raises_everywhere
 from tests.support.layers import layers, moved, train
 
+pytestmark = pytest.mark.every_stage
+
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("key", ["deepspeed_ext", "deepspeed-ext", "zero_optimization.deepspeed_ext"])

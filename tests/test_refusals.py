@@ -117,8 +117,6 @@ def test_a_failed_initialize_leaves_the_model_as_it_was():
 
 
 REFUSED = {
-    "ZeRO stage 2": {"zero": {"stage": 2}},
-    "ZeRO stage 0": {"zero": {"stage": 0}},
     "NVMe offload: set offload_optimizer": {"zero": {"offload_optimizer": {"device": "nvme", "nvme_path": "x"}}},
     "NVMe offload: set offload_param": {"zero": {"offload_param": {"device": "nvme", "nvme_path": "x"}}},
     "ratio below 1": {"zero": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}},

@@ -30,7 +30,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [stress, mutations, test-budgets]
+        target: [stress, mutations, test-stages, test-budgets]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

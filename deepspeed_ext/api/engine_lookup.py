@@ -40,6 +40,8 @@ def look_up(target: Any) -> Found:
         return Found(target, _optimizer_of(target))
     if zero := compat.as_stage3_optimizer(target):
         return Found(zero.module, zero)
+    if job := job_of(target):
+        return Found(job.engine.module, target)
     if compat.is_optimizer_wrapper(target):  # below stage 3 it does not know its model
         raise _no_block()
     for wrapped in ("engine", "optimizer"):

@@ -121,7 +121,7 @@ def summary(target: Any) -> Summary:
     return Summary(
         trainable=_tensors(catalog, state.active, state),
         total_elements=_total(catalog),
-        weight_bytes=_bytes(shard.weights for shard in state.shards.values()),
+        weight_bytes=_bytes(shard.storage for shard in state.shards.values()),
         gradient_bytes=_bytes([*state.slots.buffers.values(), state.host_gradients and state.host_gradients.buffer]),
         master_bytes=masters[Status.ACTIVE],
         moment_bytes=moments[Status.ACTIVE],

@@ -29,7 +29,7 @@ INDEX = "index.json"
 _DATA = re.compile(r"data-[0-9a-f]{16}")
 _STAGING = ".saving-"
 _DISCARDED = ".discarded-"
-_DEEPSPEED_FILES = "*zero_pp_rank_*_states.pt"
+_DEEPSPEED_FILES = "*mp_rank_*_states.pt"
 
 StrPath = str | os.PathLike[str]
 

@@ -47,8 +47,9 @@ class Forecast:
         """``auto_dtype`` is what Trainer will choose where the config says "auto"."""
         _check_deepspeed_keys(config)
         zero = _section(config, "zero_optimization")
-        if BLOCK_KEY not in zero or zero.get("stage") != 3:
-            raise ConfigError(f"the config needs zero_optimization.stage 3 and a {BLOCK_PATH} block")
+        if BLOCK_KEY not in zero:
+            raise ConfigError(f"the config needs a {BLOCK_PATH} block")
+        self.stage: int = zero.get("stage", 0)
         self.block = parse_block(zero[BLOCK_KEY])
         self.parsed = _parse_as_initialize_would(config, getattr(getattr(model, "config", None), "hidden_size", None))
         self.micro_batches = _micro_batches(config, self.parsed, world_size)
@@ -90,6 +91,7 @@ class Forecast:
         active, frozen = self._held(selected), self._held(frozen_with_state)
         slots = (self._slot_sizes(name, rows) * self._gradient_size[name] for name, rows in selected.items())
         gradients = sum(slots, np.zeros_like(active))
+        gradients += sum(self._local_gradient_bytes(name, rows) for name, rows in selected.items())
         if self._offloads:
             gradients += active * self._master_size  # the packed copy that the host's optimizer reads
         parks = self.block.on_freeze == "offload"
@@ -99,6 +101,14 @@ class Forecast:
             optimizer=int((active if parks else active + frozen).max()) * self._state_size,
             parked=int(frozen.max()) * self._state_size if parks else 0,
         )
+
+    def _local_gradient_bytes(self, name: str, rows: Rows) -> int:
+        """At stages 0 and 1 every rank adds up a window's gradients itself."""
+        info = self.catalog.tensors[name]
+        if self.stage == 0:
+            return info.numel * self.element_size[name]
+        elements = len(rows) * info.row_size if is_packed(info, rows) else info.numel
+        return elements * self._gradient_size[name] if self.stage == 1 and self.micro_batches > 1 else 0
 
     def _check_row_support(self, config: Mapping[str, Any]) -> None:
         if str(_section(config, "optimizer").get("type")).lower() == "lamb":
@@ -113,16 +123,18 @@ class Forecast:
 
     def _read_sizes(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         dtype, types = DTYPES[self.dtype], _section(config, "data_types")
-        # DeepSpeed offloads parameters in one dtype.
+        # DeepSpeed keeps modules in fp32 only at stage 3, and offloads parameters in one dtype.
         offloaded = _section(_section(config, "zero_optimization"), "offload_param").get("device", "none") != "none"
         setting = types.get("keep_in_fp32_modules", "auto")
-        kept = set() if offloaded or self.dtype == "fp32" else kept_in_fp32(model, setting, dtype)
+        kept = set() if offloaded or self.dtype == "fp32" or self.stage < 3 else kept_in_fp32(model, setting, dtype)
         accumulation = DTYPES.get(str(types.get("grad_accum_dtype")), dtype)
         self._weight_bytes, self._gradient_size, self.element_size = 0, {}, {}
         for name, param in model.named_parameters():
             in_fp32 = param in kept
             self.element_size[name] = 4 if in_fp32 else dtype.itemsize
-            self._weight_bytes += self._shard_size(name) * self.element_size[name]
+            self._weight_bytes += (self._shard_size(name) if self.stage == 3 else param.numel()) * self.element_size[
+                name
+            ]
             self._gradient_size[name] = 4 if in_fp32 else accumulation.itemsize
         precision = _section(config, self.dtype)
         self._master_size = 2 if precision.get(f"{self.dtype}_master_weights_and_grads") else 4
@@ -196,8 +208,8 @@ def _check_deepspeed_keys(config: Mapping[str, Any]) -> None:
     def setting(section: str, key: str, default: Any) -> Any:
         return config[section].get(key, default) if isinstance(config.get(section), dict) else default
 
-    if (stage := setting("zero_optimization", "stage", 3)) != 3:
-        raise ConfigError(f"zero_optimization.stage must be the number 3, not {quote(stage)}")
+    if type(stage := setting("zero_optimization", "stage", 0)) is not int or not 0 <= stage <= 3:
+        raise ConfigError(f"zero_optimization.stage must be a number from 0 to 3, not {quote(stage)}")
     for section in ("bf16", "bfloat16", "fp16"):
         if (enabled := setting(section, "enabled", False)) not in (True, False, "auto"):
             raise ConfigError(f"{section}.enabled is true, false or 'auto', not {quote(enabled)}")

@@ -28,7 +28,7 @@ from deepspeed_ext.selection.patterns import pattern_list
 
 if TYPE_CHECKING:
     from deepspeed_ext.cli.forecast import Forecast
-    from deepspeed_ext.cli.traffic import TrafficForecast
+    from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
         check_version()
         from deepspeed_ext.cli.forecast import Forecast
-        from deepspeed_ext.cli.traffic import TrafficForecast
+        from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
     try:
         from deepspeed_ext.hf.meta import build_on_meta
     except ImportError as error:
@@ -81,10 +81,13 @@ def run(args: argparse.Namespace) -> int:
         model = build_on_meta(args.model)
         forecast = Forecast(model, config, args.world_size, args.dtype)
         steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
-        traffic = TrafficForecast(model, forecast, steps)
+        traffic = (
+            TrafficForecast(model, forecast, steps) if forecast.stage == 3 else WholeTrafficForecast(forecast, steps)
+        )
     plan = {
         "model": args.model,
         "world_size": args.world_size,
+        "stage": forecast.stage,
         "dtype": forecast.dtype,
         "steps": steps,
         "total_elements": forecast.elements(forecast.everything),
@@ -109,9 +112,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _budgets(forecast: Forecast, traffic: TrafficForecast, args: argparse.Namespace) -> dict[str, Any]:
-    budgets: dict[str, float] = {"this config": forecast.block.budget, "none": 0}
-    budgets |= {"half": traffic.keepable // 2, "all": math.inf}
+def _budgets(
+    forecast: Forecast, traffic: TrafficForecast | WholeTrafficForecast, args: argparse.Namespace
+) -> dict[str, Any]:
+    budgets: dict[str, float] = {"this config": forecast.block.budget}
+    budgets |= {"none": 0, "half": traffic.keepable // 2, "all": math.inf} if forecast.stage == 3 else {}
     result: dict[str, Any] = {}
     if args.device_memory is not None:
         activations = args.device_memory // 3 if args.activations is None else args.activations
@@ -124,7 +129,7 @@ def _budgets(forecast: Forecast, traffic: TrafficForecast, args: argparse.Namesp
             "needed": needed,
             "budget": fitting,
         }
-        budgets |= {"fits the device": room} if room >= 0 else {}
+        budgets |= {"fits the device": room} if room >= 0 and forecast.stage == 3 else {}
     costs = {budget: asdict(traffic.cost(budget)) for budget in set(budgets.values())}
     return {"budgets": {name: costs[budget] for name, budget in budgets.items()}, **result}
 
@@ -189,6 +194,8 @@ def _show_budgets(console: Console, plan: dict[str, Any]) -> None:
         )
         if device["budget"] is None:
             console.print(f"The job does not fit in {decimal(device['memory'])}: it needs {needs}.")
+        elif plan["stage"] < 3:
+            console.print(f"The job fits in {decimal(device['memory'])}: it needs {needs}.")
         else:
             setting = f'"keep_gathered": {json.dumps(device["budget"])}'
             console.print(f"{setting} fits in {decimal(device['memory'])}, beside {needs}.", highlight=False)

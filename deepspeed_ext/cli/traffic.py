@@ -27,6 +27,31 @@ class StepCost:
     reduced: int
 
 
+class WholeTrafficForecast:
+    """For stages 0 to 2, where only what trains is sent and a budget has no effect."""
+
+    keepable = 0
+
+    def __init__(self, forecast: Forecast, steps: int) -> None:
+        self._forecast = forecast
+        self._steps = steps
+        self._sent = [(len(span), _sent_bytes(forecast, phase.selected)) for span, phase in forecast.timeline(steps)]
+
+    def cost(self, budget: float) -> StepCost:
+        forecast = self._forecast
+        sent = sum(steps * size for steps, size in self._sent) / self._steps if forecast.world_size > 1 else 0
+        return StepCost(0, round(sent), round(sent * (forecast.micro_batches if forecast.stage == 2 else 1)))
+
+    def needed_on_device(self) -> int:
+        """The bytes without activations: the state, a bucket in flight and one that is filling."""
+        zero, peak = self._forecast.parsed.zero_config, self._forecast.peak(self._steps)
+        offloaded = getattr(zero.offload_optimizer, "device", "none") != "none"
+        sent = max(size for _, size in self._sent)
+        on_device = (sent if self._forecast.stage < 2 else 0) if offloaded else peak.gradients + peak.optimizer
+        bucket = int(zero.reduce_bucket_size) * max(self._forecast.element_size.values())
+        return peak.weights + on_device + 2 * min(bucket, sent)
+
+
 class TrafficForecast:
     """Runs the engine's own gathering policy on the model's shapes."""
 
@@ -51,7 +76,7 @@ class TrafficForecast:
             chosen = self._dry_run.choose(budget, trainable)
             kept = max(kept, sum(self._sizes[param] for param in chosen))
             gathered += steps * self._dry_run.gathered_bytes(trainable, chosen)
-            reduced += steps * self._forecast.micro_batches * self._reduced(selected)
+            reduced += steps * self._forecast.micro_batches * _sent_bytes(self._forecast, selected)
         total = sum(steps for steps, _ in self._phases) if self._forecast.world_size > 1 else math.inf
         return StepCost(kept, round(gathered / total), round(reduced / total))
 
@@ -62,15 +87,17 @@ class TrafficForecast:
         state = (0 if offloads[0] else peak.weights) + (0 if offloads[1] else peak.gradients + peak.optimizer)
         bucket = int(zero.reduce_bucket_size) * max(self._forecast.element_size.values())
         buffers = (
-            self._dry_run.peak_bytes({self._params[name] for name in selected}) + min(bucket, self._reduced(selected))
+            self._dry_run.peak_bytes({self._params[name] for name in selected})
+            + min(bucket, _sent_bytes(self._forecast, selected))
             for _, selected in self._phases
         )
         return state + max(buffers)
 
-    def _reduced(self, selected: RowsByName) -> int:
-        tensors, sizes = self._forecast.catalog.tensors, self._forecast.element_size
-        sent = {n: rows if is_packed(tensors[n], rows) else tensors[n].all_rows for n, rows in selected.items()}
-        return sum(len(rows) * tensors[name].row_size * sizes[name] for name, rows in sent.items())
+
+def _sent_bytes(forecast: Forecast, selected: RowsByName) -> int:
+    tensors, sizes = forecast.catalog.tensors, forecast.element_size
+    sent = {n: rows if is_packed(tensors[n], rows) else tensors[n].all_rows for n, rows in selected.items()}
+    return sum(len(rows) * tensors[name].row_size * sizes[name] for name, rows in sent.items())
 
 
 def _persistent(model: nn.Module, config: compat.Config) -> set[nn.Parameter]:

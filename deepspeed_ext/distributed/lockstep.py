@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -51,8 +51,8 @@ class Lockstep:
             self._reported = True
             raise
 
-    def add_up(self, compute: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> list[float]:
-        """The sums over the ranks of two scalars. Nothing that can fail may come between this and the last check."""
+    def add_up(self, compute: Callable[[], Sequence[torch.Tensor]]) -> list[float]:
+        """Sums one or two scalars over the ranks. Nothing that can fail may come between this and the last check."""
         sums, failure = self._sums.zero_(), None
         try:
             for index, value in enumerate(compute()):

@@ -13,19 +13,21 @@ from torch import nn
 from .. import compat
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig
 from ..errors import ConfigError, DeepSpeedExtError, name_some
-from ..refusals import check_engine
+from ..refusals import check_engine, check_optimizer, check_whole_weights
+from ..state.optimizer_traits import is_elementwise
 from ..switching import live_engines
 from ..switching.pending_requests import check_waiting_schedules, find_request
 from ..switching.row_restrictions import restricted_names
 from ..switching.startup import check_without_flags, plan_startup
 from ..zero3.optimizer import DynamicStage3Optimizer
+from ..zero12.optimizer import DynamicZeroOptimizer
 from .deepspeed_config import block_of
 
 
 def check_features(original: Callable, engine: compat.Engine) -> None:
     if block := block_of(compat.config_of(engine)):
         check_engine(engine)
-        _optimizer_class(block)
+        _optimizer_class(engine, block)
     original(engine)
 
 
@@ -94,10 +96,15 @@ def _configure_dynamic_optimizer(
 
         return build
 
-    def build_zero(optimizer: torch.optim.Optimizer) -> DynamicStage3Optimizer:
+    def build_zero(optimizer: torch.optim.Optimizer) -> object:
         optimizer.param_groups[:] = groups
+        cls = _optimizer_class(engine, block)
+        whole = issubclass(cls, DynamicZeroOptimizer)
+        if whole:
+            check_optimizer(optimizer)  # first, since its advice is the better one
+            check_whole_weights(engine, optimizer, is_elementwise(optimizer))
         startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
-        zero = compat.build_stage3_optimizer(engine, optimizer, _optimizer_class(block))
+        zero = cls(engine, optimizer) if whole else compat.build_stage3_optimizer(engine, optimizer, cls)
         zero._start(engine, startup)
         return zero
 
@@ -109,13 +116,19 @@ def _configure_dynamic_optimizer(
         original(engine, client, model_parameters)
 
 
-def _optimizer_class(block: ExtConfig) -> type[DynamicStage3Optimizer]:
+def _optimizer_class(engine: compat.Engine, block: ExtConfig) -> type:
+    """Either of our own classes stands for that of the stage, so that only the stage need change."""
+    stage = int(compat.config_of(engine).zero_config.stage)
+    base = DynamicStage3Optimizer if stage == 3 else DynamicZeroOptimizer
     try:
         cls = pkgutil.resolve_name(block.optimizer_class)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"{BLOCK_PATH}.optimizer_class: cannot import {block.optimizer_class!r}: {error}") from error
-    if not isinstance(cls, type) or not issubclass(cls, DynamicStage3Optimizer):
+    if cls is DynamicStage3Optimizer or cls is DynamicZeroOptimizer:
+        return base
+    if not isinstance(cls, type) or not issubclass(cls, base):
         raise ConfigError(
-            f"{BLOCK_PATH}.optimizer_class: {block.optimizer_class!r} is not a subclass of DynamicStage3Optimizer"
+            f"{BLOCK_PATH}.optimizer_class: {block.optimizer_class!r} is not a subclass of {base.__name__}, "
+            f"the class for stage {stage}"
         )
     return cls

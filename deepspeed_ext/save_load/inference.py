@@ -58,7 +58,7 @@ def load_weights(
         return reader, rank, weights, reader.value(rank, "client")
 
     reader, rank, weights, client_state = agree(group, OPERATION, plan)
-    fingerprints = sum_unsigned(group, weights.fingerprints) if access.is_sharded else weights.fingerprints
+    fingerprints = sum_unsigned(group, weights.fingerprints) if access.params else weights.fingerprints
     agree(group, OPERATION, lambda: weights.verify(fingerprints))
     access.release()
 

@@ -55,9 +55,8 @@ def load(
 
     def plan() -> _Load:
         context.check_partitioning()
-        return _Load(
-            context, DeepSpeedCheckpoint(path, context) if manifest is None else Reader(path, manifest), options
-        )
+        source = DeepSpeedCheckpoint(path, context, options.optimizer) if manifest is None else Reader(path, manifest)
+        return _Load(context, source, options)
 
     loading = agree(context.group, OPERATION, plan, _Load.to_compare)
     # A step may have failed on some ranks only.
@@ -68,6 +67,7 @@ def load(
     agree(context.group, OPERATION, partly_loaded(path)(loading.apply_weights))
     with partly_loaded(path):
         loading.apply_optimizer_state(bool(damaged))
+        job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
     agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
     job.condition.damage = None
     job.backend.after_load()
@@ -177,6 +177,7 @@ class _Load:
             messages.append(
                 f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
             )
+        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self._fit else []
         then, now = self.manifest.configured, self.context.configured
         if then is not None:
             then = {self._match.names.get(name, name): rows for name, rows in then.items()}

@@ -94,7 +94,7 @@ class WeightLoad:
     @torch.no_grad()
     def write_other_state(self) -> None:
         if self._custom_load_fn is not None:
-            # As in plain DeepSpeed, it sees the parameters only as empty placeholders.
+            # As in plain ZeRO-3, it sees sharded parameters only as empty placeholders. Whole ones are loaded already.
             placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}
             self._custom_load_fn(src=placeholders | self._module_state, dst=self._model)
         elif self._module_state:

@@ -131,13 +131,13 @@ class CohortStore:
 
     def follow_edits(self, shard: Shard | None = None) -> None:
         """Bring the active masters, or those of one shard, up to date with weights that were edited by hand."""
-        followed = []
-        for cohort in self.active:
-            for piece in cohort.pieces.values():
-                if shard in (None, piece.shard) and (piece.shard.edited or self._deepspeed_would_alias(piece.shard)):
-                    cohort.follow_weights(piece)
-                    followed.append(piece.shard)
-        for seen in followed:
+        pieces = [(c, piece) for c in self.active for piece in c.pieces.values() if shard in (None, piece.shard)]
+        shards = list(dict.fromkeys(piece.shard for _, piece in pieces))
+        edited = shards[0].edited_among(shards) | set(filter(self._deepspeed_would_alias, shards)) if shards else set()
+        for cohort, piece in pieces:
+            if piece.shard in edited:
+                cohort.follow_weights(piece)
+        for seen in edited:
             seen.mark_seen()
 
     def add(self, rows: RowsByShard, group: int, status: Status) -> Cohort:

@@ -36,6 +36,10 @@ class OffloadedState:
         # Trainers offload at every step, and pinning is slow, so the buffers are kept for the next time.
         self._pinned = StateMemory(torch.device("cpu"), pinned=True)
 
+    @property
+    def holds_weights(self) -> bool:
+        return bool(self._away) and not self._away.keys().isdisjoint(self._tensors([Part.WEIGHTS]))
+
     def offload(self, parts: Collection[Part], pinned: bool, keep_gradients: bool) -> None:
         """Synchronize the device before and after."""
         state = self._state
@@ -85,7 +89,7 @@ class OffloadedState:
 
     def _tensors(self, parts: Collection[Part]) -> Iterator[torch.Tensor]:
         if Part.WEIGHTS in parts:
-            yield from (shard.weights for shard in self._state.shards.values())
+            yield from (shard.storage for shard in self._state.shards.values())
         for cohort in self._state.store.cohorts:
             if Part.MASTERS in parts:
                 yield cohort.param

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -33,13 +34,18 @@ class Shard(ABC):
         """The model's own elements ``start`` to ``stop``, flat. Padding may follow them."""
 
     @property
+    def storage(self) -> torch.Tensor:
+        """The tensor whose memory holds ``weights``. Setting its ``data`` moves them."""
+        return self.weights
+
+    @property
     def name(self) -> str:
         return self.info.name
 
-    @property
-    def edited(self) -> bool:
-        """Whether someone else has written to the weights, as ``GatheredParameters`` does, since ``mark_seen``."""
-        return self.weights._version != self._seen_version
+    @classmethod
+    def edited_among(cls, shards: Sequence[Shard]) -> set[Shard]:
+        """Those to which someone else has written since ``mark_seen``, as ``GatheredParameters`` does."""
+        return {shard for shard in shards if shard.weights._version != shard._seen_version}
 
     def mark_seen(self) -> None:
         self._seen_version = self.weights._version
@@ -49,3 +55,10 @@ class Shard(ABC):
         if rows == self.info.all_rows:
             return self._whole
         return ops.RunTable(rows.runs(self.info.row_size, self.start, self.stop))
+
+    def table_in_whole(self, rows: Rows) -> ops.RunTable:
+        return ops.RunTable(rows.runs(self.info.row_size, 0, self.info.numel))
+
+    def elements_before(self, rows: Rows) -> int:
+        """How many elements of these rows the lower ranks have."""
+        return int(rows.runs(self.info.row_size, 0, min(self.start, self.info.numel))[:, 1].sum())

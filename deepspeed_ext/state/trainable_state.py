@@ -100,8 +100,8 @@ class TrainableState:
 
     # The parts of a switch
 
-    def round_stochastically(self, leaving: RowsByName, step: int) -> list[Shard]:
-        """Round the masters that are about to be dropped into their weights. Returns the shards that changed.
+    def round_stochastically(self, leaving: RowsByName, step: int) -> dict[Shard, Rows]:
+        """Round the masters that are about to be dropped into their weights. Returns the rows that changed.
 
         The masters must have followed all edits.
         """
@@ -112,7 +112,7 @@ class TrainableState:
                 round_into_weights(cohort, part, step)
         for shard in rows:
             shard.mark_seen()
-        return list(rows)
+        return rows
 
     def undo_rounding(self, leaving: RowsByName) -> None:
         """Round to the nearest again, where the masters are still there."""

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 
 from ..compat import Engine
+from ..distributed.agreement import agree_and_ask
 from ..errors import SwitchError
 from ..selection import RowsByName, subtract, unite
 from ..state.trainable_state import TrainableState
 from .advice import Advisor
+from .backend import Backend
 from .backward_stop import BackwardStop
 from .foreign_hooks import foreign_hooks
+from .model_changes import runs_on_stand_ins
 from .plan import Plan, rows_to_compare
 from .switcher import Choice, Proposal, Switcher
 from .window import Window
@@ -28,9 +31,16 @@ class AutoRefresh:
     """
 
     def __init__(
-        self, engine: Engine, switcher: Switcher, state: TrainableState, window: Window, advisor: Advisor
+        self,
+        engine: Engine,
+        backend: Backend,
+        switcher: Switcher,
+        state: TrainableState,
+        window: Window,
+        advisor: Advisor,
     ) -> None:
         self._engine = engine
+        self._backend = backend
         self._switcher = switcher
         self._state = state
         self._window = window
@@ -56,7 +66,12 @@ class AutoRefresh:
             self._switcher.follow_model()
             self._switcher.restore_scheduled_flags()
         else:
+            self._share_forward_seen("save_checkpoint")
             self._follow_flags("save_checkpoint", self._target_for_forward)
+
+    def is_ready_for_step(self) -> bool:
+        """If this local answer is yes on every rank, ``before_step`` would find nothing to do."""
+        return self._window.forward_seen and self._switcher.is_up_to_date(all_may_be_frozen=False)
 
     def before_step(self) -> bool:
         """Check once more, for callers that bypass the root module. Returns whether there is anything to update."""
@@ -77,18 +92,22 @@ class AutoRefresh:
     @torch.compiler.disable
     def _on_forward(self, module: nn.Module) -> None:
         recomputing = torch._C._current_graph_task_id() != -1
-        if module is not self._engine.module or recomputing:
+        if module is not self._engine.module or recomputing or runs_on_stand_ins():
             return
         switcher = self._switcher
         if not torch.is_grad_enabled():
-            # ZeRO cannot run a model with parameters that it does not know, so only those cannot wait.
-            if switcher.model_needs_following():
+            # ZeRO-3 cannot run a model with parameters that it does not know, so only those cannot wait.
+            if self._backend.forward_communicates and switcher.model_needs_following():
                 switcher.follow_model()
             return
-        if switcher.has_schedule:
-            self._follow_schedule(_FORWARD, self._engine.global_steps)
+        if not self._backend.forward_communicates and switcher.is_up_to_date(all_may_be_frozen=True):
+            switcher.restore_scheduled_flags()
         else:
-            self._follow_flags(_FORWARD, self._target_for_forward)
+            self._share_forward_seen("a forward pass after a change to the flags, the model or the param groups")
+            if switcher.has_schedule:
+                self._follow_schedule(_FORWARD, self._engine.global_steps)
+            else:
+                self._follow_flags(_FORWARD, self._target_for_forward)
         self._backward_stop.update(switcher.modules)
         self._window.forward_seen = True
 
@@ -107,6 +126,14 @@ class AutoRefresh:
         plan = switcher.agree_on(operation, propose, explicit=False, before_forward=operation == _FORWARD).plan
         switcher.restore_scheduled_flags(plan.target)
         switcher.apply(plan, step)
+
+    def _share_forward_seen(self, operation: str) -> None:
+        """Below stage 3 a rank may have made a forward alone, and the plan depends on it."""
+        if not self._backend.forward_communicates:
+            group, window = self._backend.group, self._window
+            _, window.forward_seen = agree_and_ask(
+                group, operation, self._switcher.require_sound, lambda _: {}, lambda: window.forward_seen
+            )
 
     def _follow_flags(self, operation: str, target_for: Callable[[RowsByName], RowsByName]) -> RowsByName:
         switcher = self._switcher

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from torch import nn
 from ..compat import LossScaler
 from ..distributed.collectives import Group
 from ..selection import TensorInfo
+from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
@@ -46,6 +47,14 @@ class Backend(Protocol):
     def kept_weights(self) -> Mapping[nn.Parameter, int]:
         """The bytes of each parameter that stays whole beside its shard, under ``keep_gathered``. It is local."""
 
+    @property
+    def forward_communicates(self) -> bool:
+        """If not, ranks may make different numbers of forwards, and we communicate in one only to switch."""
+
+    @property
+    def backward_communicates(self) -> bool:
+        """The same for a backward that begins now. It is local."""
+
     def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
         """This rank's part of a parameter of the model. It is local."""
 
@@ -71,8 +80,8 @@ class Backend(Protocol):
     def describe_backward(self, loss: torch.Tensor) -> str:
         """Something that is equal on ranks whose backward can run as usual. It is local."""
 
-    def uneven_backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
-        """Goes around the backward if the descriptions differ."""
+    def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
+        """Goes around ``engine.backward``. ``alike`` is whether the descriptions are equal."""
 
     def discard_gradients(self) -> None:
         """Close the window without a step."""
@@ -91,14 +100,14 @@ class Backend(Protocol):
     def trust_weights(self) -> None:
         """No rank has any, so the forward that is about to begin need not ask the ranks again."""
 
-    def publish_weights(self, shards: Iterable[Shard]) -> None:
-        """The ranks have written to these shards; make the next forward use the new values.
+    def publish_weights(self, rows: RowsByShard) -> None:
+        """The ranks have written to their shards of these rows; make the next forward use the new values.
 
-        Sharded weights drop their gathered copies. Whole weights all-gather the shards.
+        Sharded weights drop their gathered copies. Whole weights all-gather the rows.
         """
 
     def before_load(self) -> None:
         """New values are about to be written to the shards. Nothing may be using them, and no copy may be left."""
 
     def after_load(self) -> None:
-        """``publish_weights`` for the whole model."""
+        """The load is complete, and its weights have been published."""

@@ -22,13 +22,15 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) ->
         job.reload_gradients()
         return job.backend.describe_backward(loss)
 
-    alike = all_equal(job.backend.group, "backward()", describe)
+    alike = True
+    if job.backend.backward_communicates:
+        alike = all_equal(job.backend.group, "backward()", describe)
+    else:
+        describe()
     if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
         job.advisor.on_unused(job.switcher.describe_active(), job.state.active)
         loss = _with_empty_graph(job.engine, loss)
-    if alike:
-        return backward(loss)
-    with job.backend.uneven_backward(loss):
+    with job.backend.around_backward(loss, alike):
         return backward(loss)
 
 

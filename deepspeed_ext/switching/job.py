@@ -48,7 +48,7 @@ class TrainingJob:
         self.switcher = Switcher(
             engine, backend, self.state, self.window, self.condition, self.advisor, self._sequence, startup
         )
-        self.auto_refresh = AutoRefresh(engine, self.switcher, self.state, self.window, self.advisor)
+        self.auto_refresh = AutoRefresh(engine, backend, self.switcher, self.state, self.window, self.advisor)
 
     def start(self, startup: Startup) -> None:
         """Allocates the first trainable set, so call it on every rank."""
@@ -89,6 +89,10 @@ class TrainingJob:
         finally:
             get_accelerator().synchronize()
         get_accelerator().empty_cache()
+
+    @property
+    def weights_are_offloaded(self) -> bool:
+        return self._offloaded.holds_weights
 
     def reload_states(self) -> None:
         self._sequence.reload(everything=True)

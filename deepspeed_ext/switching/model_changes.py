@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.utils import stateless
 
 from ..compat import full_shape, is_sharded
 from ..distributed.agreement import ToCompare, digest
@@ -38,6 +41,14 @@ class ModelChanges:
         }
 
 
+def runs_on_stand_ins() -> bool:
+    """Whether the parameters are swapped for the length of this call, which is no change to the model."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return True
+    # functional_call leaves no other sign, and its stand-ins may be real parameters, such as a teacher's.
+    return any(frame.f_globals is vars(stateless) for frame, _ in traceback.walk_stack(None))
+
+
 class ModelWatcher:
     """Remembers the model's modules and parameters as the engine knows them. It looks at this rank's model only."""
 
@@ -47,6 +58,8 @@ class ModelWatcher:
 
     def changed(self) -> bool:
         """Whether parameters, or the modules that hold them, have changed. It is quick enough for every forward."""
+        if self._reshaped():
+            return True
         if list(map(id, self._members())) == self._ids:
             return False
         if self._holders() != self._known_holders:
@@ -56,14 +69,22 @@ class ModelWatcher:
 
     def changes(self) -> ModelChanges:
         params = dict(self._model.named_parameters())
-        added = {name: param for name, param in params.items() if param not in self._names}
+        reshaped = self._reshaped()
+        added = {name: param for name, param in params.items() if param not in self._names or param in reshaped}
+        if plain := [name for name, param in added.items() if not isinstance(param, nn.Parameter)]:
+            raise SwitchError(
+                f"plain tensors have taken the place of {name_some(plain)}. To run the model with other weights, use "
+                "torch.func.functional_call"
+            )
+        if self._shapes and (sharded := [name for name, param in added.items() if is_sharded(param)]):
+            raise SwitchError(f"below stage 3, create the new parameters {name_some(sharded)} outside zero.Init")
         if hollow := [name for name, param in added.items() if param.is_meta or not full_shape(param).numel()]:
             raise SwitchError(
                 f"the new parameters {name_some(hollow)} have no values. To copy a partitioned module, gather it "
                 "first with deepspeed.zero.GatheredParameters"
             )
         check_waiting_schedules(self._model)
-        present, old_modules = set(params.values()), set(self._known_holders.values())
+        present, old_modules = set(params.values()) - reshaped, set(self._known_holders.values())
         return ModelChanges(
             added=added,
             removed={name: param for param, name in self._names.items() if param not in present},
@@ -74,9 +95,14 @@ class ModelWatcher:
         """Take the model as it is now for the known one."""
         self.modules = list(self._model.modules())
         self._names = {param: name for name, param in self._model.named_parameters()}
+        self._shapes = {param: param.shape for param in self._names if not is_sharded(param)}
         self._held = self._members()  # so that no id is given to another object
         self._ids = list(map(id, self._held))
         self._known_holders = self._holders()
+
+    def _reshaped(self) -> set[nn.Parameter]:
+        """transformers resizes a whole embedding by giving it other data. It counts as removed and added."""
+        return {param for param, shape in self._shapes.items() if param.shape != shape}
 
     def _holders(self) -> dict[str, Any]:
         """Every parameter under each of its names, by id, and every module that has one in it or below it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -87,6 +88,11 @@ def check_row_support(optimizer: torch.optim.Optimizer, catalog: Catalog, select
         )
 
 
+class Listed(NamedTuple):
+    group: int
+    requires_grad: bool
+
+
 class Planner:
     """Owns the model's names and shapes, and the param group of each tensor. It makes plans on this rank alone."""
 
@@ -97,6 +103,8 @@ class Planner:
         self.params = dict(model.named_parameters())
         self.optimizer = optimizer
         self.groups = members_of(optimizer, self.params)
+        self.listed = {name: Listed(group, self.params[name].requires_grad) for name, group in self.groups.items()}
+        """What the script gave the optimizer, in its order."""
 
     def reread(self) -> dict[str, str]:
         """Follow changes to the model. Returns the present name of each parameter that stays, by its old name."""

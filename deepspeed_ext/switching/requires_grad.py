@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 
-@torch.inference_mode(False)
 def set_flag(param: torch.Tensor, requires_grad: bool) -> None:
-    if param.requires_grad != requires_grad:
+    if param.requires_grad == requires_grad:
+        return
+    with torch.inference_mode(False):
         if param.is_inference():  # ZeRO gathered or released it during an evaluation under inference_mode
             param.data = param.data.clone()
         param.requires_grad_(requires_grad)

@@ -57,8 +57,9 @@ class SwitchSequence:
             if rounding_step is not None and plan.leaving:
                 state.store.follow_edits()
                 rounded = True
-                self._backend.publish_weights(state.round_stochastically(plan.leaving, rounding_step))
+                changed = state.round_stochastically(plan.leaving, rounding_step)
                 self._lockstep.confirm()
+                self._backend.publish_weights(changed)
             state.freeze(plan.leaving, plan.on_freeze)
             state.thaw(plan.resuming, plan.joining, plan.groups)
             return plan.target
@@ -67,8 +68,8 @@ class SwitchSequence:
             if rounded:
                 state.undo_rounding(plan.leaving)
             if rounding_step is not None:
-                self._backend.publish_weights(state.by_shard(plan.leaving))
                 self._lockstep.confirm()
+                self._backend.publish_weights(state.by_shard(plan.leaving))
             resumed = intersect(plan.resuming, state.store.active_rows())
             state.freeze(intersect(resumed, parked), "offload")
             state.freeze(subtract(resumed, parked), "keep")

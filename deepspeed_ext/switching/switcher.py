@@ -26,7 +26,7 @@ from .model_changes import ModelChanges, ModelWatcher
 from .new_state import NewState
 from .param_groups import GroupChanges, GroupWatcher
 from .pending_requests import leave_schedule
-from .plan import Change, GroupOf, Plan, check_row_support, rows_to_compare
+from .plan import Change, GroupOf, Listed, Plan, check_row_support, rows_to_compare
 from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
 from .sequence import SwitchSequence
@@ -132,6 +132,10 @@ class Switcher:
     def groups(self) -> Mapping[str, int]:
         """The param group of each tensor that the optimizer has ever had."""
         return self._planner.groups
+
+    @property
+    def listed(self) -> Mapping[str, Listed]:
+        return self._planner.listed
 
     @property
     def restrictions(self) -> RowsByName:
@@ -266,6 +270,20 @@ class Switcher:
     def model_needs_following(self) -> bool:
         return self._config.auto_refresh and self._watcher.changed()
 
+    def is_up_to_date(self, all_may_be_frozen: bool) -> bool:
+        """Whether this rank sees nothing to follow. If it alone sees something, the others' next agreement raises."""
+        try:
+            self._condition.require_sound()
+            if self._watcher.changed() or self._group_watcher.changed():
+                return False
+            active = self._state.active
+            self._planner.check(active)
+            if self._schedule:
+                return self.scheduled() == active != {}
+            return (flagged := self.flagged()) == active != {} or (all_may_be_frozen and not flagged)
+        except Exception:  # it is raised again inside the agreement
+            return False
+
     def flagged(self) -> RowsByName:
         """What the flags and row restrictions ask for."""
         return self._recorded.read()
@@ -278,6 +296,9 @@ class Switcher:
         """A schedule owns the flags, whatever a callback or an adapter library has done to them."""
         if self._schedule:
             self._recorded.write(selected or self._state.active)
+
+    def require_sound(self) -> None:
+        self._condition.require_sound()
 
     def require_auto_refresh(self, event: str) -> None:
         if not self._config.auto_refresh:
@@ -374,14 +395,16 @@ class Switcher:
         def to_compare(prepared: ModelChanges | GroupChanges | Proposal) -> ToCompare:
             if isinstance(prepared, Proposal):
                 sent = {} if explicit else {_COLLECTIVES: self._backend.describe_collectives()}
-                return {**prepared.plan.to_compare(self.catalog), **prepared.to_compare, **sent}
+                return {**prepared.to_compare, **prepared.plan.to_compare(self.catalog), **sent}
             return prepared.to_compare()
 
-        question = self._backend.has_stale_weights if before_forward else bool
+        question = self._backend.has_stale_weights if before_forward else lambda: self._window.forward_seen
         while True:
-            prepared, stale = agree_and_ask(self._backend.group, operation, prepare, to_compare, question)
+            prepared, anywhere = agree_and_ask(self._backend.group, operation, prepare, to_compare, question)
             if isinstance(prepared, Proposal):
-                if before_forward and not stale:
+                if not before_forward:  # below stage 3, a rank may have made a forward alone
+                    self._window.forward_seen = anywhere
+                elif not anywhere:
                     self._backend.trust_weights()
                 return prepared
             if isinstance(prepared, ModelChanges):

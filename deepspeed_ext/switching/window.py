@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import nn
 
 from ..errors import SwitchError
 
 
 class Window:
-    """Records what has happened since the last optimizer step. It is the same on every rank.
+    """Records what has happened since the last optimizer step. It is open on all ranks or on none.
 
     The backend records gradients as they arrive. ``step()`` and ``zero_grad()`` close the window. The rules for flags
     that change inside a window are in ``auto_refresh.py``.
@@ -17,17 +19,24 @@ class Window:
     def __init__(self) -> None:
         self.received: set[nn.Parameter] = set()
         """The parameters that have got a gradient."""
+        self.unreduced = False
+        """Whether the ranks may hold gradients of their own, which ``received`` does not count yet."""
         self.forward_seen = False
         """Whether a forward has run, so that a graph may be waiting for its backward."""
+        self.discard_on_demand: Callable[[], None] | None = None
+        """Set by a ``zero_grad()`` that takes effect only if something needs the window closed."""
 
     @property
     def is_open(self) -> bool:
-        return bool(self.received)
+        return bool(self.received) or self.unreduced
 
     def close(self) -> None:
-        self.received, self.forward_seen = set(), False
+        self.received, self.unreduced, self.forward_seen = set(), False, False
+        self.discard_on_demand = None
 
     def require_closed(self, action: str) -> None:
+        if self.discard_on_demand:
+            self.discard_on_demand()
         if self.is_open:
             raise SwitchError(
                 f"cannot {action} in the middle of an accumulation window: gradients are waiting for step(). "

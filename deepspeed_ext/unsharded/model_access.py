@@ -11,6 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import compat
+from ..config import BLOCK_PATH
 from ..distributed.agreement import ToCompare, agree_keeping_error_type
 from ..distributed.collectives import Group, all_gather_shards, broadcast
 from ..errors import DeepSpeedExtError, UnsupportedError
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 class ModelAccess:
-    """Serves one call that reads or writes a module's whole tensors. If none is sharded, nothing here communicates."""
+    """Serves one call that reads or writes a module's whole tensors. If nothing is sharded, it does not communicate."""
 
     def __init__(self, module: nn.Module, optimizer: object) -> None:
         """``optimizer`` is that of the module's engine, or None."""
@@ -68,10 +69,10 @@ class ModelAccess:
             self.job.window.require_closed(action)
             self.job.reload_states()
         has_masters = compat.has_masters_below_stage3(self.module) or compat.is_optimizer_wrapper(self.optimizer)
-        if has_masters and not self.is_sharded:
+        if has_masters and not self.is_sharded and not compat.is_inference_only(self.optimizer):
             raise UnsupportedError(
                 f"cannot {action}: this engine is not ZeRO-3, and its next step would restore the old weights from its "
-                "own copy. Do it before deepspeed.initialize"
+                f"own copy. Do it before deepspeed.initialize, or add the {BLOCK_PATH} block to the config"
             )
         for param in self.params:
             if compat.is_inside_gathered_parameters(param):

@@ -102,13 +102,16 @@ def _check_plain_masters(access: ModelAccess) -> None:
 
 
 def _write(access: ModelAccess, param: nn.Parameter, whole: torch.Tensor) -> None:
-    if not compat.is_sharded(param):
+    job, sharded = access.job, compat.is_sharded(param)
+    if not sharded:
         param.copy_(whole)
+    if not sharded and job is None:
         return
-    rank, world_size, _ = compat.partition_of(param)
+    rank, world_size, _ = job.state.shard_of(param).partition if job else compat.partition_of(param)
     values = shard_of(whole, rank, world_size)
-    compat.write_shard(param, values)
-    if job := access.job:
+    if sharded:
+        compat.write_shard(param, values)
+    if job:
         shard = job.state.shard_of(param)
         job.state.set_masters(shard, values)
         job.switcher.mark_non_base([shard.name])

@@ -36,8 +36,7 @@ class TensorAccess:
         shard = self._state.shard_of(param)
         if not param.requires_grad or shard.name not in self._state.active:
             return None
-        self._job.reload_gradients()
-        self._backend.wait_for_gradients()
+        self._wait_for_gradients()
         return self._state.slots.read(shard, self._state.active[shard.name], _device())
 
     def full_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
@@ -48,8 +47,7 @@ class TensorAccess:
         if not param.requires_grad:
             return
         shard, value = self._writable(param, value, full)
-        self._job.reload_gradients()
-        self._backend.wait_for_gradients()
+        self._wait_for_gradients()
         self._state.unstage(shard)
         self._state.slots.write(shard, value)
         self._backend.mark_gradient_written(shard)
@@ -61,11 +59,10 @@ class TensorAccess:
         if not param.requires_grad:
             return None
         shard, store = self._state.shard_of(param), self._state.store
+        values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
         if key is None:
             store.follow_edits(shard)
-            values = shard.weights.to(_device(), store.master_dtype, copy=True)
-        else:
-            values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
+            values[: len(shard.weights)].copy_(shard.weights)
         for cohort, piece in self._pieces(shard):
             if key is None or cohort.steps:
                 ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
@@ -93,7 +90,16 @@ class TensorAccess:
                 unpack(target, piece.table, shard.weights)
         get_accelerator().synchronize()
         if key is None and full:
-            self._backend.publish_weights([shard])
+            self._backend.publish_weights({shard: self._state.active[shard.name]})
+
+    def _wait_for_gradients(self) -> None:
+        if self._window.unreduced:
+            raise DeepSpeedExtError(
+                "the gradients have not been reduced yet; use them after the window's last backward, or call "
+                "engine.optimizer.reduce_gradients() first"
+            )
+        self._job.reload_gradients()
+        self._backend.wait_for_gradients()
 
     def _pieces(self, shard: Shard) -> list[tuple[Cohort, Piece]]:
         store = self._state.store

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -13,16 +12,17 @@ from torch import nn
 from .. import compat
 from ..distributed.collectives import is_alone
 from ..selection import TensorInfo
+from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
 from ..switching.model_changes import ModelChanges
+from ..zero.row_backward import RowBackward
 from .collective_log import CollectiveLog
 from .gathering.gatherer import Gatherer
 from .gradient_hooks import GradientHooks
 from .new_parameters import NewParameters
 from .reduction import Reduction
-from .row_backward import RowBackward
 from .uneven_backward import describe_graph, uneven_backward
 
 
@@ -34,6 +34,8 @@ class Stage3Shard(Shard):
 
 class Stage3Backend:
     """The ``Backend`` for sharded weights. It owns the objects that gather weights and reduce gradients."""
+
+    forward_communicates = backward_communicates = True
 
     def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
         self._zero = zero
@@ -96,8 +98,8 @@ class Stage3Backend:
     def describe_backward(self, loss: torch.Tensor) -> str:
         return "" if is_alone(self.group) else describe_graph(loss)
 
-    def uneven_backward(self, loss: torch.Tensor) -> AbstractContextManager[None]:
-        return uneven_backward(self._zero, self.gatherer, self.hooks, loss)
+    def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
+        return nullcontext() if alike else uneven_backward(self._zero, self.gatherer, self.hooks, loss)
 
     def discard_gradients(self) -> None:
         self._zero.zero_grad()
@@ -114,9 +116,9 @@ class Stage3Backend:
     def trust_weights(self) -> None:
         self.gatherer.trust_copies()
 
-    def publish_weights(self, shards: Iterable[Shard]) -> None:
+    def publish_weights(self, rows: RowsByShard) -> None:
         get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
-        self.gatherer.forget(shard.param for shard in shards)
+        self.gatherer.forget(shard.param for shard in rows)
 
     def before_load(self) -> None:
         get_accelerator().synchronize()

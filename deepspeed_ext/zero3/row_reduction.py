@@ -49,10 +49,8 @@ class RowReduction:
         self._layouts = {}
         for shard, piece in slots.packed.items() if slots else ():
             assert slots
-            rows, size = piece.rows, shard.info.row_size
-            table = ops.RunTable(rows.runs(size, 0, shard.info.numel))
-            offset = int(rows.runs(size, 0, shard.start)[:, 1].sum())
-            self._layouts[shard.param] = _Layout(rows, table, slots[shard], offset)
+            table, offset = shard.table_in_whole(piece.rows), shard.elements_before(piece.rows)
+            self._layouts[shard.param] = _Layout(piece.rows, table, slots[shard], offset)
 
     def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None:
         packed = rows.detach().to(param.dtype).reshape(-1)

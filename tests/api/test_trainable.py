@@ -26,6 +26,8 @@ from tests.support.engines import (
 from tests.support.models import VOCABULARY, WIDTH, Net, build, own_batch
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 A, B = "layers.0.linear", "layers.2.linear"
 
 
@@ -127,6 +129,7 @@ def test_warns_about_flagged_parameters_that_the_optimizer_was_not_given():
     assert "gain" in trainable_names(engine)
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_a_subclass_of_the_optimizer():
     engine = initialize(build(), make_config({"optimizer_class": f"{__name__}.Subclass"}))
@@ -166,6 +169,7 @@ def test_rows_selected_before_a_resize_are_refused():
         initialize(model, make_config())
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_only_the_last_row_of_the_head(when):
@@ -216,6 +220,7 @@ def test_masters_follow_weights_that_are_edited_by_hand(on_freeze, precision):
     twin.train()
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_in_fp32_even_an_untraceable_edit_counts_as_it_does_on_plain_deepspeed():
     engine = initialize(build(), make_config({"trainable": [A]}), partial(torch.optim.SGD, lr=0.0))

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from tests.checkpoint import format_1, released_run
 
+pytestmark = pytest.mark.every_stage
+
 
 @pytest.mark.ranks(1, 2)
 def test_a_released_checkpoint_continues_as_the_unbroken_run_did():

@@ -18,6 +18,8 @@ CONFIGS = {
     "lisa, keep": make_config({"schedule": {"type": "lisa", "every": 2, "layers": 1}, "on_freeze": "keep"}),
     "rows, offload": make_config({"schedule": {"type": "stages", "stages": STAGES}, "on_freeze": "offload"}, **BF16),
     "on the host": make_config({"trainable": ["*.mlp"]}, OFFLOAD_OPTIMIZER, zero_force_ds_cpu_optimizer=False, **BF16),
+    "stage 2": make_config({"schedule": {"type": "stages", "stages": STAGES}}, {"stage": 2}, **BF16),
+    "stage 0": make_config({"schedule": {"type": "badam", "every": 1}}, {"stage": 0}),
     "everything": make_config({}, data_types={"grad_accum_dtype": "fp32"}, **BF16),
 }
 
@@ -42,9 +44,10 @@ def peaks_of_a_real_run(config, steps):
     peaks = dict.fromkeys(["weights", "gradients", "optimizer", "parked"], 0)
     for _ in range(steps):
         engine.backward(engine(**collate(samples("llama", 2), device())).loss)
+        local = sum(param.grad.nbytes for param in engine.parameters() if param.grad is not None)
         engine.step()
         now = dsx.summary(engine)
-        sizes = now.weight_bytes, now.gradient_bytes, now.master_bytes + now.moment_bytes + now.kept_bytes
+        sizes = now.weight_bytes, now.gradient_bytes + local, now.master_bytes + now.moment_bytes + now.kept_bytes
         peaks = {kind: max(peaks[kind], size) for kind, size in zip(peaks, (*sizes, now.parked_bytes), strict=True)}
     return peaks
 
@@ -89,6 +92,17 @@ def test_traffic_is_that_of_a_real_step(name, plan, launch):
     planned = plan(BUDGETS[name], "--world-size", "2", "--json")["budgets"]["this config"]
     # The forecast takes modules in the order of their definition, which inside a Llama layer is not how they run.
     assert planned == (pytest.approx(real, rel=0.05) if name == "layers too large" else real)
+
+
+@pytest.mark.parametrize("number", [0, 1, 2])
+def test_traffic_below_stage_3_is_that_of_a_real_step(number, plan, launch):
+    config = make_config({"trainable": ["model.layers.1"]}, {"stage": number}, gradient_accumulation_steps=2)
+    real = launch(2, cost_of_a_real_step, config=config)[0]
+    (planned,) = plan(config, "--world-size", "2", "--json")["budgets"].values()
+    # Each round ends with three 32-bit numbers for each of the layer's 9 tensors.
+    assert planned == real | {"reduced": real["reduced"] - 3 * 4 * 9 * (2 if number == 2 else 1)}
+    assert "The job fits" in plan(config, "--device-memory", "80GB")
+    assert "does not fit" in plan(config, "--device-memory", "1KB")
 
 
 def test_names_the_budget_that_fits(plan):
@@ -171,7 +185,7 @@ def test_mistakes_are_named(content, message, plan):
     assert message in plan(content.encode())
 
 
-@pytest.mark.parametrize("message", [message for message in REFUSED if "ZeRO stage" not in message])
+@pytest.mark.parametrize("message", REFUSED)
 def test_it_refuses_what_initialize_refuses(message, plan):
     assert message in " ".join(plan(make_config(**REFUSED[message])).split())
 

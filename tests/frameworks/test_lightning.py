@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-import deepspeed_ext as dsx
 from tests.frameworks.support import assert_same_weights, moved
-from tests.support.engines import adamw, device, make_config, weights
+from tests.support.engines import adamw, device, make_config, optimizer_class, weights
 from tests.support.models import Net, build
 from tests.support.trainer import ON_CPU, assert_same_training, start_weights
+
+pytestmark = pytest.mark.every_stage
 
 EPOCHS, STEPS = 3, 2
 # What joins in each epoch, with its learning rate.
@@ -91,7 +92,7 @@ def new_trainer(directory, finetuning=True):
 def fit(module, directory, resume=None):
     trainer = new_trainer(directory)
     trainer.fit(module, loader(), ckpt_path=resume)
-    assert isinstance(trainer.strategy.model.optimizer, dsx.DynamicStage3Optimizer)
+    assert isinstance(trainer.strategy.model.optimizer, optimizer_class(trainer.strategy.model))
     return weights(module.net)
 
 

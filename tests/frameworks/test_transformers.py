@@ -2,9 +2,8 @@ import pytest
 import torch
 import transformers as tf
 
-import deepspeed_ext as dsx
 from tests.frameworks.support import assert_same_weights, moved
-from tests.support.engines import device, our_warnings, weights
+from tests.support.engines import device, optimizer_class, our_warnings, weights
 from tests.support.models import build, seeded
 from tests.support.trainer import (
     BATCH,
@@ -20,6 +19,8 @@ from tests.support.trainer import (
     unsharded,
 )
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
+
+pytestmark = pytest.mark.every_stage
 
 IMAGE_TOKEN, PATCHES = 0, 4
 
@@ -86,11 +87,12 @@ def schedule_free(directory, block, frozen, steps, seed=0, resume=None):
         trainer = InOrderTrainer(model, args, collate, train_dataset=data, eval_dataset=data[:2])
         trainer.train(resume_from_checkpoint=resume)
     zero = trainer.model_wrapped.optimizer
-    assert isinstance(zero, dsx.DynamicStage3Optimizer) == (block is not None)
+    assert isinstance(zero, optimizer_class(trainer.model_wrapped)) == (block is not None)
     assert type(zero.optimizer).__name__ == "AdamWScheduleFree"
     return weights(model), [group["k"] for group in zero.param_groups]
 
 
+@pytest.mark.stages(3, 2)
 @pytest.mark.ranks(2)
 def test_schedule_free_adamw_gives_the_weights_of_plain_deepspeed(tmp_path):
     # Plain DeepSpeed calls step() once for each group, and this optimizer counts every call. So the norms are frozen,
@@ -106,6 +108,7 @@ def test_schedule_free_adamw_gives_the_weights_of_plain_deepspeed(tmp_path):
     assert_same_weights(resumed, end)
 
 
+@pytest.mark.stages(3, 2)
 @pytest.mark.ranks(2)
 def test_schedule_free_adamw_with_two_groups_gives_the_weights_of_pytorch(tmp_path):
     from schedulefree import AdamWScheduleFree

@@ -10,10 +10,12 @@ from transformers import PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
 from tests.frameworks.support import assert_same_weights, moved
-from tests.support.engines import device, initialize, make_config, our_warnings, weights
+from tests.support.engines import device, initialize, make_config, optimizer_class, our_warnings, weights
 from tests.support.models import build, seeded
 from tests.support.trainer import ON_CPU, SETTINGS, assert_same_training, auto_config, clean_state, start_weights
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
+
+pytestmark = pytest.mark.every_stage
 
 
 def tokenizer():
@@ -65,7 +67,7 @@ def dpo(directory, block, resume=None):
         assert set(model.peft_config) == {"default", "ref"}
         start = start_weights(model)
         trainer.train(resume_from_checkpoint=resume)
-        assert isinstance(trainer.model_wrapped.optimizer, dsx.DynamicStage3Optimizer)
+        assert isinstance(trainer.model_wrapped.optimizer, optimizer_class(trainer.model_wrapped))
         return start, weights(model)
 
 

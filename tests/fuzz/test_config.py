@@ -181,7 +181,7 @@ def test_plan_checks_the_sub_group_size(size, plan):
 
 def test_plan_names_a_number_or_boolean_in_quotes(plan):
     text = json.dumps(config_of({}))
-    assert "stage must be the number 3, not '3'" in plan(text.replace("3", '"3"').encode())
+    assert "stage must be a number from 0 to 3, not '3'" in plan(text.replace("3", '"3"').encode())
     assert "bf16.enabled is true, false or 'auto', not 'false'" in plan(text.replace("auto", "false").encode())
 
 

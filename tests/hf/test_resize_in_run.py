@@ -25,6 +25,8 @@ from tests.support.engines import (
 from tests.support.models import build
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 EMBED, HEAD, NORM = "lm.model.embed_tokens.weight", "lm.lm_head", "lm.model.final_layernorm"
 CPU_ADAM = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw}
 
@@ -140,6 +142,7 @@ def test_warns_when_no_selected_row_remains(frozen_by_flag):
     twin.train()
 
 
+@pytest.mark.stages(3, 1)
 @pytest.mark.ranks(2)
 def test_refusals_leave_the_run_as_it_was():
     twin = Twin([f"{EMBED}[30:]"], Lm)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 import deepspeed_ext as dsx
+from tests.support import ranks
 from tests.support.engines import assert_same_bits, device, make_config, weights
 
 # A prime, so that shards are padded and their edges cut rows.
@@ -131,7 +132,7 @@ def assert_sharded_copy(model, plain):
     assert flags(model) == flags(plain)
     assert sizes(model) == sizes(plain)
     assert model.config.to_dict() == plain.config.to_dict()
-    for name, param in model.named_parameters():
+    for name, param in model.named_parameters() if ranks.stage == 3 else ():
         share = -(-param.ds_numel // dist.get_world_size())
         assert (param.numel(), param.ds_tensor.untyped_storage().nbytes()) == (0, share * param.element_size()), name
 

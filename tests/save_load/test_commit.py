@@ -77,9 +77,9 @@ def kill(root, rank, call, node_local=False):
     assert (root / "killed").exists()
 
 
-@pytest.mark.parametrize("stage", KILLS)
-def test_a_kill_while_overwriting_a_tag_leaves_a_whole_checkpoint(launch, tmp_path, stage):
-    *where, has_new_state = KILLS[stage]
+@pytest.mark.parametrize("moment", KILLS)
+def test_a_kill_while_overwriting_a_tag_leaves_a_whole_checkpoint(launch, tmp_path, moment):
+    *where, has_new_state = KILLS[moment]
     kill(tmp_path, *where)
     launch(2, resume_after_kill, root=tmp_path, steps=int(has_new_state), node_local=False)
 

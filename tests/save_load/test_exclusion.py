@@ -9,6 +9,8 @@ from tests.support.engines import BF16, raises_everywhere
 from tests.support.models import Block
 from tests.support.runs import Counting, assert_identical, edit, host_weights, local_state, start, step
 
+pytestmark = pytest.mark.every_stage
+
 
 def kept(engine, directory):
     engine.save_checkpoint(directory, exclude_frozen_parameters=True)

@@ -9,10 +9,13 @@ from tests.support import runs
 from tests.support.engines import initialize, make_config, raises_everywhere
 from tests.support.models import build
 
+pytestmark = pytest.mark.every_stage
+
 CONFIGS = {
     "with the block": make_config(),
     "without it": make_config(None),
     "persistent": make_config(zero={"stage3_param_persistence_threshold": 1000}),
+    "stage 0": make_config(zero={"stage": 0}),
     "no ZeRO": {"train_micro_batch_size_per_gpu": 1},
 }
 

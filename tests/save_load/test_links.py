@@ -13,7 +13,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import read_state_dict
 from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.reader import Reader
-from tests.support.engines import BF16, raises_everywhere
+from tests.support.engines import BF16, raises_everywhere, stored_weights
 from tests.support.runs import (
     assert_identical,
     edit,
@@ -25,6 +25,8 @@ from tests.support.runs import (
     start,
     step,
 )
+
+pytestmark = pytest.mark.every_stage
 
 
 def stored(directory, new_only=False):
@@ -42,7 +44,7 @@ def written(engine, directory):
 
 
 @pytest.mark.ranks(2)
-def test_only_what_changed_is_written_again(tmp_path):
+def test_only_what_changed_is_written_again(tmp_path, stage):
     engine = start(["layers.1"], block={"on_freeze": "keep"}, **BF16)
     engine.save_checkpoint(tmp_path / "0")
     assert written(engine, tmp_path / "1") == []
@@ -54,7 +56,8 @@ def test_only_what_changed_is_written_again(tmp_path):
     step(engine)
     assert written(engine, tmp_path / "4") == ["layers.2"]  # kept state is linked too
 
-    engine.module.head.weight.ds_tensor.data[3] += dist.get_rank()  # an edit that no version counter sees
+    # An edit to the last rank's part, which no version counter sees.
+    stored_weights(engine.module.head.weight)[-3] += dist.get_rank() if stage == 3 else 1
     assert written(engine, tmp_path / "5") == ["head"] * dist.get_rank()
     on_first_rank(lambda: [shutil.rmtree(tmp_path / str(number)) for number in range(5)])
     resumed = start(seed=1, **BF16)
@@ -107,6 +110,7 @@ def test_a_new_process_links_to_the_latest_checkpoint_and_copies_where_links_fai
     assert find_damage(Reader.open(tmp_path)) == []
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_shards_are_stored_once_in_the_models_dtype(tmp_path):
     for options, narrow, dtype in [

@@ -15,6 +15,8 @@ from tests.support.engines import device, initialize, make_config, our_warnings,
 from tests.support.layers import layers, train
 from tests.support.runs import assert_identical
 
+pytestmark = pytest.mark.every_stage
+
 
 class Phase(enum.Enum):
     WARM = 0

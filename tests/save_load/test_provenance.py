@@ -20,6 +20,8 @@ from tests.support.models import Net, build
 from tests.support.runs import edit
 from tests.support.transformers import FAMILIES, collate, samples
 
+pytestmark = pytest.mark.every_stage
+
 LLAMA = FAMILIES["llama"]
 TOKENS = torch.tensor([[3, 4, 5]])
 

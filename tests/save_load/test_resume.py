@@ -41,6 +41,8 @@ from tests.support.runs import (
 )
 from tests.support.twin import TIGHT
 
+pytestmark = pytest.mark.every_stage
+
 NODE_LOCAL = {"checkpoint": {"use_node_local_storage": True}}
 
 
@@ -338,6 +340,7 @@ def resume_blockwise(directory):
     assert_identical(local_state(engine), local_state(unbroken))
 
 
+@pytest.mark.stages(3, 2)
 def test_state_of_other_shapes_resumes_on_the_same_ranks_only(launch, tmp_path):
     for size in (2, 3):
         launch(size, resume_blockwise, directory=tmp_path)

@@ -17,6 +17,8 @@ from deepspeed_ext.save_load.optimizer_state import OptimizerFit
 from deepspeed_ext.selection import Catalog
 from tests.support.whole_weights import WholeShard
 
+pytestmark = pytest.mark.every_stage
+
 
 def test_files_end_where_layers_do():
     sizes = {f"layers.{layer}.{part}.weight": 100 for layer in range(300) for part in "abc"}

@@ -23,6 +23,8 @@ from tests.support.models import WIDTH, TwoLayers, build
 from tests.support.twin import TIGHT, Twin
 from tests.switching.test_windows import bypass_root
 
+pytestmark = pytest.mark.every_stage
+
 ASCENDING = {"type": "badam", "every": 2, "order": "ascending"}
 
 

@@ -14,6 +14,8 @@ from tests.support.models import build, seeded
 from tests.support.reference import Reference
 from tests.support.whole_weights import WholeShard
 
+pytestmark = pytest.mark.every_stage
+
 
 def tables():
     return nn.ParameterDict({name: torch.randn(5, 3) for name in "abc"})

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from tests.support import simulated_device
-from tests.support.engines import BF16, adamw
+from tests.support.engines import BF16, adamw, stored_weights
 from tests.support.twin import Twin
+
+pytestmark = pytest.mark.every_stage
 
 ROWS = ["layers.1", "embed.weight[3:9]"]
 
@@ -32,15 +34,16 @@ def trained(**options):
 
 @pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("pin_memory", [True, False])
-def test_each_kind_frees_its_bytes_and_gets_them_back(pin_memory):
+def test_each_kind_frees_its_bytes_and_gets_them_back(pin_memory, stage):
     twin = trained(keep="none")
     engine, summary = twin.engine, dsx.summary(twin.engine)
+    buckets = engine.optimizer.ipg_buckets if stage == 3 else {}
     sizes = {
         Kind.lp_params: summary.weight_bytes,
         Kind.hp_params: summary.master_bytes + summary.kept_bytes // 3,
         Kind.optim_states: summary.moment_bytes + summary.kept_bytes // 3 * 2,
         Kind.lp_grads: summary.gradient_bytes,
-        Kind.contiguous_grad_buffer: sum(bucket.buffer.nbytes for bucket in engine.optimizer.ipg_buckets.values()),
+        Kind.contiguous_grad_buffer: sum(bucket.buffer.nbytes for bucket in buckets.values()),
     }
     with simulated_device.recording() as record:
         for kinds in (*([kind] for kind in Kind), None):
@@ -89,4 +92,4 @@ def test_whatever_needs_the_state_gets_it_back(tmp_path):
         action()
     engine.offload_states()
     engine.destroy()
-    assert not any(param.ds_tensor.is_cpu for param in twin.model.parameters())
+    assert not any(stored_weights(param).is_cpu for param in twin.model.parameters())

@@ -16,6 +16,8 @@ from tests.support.layers import assert_equals_unsharded, layers, train, train_u
 from tests.support.runs import assert_identical
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 
 class WarmsUp(torch.optim.AdamW):
     calls = 0
@@ -99,6 +101,7 @@ def start(name, seed=0):
     return initialize(model := layers(seed), make_config(), OPTIMIZERS[name](groups_of(model)))
 
 
+@pytest.mark.stages(3, 1)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_equals_pytorch_and_resumes_exactly(name, tmp_path):
@@ -114,6 +117,7 @@ def test_it_equals_pytorch_and_resumes_exactly(name, tmp_path):
     assert_identical(weights(resumed.module), weights(engine.module))
 
 
+@pytest.mark.stages(3, 1)
 @pytest.mark.ranks(2)
 def test_state_in_a_wrapper_is_freed_kept_and_counted():
     engine = start("lookahead")

@@ -11,6 +11,8 @@ from tests.support.engines import BF16, FP16, adamw, device
 from tests.support.models import seeded
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 
 class Tensors(nn.Module):
     def __init__(self, shapes):

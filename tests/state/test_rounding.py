@@ -17,6 +17,8 @@ from tests.support.engines import (
 )
 from tests.support.models import build, seeded
 
+pytestmark = pytest.mark.every_stage
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("value", [0.1234567, -3.00001, 0.99999, 1.00001, 1e-8, -1e-8, 0.5, 0.0])

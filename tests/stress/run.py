@@ -50,6 +50,7 @@ class Setup:
     clipping: float = 0.0
     reentrant: bool | None = None
     keep: str | None = None
+    stage: int = 3
 
 
 class Groups:
@@ -71,7 +72,11 @@ class Run:
             optimizer=adamw if setup.offload == "nothing" else partial(adamw, cls=DeepSpeedCPUAdam),
             reference_optimizer=adamw,
             block={"on_freeze": setup.on_freeze},
-            zero={**OFFLOADS[setup.offload], "stage3_param_persistence_threshold": 20 * setup.persistent},
+            zero={
+                **OFFLOADS[setup.offload],
+                "stage": setup.stage,
+                "stage3_param_persistence_threshold": 20 * setup.persistent,
+            },
             scheduler=partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.98),
             keep=setup.keep,
             gradient_accumulation_steps=setup.accumulation,

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -35,6 +35,7 @@ setups = st.builds(
     reentrant=st.sampled_from([None, False, True]),
     keep=st.none() if "TEST_KEEP" in os.environ else st.sampled_from(["none", "half", "all"]),
 )
+stages = st.just(3) if "TEST_KEEP" in os.environ else st.sampled_from([3, 3, 2, 1, 0])
 world_sizes = st.integers(1, min(available_ranks(), 3))
 fragments = st.sampled_from(["embed", "head", "layers.0", "layers.1", "norm", "linear", "bias", "lora", "gain", "."])
 rows = st.lists(st.integers(0, 23), min_size=1, max_size=8)
@@ -73,10 +74,10 @@ class Machine(RuleBasedStateMachine):
         if self.size:
             self.launch(self.size, run.stop)
 
-    @initialize(setup=setups, size=world_sizes, selection=selections)
-    def start(self, setup, size, selection):
-        self.setup, self.size = setup, size
-        self.launch(size, run.start, setup=setup)
+    @initialize(setup=setups, size=world_sizes, stage=stages, selection=selections)
+    def start(self, setup, size, stage, selection):
+        self.setup, self.size = replace(setup, stage=stage), size
+        self.launch(size, run.start, setup=self.setup)
         self.act("switch", selection, None)
 
     @rule(action=st.sampled_from(["step", "overflow", "evaluate"]))
@@ -154,15 +155,15 @@ class Machine(RuleBasedStateMachine):
         self.act("save", self.folder, tag, without_base)
         self.saved[tag] = Saved(without_base, self.changes)
 
-    @rule(tag=st.sampled_from("ab"), size=st.none() | world_sizes, steps=steps)
-    def load(self, tag, size, steps):
-        """In a new job of this size, or with none back into the running engine, if its model is still the same."""
+    @rule(tag=st.sampled_from("ab"), size=st.none() | world_sizes, stage=stages, steps=steps)
+    def load(self, tag, size, stage, steps):
+        """In a new job of this size and stage, or with no size into the running engine, if its model is the same."""
         if tag not in self.saved:
             self.save(tag, without_base=False)
         saved = self.saved[tag]
         if size or saved.without_base or saved.changes != self.changes:
             self.launch(self.size, run.stop)
-            self.size = size or self.size
+            self.size, self.setup = size or self.size, replace(self.setup, stage=stage)
             # The base model is that of seed 0. Other initial weights show what a load leaves untouched.
             self.launch(self.size, run.start, setup=self.setup, seed=0 if saved.without_base else 1)
         self.act("load", self.folder, tag, steps=steps)

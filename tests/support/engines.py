@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 import deepspeed_ext as dsx
+from tests.support import ranks
 
 _engines = []
 
@@ -25,9 +26,9 @@ def device():
 
 
 def make_config(block=(), zero=(), **top):
-    """A ZeRO-3 config in which a tiny model is really sharded. With ``block=None`` it is plain DeepSpeed's."""
-    stage3 = {
-        "stage": 3,
+    """A config of the test's stage, which really shards a tiny model. With ``block=None`` it is plain DeepSpeed's."""
+    section = {
+        "stage": ranks.stage,
         "reduce_bucket_size": 150,
         "stage3_prefetch_bucket_size": 100,
         "stage3_param_persistence_threshold": 0,
@@ -35,9 +36,9 @@ def make_config(block=(), zero=(), **top):
         **dict(zero),
     }
     if block is not None:
-        stage3["deepspeed_ext"] = dict(block)
+        section["deepspeed_ext"] = dict(block)
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
-    return copy.deepcopy({**config, "zero_optimization": stage3, **top})
+    return copy.deepcopy({**config, "zero_optimization": section, **top})
 
 
 def adamw(params, cls=torch.optim.AdamW):
@@ -77,14 +78,35 @@ def gather_shards(shards):
     dist.all_gather(parts, local)
     columns = torch.stack(parts).split([shard.numel() for _, shard in shards], dim=1)
     return [
-        column.flatten()[: param.ds_numel].view(param.ds_shape).to(shard.dtype, copy=True)
+        column.flatten()[: dsx.full_shape(param).numel()].view(dsx.full_shape(param)).to(shard.dtype, copy=True)
         for (param, shard), column in zip(shards, columns, strict=True)
     ]
 
 
 def weights(module):
+    """Whole copies. Where every rank has whole weights, it checks that they are the same on all."""
     params = dict(module.named_parameters())
-    return dict(zip(params, gather_shards([(param, param.ds_tensor) for param in params.values()]), strict=True))
+    if is_partitioned(module):
+        return dict(zip(params, gather_shards([(param, param.ds_tensor) for param in params.values()]), strict=True))
+    copies = {name: param.detach().to(device(), copy=True) for name, param in params.items()}
+    own = torch.cat([weight.flatten().view(torch.uint8) for weight in copies.values()])
+    highest = own.clone()
+    dist.all_reduce(highest, op=dist.ReduceOp.MAX)
+    assert torch.equal(own, highest), "the ranks' weights differ"
+    return copies
+
+
+def is_partitioned(module):
+    return hasattr(next(module.parameters()), "ds_id")
+
+
+def stored_weights(param):
+    """What this rank keeps of a parameter, flat. A write to it leaves no trace."""
+    return param.ds_tensor.data if hasattr(param, "ds_tensor") else param.data.view(-1)
+
+
+def optimizer_class(engine):
+    return dsx.DynamicStage3Optimizer if engine.zero_optimization_stage() == 3 else dsx.DynamicZeroOptimizer
 
 
 def trainable_names(target):

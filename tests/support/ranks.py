@@ -24,6 +24,8 @@ _context = multiprocessing.get_context("forkserver")
 
 always_simulated = False
 """Set by ``pytest --simulated-device``, so that it also reaches the pools that tests start themselves."""
+stage = 3
+"""The ZeRO stage of the test that is running. It reaches the ranks with each call."""
 
 
 def available_ranks(simulated=False):
@@ -58,7 +60,7 @@ class Pool:
 
     def run(self, function, arguments):
         for pipe in self._pipes:
-            pipe.send((function, arguments))
+            pipe.send((function, arguments, stage))
         results, deadline = {}, time.monotonic() + TIME_LIMIT
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
             ready = wait(waiting, timeout=max(deadline - time.monotonic(), 0))
@@ -97,6 +99,7 @@ class Pool:
 
 
 def _serve(rank, size, port, pipe, log, device_library):
+    global stage
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -121,7 +124,7 @@ def _serve(rank, size, port, pipe, log, device_library):
     get_accelerator().is_fp16_supported = lambda: True
     while True:
         try:
-            function, arguments = pipe.recv()
+            function, arguments, stage = pipe.recv()
         except EOFError:
             return
         try:

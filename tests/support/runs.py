@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.compat import local_weights
 from tests.support.engines import adamw, assert_same_bits, initialize, make_config, weights
 from tests.support.models import Net, build
 from tests.support.reference import Reference
@@ -117,7 +118,7 @@ def local_state(engine):
     state = zero._job.state
     return copy.deepcopy(
         {
-            "shards": {name: param.ds_tensor.detach().clone() for name, param in module.named_parameters()},
+            "shards": {name: local_weights(param).detach().clone() for name, param in module.named_parameters()},
             "flags": {name: param.requires_grad for name, param in module.named_parameters()},
             "other": {key: value for key, value in module.state_dict().items() if key in ("seen", "_extra_state")},
             "trainable": list(state.active.items()),

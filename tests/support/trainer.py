@@ -12,8 +12,7 @@ from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-import deepspeed_ext as dsx
-from tests.support.engines import device, make_config, weights
+from tests.support.engines import device, is_partitioned, make_config, optimizer_class, weights
 from tests.support.models import build
 from tests.support.reference import Reference
 from tests.support.transformers import collate
@@ -82,13 +81,13 @@ class InOrderTrainer(Trainer):
 def train(model, args, data, trainer_class=InOrderTrainer, resume=None, **options):
     trainer = trainer_class(model, args, train_dataset=data, data_collator=collate, **options)
     trainer.train(resume_from_checkpoint=resume)
-    assert isinstance(trainer.model_wrapped.optimizer, dsx.DynamicStage3Optimizer)
+    assert isinstance(trainer.model_wrapped.optimizer, optimizer_class(trainer.model_wrapped))
     return trainer
 
 
 def start_weights(model):
     """Under zero.Init a model starts from other random numbers than a plain one with the same seed."""
-    if hasattr(next(model.parameters()), "ds_id"):
+    if is_partitioned(model):
         return weights(model)
     return {name: param.detach().clone() for name, param in model.named_parameters()}
 

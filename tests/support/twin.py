@@ -9,11 +9,20 @@ from itertools import chain
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_local_fp32_param, safe_get_local_grad, safe_get_local_optimizer_state
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.support.engines import adamw, assert_same_bits, device, gather_shards, initialize, make_config, weights
+from tests.support import ranks
+from tests.support.engines import (
+    adamw,
+    assert_same_bits,
+    device,
+    gather_shards,
+    initialize,
+    make_config,
+    optimizer_class,
+    weights,
+)
 from tests.support.models import Net, build
 from tests.support.reference import Reference, as_rows, pick
 
@@ -51,7 +60,11 @@ class Twin:
         self.budget = budgets[keep or os.environ.get("TEST_KEEP", "none")]
         config = make_config({"keep_gathered": self.budget, **dict(block)}, zero, **top)
         self.on_freeze = dict(block).get("on_freeze", "drop")
-        with deepspeed.zero.Init(config_dict_or_path=config) if zero_init else contextlib.nullcontext():
+        with (
+            deepspeed.zero.Init(config_dict_or_path=config)
+            if zero_init and ranks.stage == 3
+            else contextlib.nullcontext()
+        ):
             self.model = build(make)
         if any("[" in pattern for pattern in first):
             dsx.set_trainable(self.model, first)
@@ -77,7 +90,7 @@ class Twin:
 
     def start_engine(self):
         self.engine = self._start_engine()
-        assert isinstance(self.engine.optimizer, dsx.DynamicStage3Optimizer)
+        assert isinstance(self.engine.optimizer, optimizer_class(self.engine))
 
     def _engine_on_model(self, config, optimizer, scheduler):
         groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
@@ -134,7 +147,7 @@ class Twin:
 
     def finish(self, expected):
         """Compare the gradients after a window's last backward, step both sides, and compare again."""
-        for name, actual in self._read(safe_get_local_grad).items():
+        for name, actual in self._read(self.engine.optimizer.get_local_fp32_grad_for_param).items():
             actual = actual / self.engine.optimizer.loss_scale
             if self.dtype == torch.float32:
                 _close(actual, expected[name], f"gradient of {name}")
@@ -163,7 +176,7 @@ class Twin:
     def check(self, moved=True):
         assert self.budget == "all" or dsx.summary(self.engine).gathered_bytes <= self.budget
         before, self._weights = self._weights, weights(self.model)
-        masters = self._read(safe_get_local_fp32_param)
+        masters = self._read(self.engine.optimizer.get_local_fp32_param)
         for name, now in self._weights.items():
             rows = range(len(as_rows(now)))
             still = [row for row in rows if not moved or (name, row) not in self.reference.active]
@@ -175,7 +188,8 @@ class Twin:
                     self.reference.params[name].data.copy_(now)  # masters that agree may still round apart
             _close(now, self.reference.params[name].data, name)
         for key in sorted(_MOMENTS.intersection(chain(*self.reference.optimizer.state.values()))):
-            for name, moment in self._read(partial(safe_get_local_optimizer_state, optim_state_key=key)).items():
+            getter = partial(self.engine.optimizer.get_local_fp32_param, optim_state_key=key)
+            for name, moment in self._read(getter).items():
                 _close(moment, self.reference.full(name, key), f"{key} of {name}")
 
     def _read(self, getter):

@@ -20,6 +20,7 @@ class WholeShard(Shard):
 
 class WholeWeights:
     group = None
+    forward_communicates = True
     state_options = StateOptions(device=torch.device("cpu"))
 
     def __init__(self, optimizer):
@@ -29,8 +30,8 @@ class WholeWeights:
     def shard(self, info, param):
         return WholeShard(info, param, Partition(0, 1))
 
-    def publish_weights(self, shards):
-        self.published += [shard.name for shard in shards]
+    def publish_weights(self, rows):
+        self.published += [shard.name for shard in rows]
 
     def describe_collectives(self):
         return ""

@@ -10,6 +10,8 @@ import deepspeed_ext as dsx
 from tests.support.engines import initialize, make_config, trainable_names
 from tests.support.layers import inputs, layers, moved, train
 
+pytestmark = pytest.mark.every_stage
+
 
 def lora():
     return peft.LoraConfig(r=2, target_modules=["0", "1", "2"], modules_to_save=["3"], init_lora_weights=False)

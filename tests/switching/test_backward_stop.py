@@ -14,7 +14,10 @@ from tests.support.engines import device, initialize, make_config
 from tests.support.models import Net, build, own_batch
 from tests.support.transformers import FAMILIES, collate, samples
 
+pytestmark = pytest.mark.every_stage
 
+
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("when", ["before", "after"])

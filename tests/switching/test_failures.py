@@ -30,6 +30,8 @@ from tests.support.layers import inputs, layers, moved, train
 from tests.support.runs import assert_identical
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 FIRST = ["layers.0.linear", "gain", "embed.weight[2:9]"]
 SECOND = ["layers.0.linear.weight", "head.bias", "embed.weight[6:]"]
 OFFLOAD = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw, "zero": OFFLOAD_OPTIMIZER}
@@ -165,6 +167,7 @@ def test_an_interrupt_on_one_rank_stops_all_and_a_load_of_weights_starts_fresh(t
     engine.lr_scheduler = None
     with raises_everywhere(dsx.DeepSpeedExtError, "on rank 1: .*KeyboardInterrupt"):
         backward(engine)
+    engine.optimizer.zero_grad()  # stages 0 and 1 learn of it after their backward
     with our_warnings() as messages:
         engine.load_checkpoint(tmp_path, load_optimizer_states=False)
     assert "starts fresh" in messages[0] and [t.steps for t in dsx.summary(engine).trainable] == [(0,), (0,)]

@@ -11,6 +11,8 @@ import deepspeed_ext as dsx
 from tests.support.engines import BF16, adamw, initialize, make_config, our_warnings, raises_everywhere, trainable_names
 from tests.support.layers import inputs, layers, moved, train
 
+pytestmark = pytest.mark.every_stage
+
 BADAM = {"type": "badam", "every": 1, "blocks": [["0"], ["2"]], "order": "ascending"}
 EVERY_ROW = [0, 1, 2, 3]
 
@@ -167,7 +169,7 @@ def test_engines_that_share_only_frozen_layers_both_live():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.stages(0, 1, 2)
 def test_a_plain_engine_of_any_stage_refuses_a_selection(stage):
     model = layers()
     engine = initialize(model, make_config(None, {"stage": stage}))

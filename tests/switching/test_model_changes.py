@@ -18,6 +18,7 @@ from tests.support.engines import (
     OFFLOAD_PARAM,
     device,
     initialize,
+    is_partitioned,
     make_config,
     raises_everywhere,
     train_step,
@@ -25,6 +26,8 @@ from tests.support.engines import (
 )
 from tests.support.models import VOCABULARY, WIDTH, Block, Experts, Net, build
 from tests.support.twin import Twin
+
+pytestmark = pytest.mark.every_stage
 
 
 class Adapted(nn.Module):
@@ -83,7 +86,7 @@ def assert_hooked_once(model):
     inside_leaves = {inner for leaf in filter(z3_leaf_module, model.modules()) for inner in [*leaf.modules()][1:]}
     for module in model.modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        if list(module.parameters()):
+        if list(module.parameters()) and is_partitioned(model):
             assert sum("GatherHooks" in hook.__qualname__ for hook in hooks) == (0 if module in inside_leaves else 2)
 
 
@@ -96,13 +99,13 @@ MODES = {
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", MODES)
-def test_changes_are_followed(mode):
+def test_changes_are_followed(mode, stage):
     trainable = ["layers", "head", "gain"]
     twin = Twin(trainable, **MODES[mode])
     twin.train(2)
     for index, edit in enumerate([wrap_a_layer, replace_the_head, append_a_layer, remove_a_layer, replace_a_parameter]):
-        change(twin, edit, trainable, sharded=edit is append_a_layer)
-        if index % 2:
+        change(twin, edit, trainable, sharded=edit is append_a_layer and stage == 3)
+        if index % 2 or stage < 3:  # there, a forward without gradients does not communicate
             twin.engine.optimizer.refresh_trainable()
         else:
             with torch.inference_mode():
@@ -153,6 +156,7 @@ def test_a_schedule_takes_in_a_new_layer():
     assert {tensor.name[:8] for tensor in dsx.summary(engine).trainable} == {"layers.3"}
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_changes_that_cannot_be_followed_raise_on_every_rank():
     twin = Twin(["head"], gradient_accumulation_steps=2)

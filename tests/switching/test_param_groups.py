@@ -17,6 +17,8 @@ from tests.support.engines import (
 )
 from tests.support.layers import assert_equals_unsharded, layers, moved, train, train_unsharded
 
+pytestmark = pytest.mark.every_stage
+
 
 def first_layer(model):
     model.requires_grad_(False)[0].requires_grad_(True)
@@ -93,13 +95,14 @@ def test_a_scheduler_that_lacks_the_new_group_is_warned_of_and_its_failure_ends_
 
 
 @pytest.mark.ranks(2)
-def test_groups_that_cannot_be_followed_are_refused():
+def test_groups_that_cannot_be_followed_are_refused(stage):
     engine = start()
     groups = engine.optimizer.param_groups
     if dist.get_rank() == 0:
         engine.optimizer.add_param_group({"params": []})
-    with raises_everywhere(dsx.RankMismatchError, "the number of param groups"):
+    with raises_everywhere(dsx.RankMismatchError, "the number of param groups" if stage == 3 else "param groups"):
         train(engine)
+    engine.optimizer.zero_grad()
     del groups[1:]
     engine.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(5))]})
     with raises_everywhere(dsx.UnsupportedError, "not a parameter of the model"):

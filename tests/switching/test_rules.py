@@ -17,6 +17,8 @@ from tests.support.models import build, seeded
 from tests.support.reference import Reference
 from tests.support.whole_weights import backward, start_job, step
 
+pytestmark = pytest.mark.every_stage
+
 
 @pytest.fixture(autouse=True)
 def _no_process_group():

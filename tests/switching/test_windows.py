@@ -22,6 +22,8 @@ from tests.support.engines import (
 from tests.support.models import WIDTH, Net, TwoLayers, build, own_batch
 from tests.support.twin import TIGHT, Twin
 
+pytestmark = pytest.mark.every_stage
+
 A, B = "layers.0.linear", "layers.2.linear"
 
 
@@ -198,6 +200,7 @@ def test_an_unused_parameter_is_stepped_with_a_zero_gradient():
         twin.train()
 
 
+@pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
 def test_other_ways_to_run_backward():
     twin = Twin([A], gradient_accumulation_steps=2)
@@ -291,6 +294,7 @@ def test_two_forwards_under_reentrant_checkpointing_with_a_set_that_fits_one_buc
         twin.finish(twin.expected_gradients([0, 1]))
 
 
+@pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(3)
 def test_an_optimizer_that_counts_steps_in_its_groups():
     class Slowing(torch.optim.Optimizer):

@@ -10,6 +10,8 @@ from tests.support.models import build
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
 
+pytestmark = pytest.mark.every_stage
+
 LLAMA = FAMILIES["llama"]
 
 

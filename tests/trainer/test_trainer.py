@@ -6,12 +6,13 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-import deepspeed_ext as dsx
 from tests.support import trainer as support
-from tests.support.engines import device, weights
+from tests.support.engines import device, optimizer_class, weights
 from tests.support.models import build
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
+
+pytestmark = pytest.mark.every_stage
 
 LAYERS = {
     "llama": ["model.layers.0", "model.layers.1", "model.layers.2"],
@@ -61,7 +62,7 @@ def test_accelerate(family):
         accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False))
         optimizer = torch.optim.AdamW(model.parameters(), **support.SETTINGS)
         engine, optimizer = accelerator.prepare(model, optimizer)
-        assert isinstance(engine.optimizer, dsx.DynamicStage3Optimizer)
+        assert isinstance(engine.optimizer, optimizer_class(engine))
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = support.SETTINGS["lr"] * (1 - step / steps)
             batch = data[step * BATCH : (step + 1) * BATCH][dist.get_rank() :: 2]
@@ -112,7 +113,7 @@ def run_with_saves(directory, seed, resume=None, **overrides):
         saving = {"save_strategy": "steps", "save_steps": 3, "save_total_limit": 2, "eval_strategy": "steps"}
         args = arguments(directory / f"run{seed}", config, 7, eval_steps=3, **saving | overrides)
         model = AutoModelForCausalLM.from_pretrained(directory / f"base{seed}")
-        assert model.lm_head.weight.numel() == 0
+        assert (model.lm_head.weight.numel() == 0) == (config["zero_optimization"]["stage"] == 3)
         callback = Generates()
         data = samples("llama", 7 * BATCH)
         trainer = train(model, args, data, resume=resume, eval_dataset=data[:6], callbacks=[callback])
@@ -149,6 +150,7 @@ def test_an_interrupted_run_equals_an_unbroken_one(launch, tmp_path):
     assert_same_training(saved_weights(tmp_path / "final3"), expected, start)
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_evaluate_before_train(tmp_path):
     data = samples("llama", 2 * BATCH)

@@ -26,6 +26,8 @@ from tests.support.engines import (
 from tests.support.models import Net, build, own_batch
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 
 def sharded(make=Net):
     with deepspeed.zero.Init(config_dict_or_path=make_config()):
@@ -188,6 +190,7 @@ def test_a_module_that_was_just_added():
     assert_reads_alike(engine, build(seed=1))
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("zero", [{}, OFFLOAD_OPTIMIZER])
 def test_on_a_plain_deepspeed_engine(zero):

@@ -14,6 +14,8 @@ from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, adamw, device, 
 from tests.support.models import VOCABULARY, WIDTH, seeded
 from tests.support.twin import TIGHT, Twin
 
+pytestmark = pytest.mark.every_stage
+
 OFFLOAD = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw, "zero": OFFLOAD_OPTIMIZER}
 MODES = {"device": {"zero": {"stage3_param_persistence_threshold": 100}}, "offload": OFFLOAD}
 NAME, ROWS = "embed.weight", [1, 2, 4]
@@ -61,7 +63,8 @@ def test_getters_keep_full_shapes(mode):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("how", ["full", "local"])
 @pytest.mark.parametrize("mode", MODES)
-def test_setters_reach_trainable_rows_only(mode, how):
+def test_setters_reach_trainable_rows_only(mode, how, stage):
+    how = how if stage == 3 else "full"  # DeepSpeed has the local functions for stage 3 only
     twin, param = two_cohorts(**MODES[mode], **BF16)
     fit = partial(local_part, param) if how == "local" else lambda values: values
     master, moment, gradient = random_values(0), random_values(1), random_values(2).bfloat16().float()

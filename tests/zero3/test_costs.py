@@ -16,7 +16,7 @@ from benchmarks.traffic import Traffic
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build, own_batch
 from tests.support.twin import Twin
-from tests.zero3.test_parity import leaf_net
+from tests.zero.test_parity import leaf_net
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ import deepspeed_ext as dsx
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, adamw, initialize, make_config, train_step, weights
 from tests.support.models import Block, Net, build
 
+pytestmark = pytest.mark.every_stage
+
 
 class KeepsNorms(Net):
     def __init__(self):
@@ -44,12 +46,14 @@ def test_torch_autocast():
     compare_with_deepspeed(torch_autocast={"enabled": True, "dtype": "bfloat16"})
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 def test_modules_kept_in_fp32():
     engine = compare_with_deepspeed(KeepsNorms, data_types={"keep_in_fp32_modules": ["norm"]}, **BF16)
     assert {param.dtype for param in engine.parameters()} == {torch.float32, torch.bfloat16}
 
 
+@pytest.mark.stages(3, 2)
 @pytest.mark.ranks(2)
 def test_bf16_masters():
     engine = compare_with_deepspeed(

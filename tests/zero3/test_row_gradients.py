@@ -16,6 +16,8 @@ from tests.support.engines import device, initialize, make_config
 from tests.support.models import VOCABULARY, WIDTH, Net, build, own_batch
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 ROWS = ["embed.weight[1,2,9:12]", "head.weight[0,5:8]", "head.bias[3]"]
 
 
@@ -31,6 +33,7 @@ class NewTensors(TorchDispatchMode):
         return result
 
 
+@pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
 def test_the_whole_gradient_is_worked_out_only_if_most_rows_train_or_a_hook_wants_it():
     def makes_whole_gradient():
@@ -124,6 +127,7 @@ def test_rows_that_change_between_forward_and_backward():
         twin.finish(twin.expected_gradients())
 
 
+@pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
 def test_under_autocast_and_coalesced_reduction_rows_get_what_the_whole_tensor_does():
     if device().type not in ("cpu", "cuda"):

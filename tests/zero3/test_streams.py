@@ -12,7 +12,7 @@ from deepspeed_ext.state.memory import StateMemory
 from tests.support import simulated_device
 from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, destroy_engines
 from tests.support.twin import Twin
-from tests.zero3.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run
+from tests.zero.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run
 
 
 @contextlib.contextmanager

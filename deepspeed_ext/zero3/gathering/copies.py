@@ -18,8 +18,8 @@ from torch import nn
 
 from ... import compat
 from ...distributed.collectives import is_alone
+from ...zero.checksums import Checksums
 from ..collective_log import CollectiveLog
-from .checksums import Checksums
 
 
 class Copies:

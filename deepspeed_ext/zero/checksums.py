@@ -6,7 +6,7 @@ was.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Generic, TypeVar
 
 import torch
@@ -32,6 +32,9 @@ class Checksums(Generic[K]):
 
     def forget(self, key: K) -> None:
         self._recorded.pop(key, None)
+
+    def keep_only(self, keys: Container[K]) -> None:
+        self._recorded = {key: checksum for key, checksum in self._recorded.items() if key in keys}
 
     def changed(self, tensors: Mapping[K, torch.Tensor]) -> set[K]:
         """The keys whose tensors differ from what was recorded, or have no record."""

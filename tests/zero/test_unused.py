@@ -21,6 +21,8 @@ from tests.support.engines import (
 from tests.support.models import Block, Net, build, own_batch
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 
 class Towers(Net):
     """The tower always runs, as ZeRO-3 needs, but only a batch that begins with an even token uses its output."""

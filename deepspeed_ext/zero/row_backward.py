@@ -7,7 +7,8 @@ of the weight gives a whole gradient as usual, and the two are added.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,14 +16,23 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import compat
+from ..selection import Rows
 from ..switching.foreign_hooks import foreign_hooks
-from .row_reduction import RowReduction
+
+
+class RowGradients(Protocol):
+    """Where the gradients of packed rows wait to be reduced."""
+
+    @property
+    def rows(self) -> Mapping[nn.Parameter, Rows]: ...
+
+    def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None: ...
 
 
 class RowBackward:
     """Owns the forward hooks that swap the backward in, and the indices of the rows on the device."""
 
-    def __init__(self, model: nn.Module, reduction: RowReduction) -> None:
+    def __init__(self, model: nn.Module, reduction: RowGradients) -> None:
         self.reduction = reduction
         self._model = model
         self._indices: dict[nn.Parameter, torch.Tensor] = {}

@@ -11,6 +11,8 @@ from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, 
 from tests.support.models import Experts, Net, TwoLayers
 from tests.support.twin import Twin
 
+pytestmark = pytest.mark.every_stage
+
 TENSORS = [
     ["layers.1.linear.weight"],  # leaves the no-decay group empty at the start
     ["layers.1", "layers.2"],
@@ -116,6 +118,7 @@ def test_other_modes(mode):
     run(TENSORS[:5] + ROWS[:5], **ONE_SIZE[mode])
 
 
+@pytest.mark.stages(3)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("keep", ["half", "all"])
 @pytest.mark.parametrize("mode", ["fp16", "leaf module", "tied", "persistent", "checkpointing", "both offloads"])
@@ -125,6 +128,7 @@ def test_budgets(mode, keep):
 
 
 # DeepSpeed keeps hpZ's groups for the life of the process.
+@pytest.mark.stages(3)
 @pytest.mark.ranks(4, fresh=True)
 def test_hpz():
     run(TENSORS[:3] + ROWS[:3], zero={"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 10})

@@ -1,0 +1,42 @@
+"""Below stage 3 the engine itself reduces, clips and clears gradients. These hand that to our backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import compat
+from ..switching.job import job_of
+from ..zero12.backend import WholeBackend
+
+
+def allreduce_gradients(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> None:
+    if backend := _backend_of(engine):
+        backend.backward.reduce_if_due()
+    else:
+        original(engine, *args, **kwargs)
+
+
+def flush_coalesced(original: Callable, engine: compat.Engine, optimizer: Any) -> None:
+    if _backend_of(engine):
+        optimizer.reduce_gradients()
+    else:
+        original(engine, optimizer)
+
+
+def clip_gradients(original: Callable, engine: compat.Engine) -> None:
+    """Our step clips, as ZeRO's does."""
+    if not _backend_of(engine):
+        original(engine)
+
+
+def zero_grad(original: Callable, engine: compat.Engine) -> None:
+    """Not all of a rank's own gradients are in ``param.grad``."""
+    if backend := _backend_of(engine):
+        backend.reduction.local.discard()
+    original(engine)
+
+
+def _backend_of(engine: compat.Engine) -> WholeBackend | None:
+    job = job_of(engine.optimizer)
+    return job.backend if job and isinstance(job.backend, WholeBackend) else None

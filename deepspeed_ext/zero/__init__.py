@@ -1,0 +1,1 @@
+"""What the backends of all ZeRO stages share."""

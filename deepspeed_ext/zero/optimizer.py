@@ -1,0 +1,136 @@
+"""The methods that the optimizers of all stages have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NoReturn
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from .. import compat
+from ..config import OnFreeze
+from ..errors import UnsupportedError
+from ..save_load.checkpointer import Checkpointer
+from ..state.offloaded_state import Part
+from ..switching.job import TrainingJob
+from ..switching.plan import Change, GroupOf
+from ..switching.startup import Startup
+from ..unsharded.tensor_access import TensorAccess
+
+
+class DynamicOptimizer:
+    """Goes before DeepSpeed's class among the bases. Each method hands over to the object that owns the state."""
+
+    # These are the subclass's, under DeepSpeed's names.
+    clip_grad: float
+    destroy: Callable[[], None]
+    loss_scale: Any
+    loss_scaler: Any
+    timers: Any
+
+    def refresh_trainable(self, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None) -> Change:
+        """Train exactly the parameters whose ``requires_grad`` is set, and return what changed.
+
+        Call it on every rank, between optimizer steps. What stays keeps its state, what joins starts fresh, and the
+        state of what leaves follows ``on_freeze`` (by default the config's). ``group_of(name, param)`` gives the index
+        of the param group for a parameter that the optimizer has never had, or None for the default.
+
+        Raises the same ``DeepSpeedExtError`` on every rank, and changes nothing, in the middle of an accumulation
+        window, if nothing would train, or if the ranks' flags differ.
+        """
+        return self._job.switcher.refresh(on_freeze, group_of)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in PyTorch, on every rank. A parameter that already has a group moves to the new one, with its state."""
+        self._job.switcher.add_group(param_group)
+
+    def _start_job(self, job: TrainingJob, startup: Startup) -> None:
+        self._job = job
+        try:
+            job.start(startup)
+        except Exception:
+            self.destroy()
+            raise
+        self._tensors = TensorAccess(job)
+        self._checkpointer = Checkpointer(job)
+
+    # Parts of a step
+
+    def _gradient_scale(self, squared_norm: float) -> float:
+        """The factor that unscales and clips. It records the norm, which doubles as the overflow check."""
+        scaled_norm = torch.tensor(squared_norm, dtype=compat.norm_dtype(), device="cpu").sqrt()
+        self.overflow = not scaled_norm.isfinite().item()
+        # Read before the loss scale is updated, since these gradients were made with the old one.
+        norm, divisor = scaled_norm / self.loss_scale, self.loss_scale
+        self._global_grad_norm = float("inf") if self.overflow else norm.to(get_accelerator().current_device_name())
+        if self.clip_grad > 0:
+            divisor = divisor * ((norm + 1e-6) / self.clip_grad).clamp(min=1)
+        self.loss_scaler.update_scale(self.overflow)
+        return float(1 / divisor)
+
+    def _update(self, scale: float) -> None:
+        self.timers(compat.STEP_TIMER).start()
+        try:
+            self._job.state.updater.update(scale)
+        finally:
+            self.timers(compat.STEP_TIMER).stop()
+
+    def refresh_fp32_params(self) -> None:
+        for cohort in self._job.state.store.active:
+            cohort.read_weights()
+
+    # What the safe_get_* and safe_set_* functions call
+
+    def get_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
+        return self._tensors.full_gradient(param)
+
+    def get_local_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
+        return self._tensors.local_gradient(param)
+
+    def set_fp32_grad_for_param(self, value: torch.Tensor, param: Any) -> None:
+        self._tensors.set_gradient(param, value, full=True)
+
+    def update_fp32_grad_for_param_vectorized(self, update_func: Callable, param_list: Iterable[Any]) -> None:
+        for param in param_list:
+            if (gradient := self.get_fp32_grad_for_param(param)) is not None:
+                self.set_fp32_grad_for_param(update_func(gradient, param), param)
+
+    def get_full_hp_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
+        return self._tensors.full_state(param, optim_state_key)
+
+    def get_local_fp32_param(self, param: Any, optim_state_key: str | None = None) -> torch.Tensor | None:
+        return self._tensors.local_state(param, optim_state_key)
+
+    def set_full_hp_param(self, value: torch.Tensor, param: Any, optim_state_key: str | None = None) -> None:
+        self._tensors.set_state(param, value, optim_state_key, full=True)
+
+    def get_hp_param_device(self, param: Any, optim_state_key: str | None = None) -> torch.device | None:
+        return self._job.state.memory.device if param.requires_grad else None
+
+    # Moving state off the device for a while
+
+    def offload_states(
+        self,
+        include: Container[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """It returns when the copies are complete. A call that needs the state brings it back."""
+        self._job.offload_states([part for part in Part if include is None or part.value in include], pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._job.reload_states()
+
+    # DeepSpeed's features that rest on state in fixed positions
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only a marker, for frameworks such as Lightning that call this and then save through the engine."""
+        return {"deepspeed_ext": "this holds no state; engine.save_checkpoint saves it"}
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "this optimizer's state has no fixed positions, so its state_dict() holds none of it; use "
+            "engine.save_checkpoint and engine.load_checkpoint"
+        )

@@ -1,0 +1,99 @@
+"""This rank's gradients, from backward until they are reduced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from .. import compat, ops
+from ..selection import Rows
+from ..switching.requires_grad import set_flag
+from .buckets import Entry
+
+
+class LocalGradients:
+    """Owns the hooks of the trainable parameters, and the sums that ``param.grad`` cannot hold.
+
+    Those are the sums of packed rows, and of a window that adds up in a wider dtype than the weights'.
+    """
+
+    def __init__(
+        self, dtype_of: Callable[[nn.Parameter], torch.dtype], on_gradient: Callable[[nn.Parameter], None]
+    ) -> None:
+        self.entries: dict[nn.Parameter, Entry] = {}
+        self._dtype_of = dtype_of
+        self._on_gradient = on_gradient
+        self._sums: dict[nn.Parameter, torch.Tensor] = {}
+        self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
+
+    @property
+    def rows(self) -> dict[nn.Parameter, Rows]:
+        return {param: entry.rows for param, entry in self.entries.items() if entry.packed}
+
+    def watch(self, entries: Iterable[Entry]) -> None:
+        """Hook exactly these. What stays keeps its gradient."""
+        self.entries = {entry.param: entry for entry in entries}
+        for param in self._handles.keys() - self.entries.keys():
+            for handle in self._handles.pop(param):
+                handle.remove()
+            self._sums.pop(param, None)
+            param.grad = None
+        for param in self.entries.keys() - self._handles.keys():
+            # Registering needs the flag, which is off while a freeze waits for the next forward.
+            flag, param.grad = param.requires_grad, None
+            set_flag(param, True)
+            self._handles[param] = [
+                param.register_hook(partial(self._before_gradient, param)),
+                param.register_post_accumulate_grad_hook(self._after_gradient),
+            ]
+            set_flag(param, flag)
+
+    def has(self, param: nn.Parameter) -> bool:
+        return param.grad is not None or param in self._sums
+
+    def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None:
+        self._add(param, rows.detach().to(param.dtype).reshape(-1))
+
+    def set_aside(self, param: nn.Parameter) -> None:
+        """Move ``param.grad`` into a sum, if that is smaller or more exact."""
+        if self.entries[param].packed or self._dtype_of(param) != param.dtype:
+            self._add(param, self._take_grad(param))
+
+    def take(self, param: nn.Parameter) -> torch.Tensor | None:
+        """All that has been added up, flat and laid out as it is sent. The caller may overwrite it."""
+        if param not in self._sums:
+            return self._take_grad(param)
+        self._add(param, self._take_grad(param))
+        return self._sums.pop(param)
+
+    def discard(self) -> None:
+        self._sums = {}
+        for param in self.entries:
+            param.grad = None
+
+    def _take_grad(self, param: nn.Parameter) -> torch.Tensor | None:
+        if param.grad is None:
+            return None
+        entry, flat = self.entries[param], param.grad.detach().to_dense().contiguous().view(-1)
+        if entry.packed:
+            assert entry.table is not None
+            whole, flat = flat, flat.new_empty(entry.numel)
+            ops.gather(whole, entry.table, flat)
+        param.grad = None
+        return flat
+
+    def _add(self, param: nn.Parameter, flat: torch.Tensor | None) -> None:
+        if flat is not None:
+            self._sums[param] = self._sums[param].add_(flat) if param in self._sums else flat.to(self._dtype_of(param))
+
+    def _before_gradient(self, param: nn.Parameter, gradient: torch.Tensor | None) -> None:
+        if gradient is None:  # backward has worked out only the rows, and torch may not call the other hook
+            self._after_gradient(param)
+
+    def _after_gradient(self, param: nn.Parameter) -> None:
+        if self.has(param) and compat.is_gradient_complete(param):
+            self._on_gradient(param)

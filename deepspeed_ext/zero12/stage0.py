@@ -1,0 +1,79 @@
+"""At stage 0 the averaged gradients are in ``param.grad``, where scripts read, clip and clear them."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import ops
+from ..state.trainable_state import TrainableState
+from ..switching.window import Window
+from .buckets import Entry
+from .reduction import Reduction, ReductionOptions
+
+
+class Stage0Reduction(Reduction):
+    """A round all-reduces and ends in ``param.grad``. The slots take their parts from there when they are needed."""
+
+    def __init__(self, options: ReductionOptions, state: TrainableState, window: Window) -> None:
+        super().__init__(options._replace(reduce_scatter=False), state, window)
+        self._reduced: dict[Entry, torch.Tensor] = {}
+        """It waits for the round's end, or a late gradient would be added to it and reduced with it again."""
+        self._averaged = False
+
+    def has_local_gradients(self) -> bool:
+        return self._window.unreduced if self._averaged else super().has_local_gradients()
+
+    def before_backward(self) -> None:
+        """The window goes on after a round, so make the ranks' equal gradients terms of a sum again."""
+        super().before_backward()
+        factor = self._options.divisor / dist.get_world_size(self._options.group)
+        for param in self.local.entries if self._averaged and factor != 1 else ():
+            if param.grad is not None:
+                param.grad.mul_(factor)
+        self._averaged = False
+
+    def finish(self) -> None:
+        if self.in_round:
+            super().finish()
+            self._hand_back()
+            self._averaged, self._outlives_zero_grad = True, False
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._hand_back()
+
+    def discard(self) -> None:
+        super().discard()
+        self._averaged = False
+
+    @torch.no_grad()
+    def fill_slots(self) -> None:
+        from_grad = [e for e in self.local.entries.values() if self._averaged and e.param.grad is not None]
+        for entry in from_grad:
+            assert entry.param.grad is not None
+            self._state.slots.write(entry.shard, entry.param.grad.reshape(-1)[entry.shard.start : entry.shard.stop])
+            self._state.unstage(entry.shard)
+            self._written.add(entry.shard)
+        super().fill_slots()
+        self._written.difference_update(entry.shard for entry in from_grad)  # the script may yet clear them
+
+    def _hold(self, param: nn.Parameter) -> None:
+        """The gradient stays where it is."""
+
+    def _store(self, entry: Entry, reduced: torch.Tensor, is_own: bool) -> None:
+        reduced = reduced.to(entry.param.dtype)
+        self._reduced[entry] = self._reduced[entry].add_(reduced) if entry in self._reduced else reduced
+
+    @torch.no_grad()
+    def _hand_back(self) -> None:
+        while self._reduced:
+            entry, flat = self._reduced.popitem()
+            param = entry.param
+            if entry.table is not None and entry.packed:
+                packed, flat = flat, flat.new_zeros(param.numel())
+                ops.scatter(packed, entry.table, flat)
+            elif entry.table is not None:
+                ops.mask(flat, entry.table)
+            param.grad = flat.view_as(param) if param.grad is None else param.grad + flat.view_as(param)
