@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model under ZeRO-3, one block at a time. It starts its own ranks."""
+"""Fine-tune a pretrained language model under ZeRO, one block at a time. It starts its own ranks."""
 
 import argparse
 import logging
@@ -31,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=1, help="sequences on a rank in a step")
     parser.add_argument("--ranks", type=int, default=default_ranks(), help="processes")
     parser.add_argument("--bf16", action="store_true", help="train in bfloat16, which is slow on most CPUs")
-    parser.add_argument("--keep-gathered", default="all", help="how much of the model stays whole: 0, 200MB, all")
+    parser.add_argument("--stage", type=int, choices=range(4), default=3, help="the ZeRO stage")
+    parser.add_argument("--keep-gathered", default="all", help="at stage 3, how much stays whole: 0, 200MB, all")
     parser.add_argument("--save", type=Path, help="a folder for the fine-tuned model")
     args = parser.parse_args()
     if min(args.steps, args.every, args.batch, args.ranks, args.length - 1) < 1:
@@ -48,7 +49,7 @@ def make_config(args: argparse.Namespace) -> dict:
         "train_micro_batch_size_per_gpu": args.batch,
         "bf16": {"enabled": args.bf16},
         "zero_optimization": {
-            "stage": 3,
+            "stage": args.stage,
             "deepspeed_ext": {
                 "schedule": {"type": "badam", "every": args.every},
                 "drop_rounding": "stochastic",
@@ -106,7 +107,8 @@ def main(args: argparse.Namespace) -> None:
         "(gradients, masters and moments)",
         soft_wrap=True,
     )
-    console.print(f"Kept gathered     {decimal(final.gathered_bytes)} a rank")
+    if args.stage == 3:
+        console.print(f"Kept gathered     {decimal(final.gathered_bytes)} a rank")
     if args.save:
         dsx.hf.save_pretrained(model, args.save)
         if dist.get_rank() == 0:
