@@ -56,12 +56,17 @@ MUTATIONS = {
     "a layer stays until backward ends": Mutation(
         "zero3/gathering/hooks.py", "if other.began > call.ended >= 0", "if False", "zero3/gathering/test_layers.py"
     ),
-    "a late gradient is not reduced": Mutation("zero12/reduction.py", "if any(late):", "if False:", "zero12"),
+    "a late gradient is not reduced": Mutation(
+        "zero12/reduction.py", "if any(late):", "if False:", "zero12/test_rounds.py"
+    ),
     "a micro-batch overwrites the one before": Mutation(
-        "zero12/reduction.py", "slot.add_ if adds else slot.copy_", "slot.copy_", "zero12"
+        "zero12/reduction.py", "slot.add_ if adds else slot.copy_", "slot.copy_", "zero12/test_rounds.py"
     ),
     "other ranks' rows are not gathered": Mutation(
-        "zero12/weight_gather.py", "ops.scatter(part, entry.table, flat_weights(entry.param))", "pass", "zero12"
+        "zero12/weight_gather.py",
+        "ops.scatter(part, entry.table, flat_weights(entry.param))",
+        "pass",
+        "zero12/test_rounds.py",
     ),
     "a changed shard counts as unchanged": Mutation(
         "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "save_load/test_links.py"

@@ -123,6 +123,7 @@ def _serve(rank, size, port, pipe, log, device_library):
     # DeepSpeed refuses fp16 on most CPUs, where it is merely slow.
     get_accelerator().is_fp16_supported = lambda: True
     while True:
+        stage = 3  # receiving a test may import its module, whose constants must not depend on the test before
         try:
             function, arguments, stage = pipe.recv()
         except EOFError:

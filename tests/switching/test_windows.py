@@ -202,7 +202,7 @@ def test_an_unused_parameter_is_stepped_with_a_zero_gradient():
 
 @pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
-def test_other_ways_to_run_backward():
+def test_other_ways_to_run_backward(stage):
     twin = Twin([A], gradient_accumulation_steps=2)
     twin.flip([B, "head"])
     for micro in range(2):
@@ -222,6 +222,8 @@ def test_other_ways_to_run_backward():
     twin.flip([B])
     for micro in range(2):
         twin.engine.backward(twin.engine(twin.batch(micro)) / 2)
+    if stage == 1:  # nothing has told the engine that the window ends
+        twin.engine.optimizer.reduce_gradients()
     twin.finish(twin.expected_gradients([0, 1]))
 
 

@@ -15,6 +15,7 @@ from deepspeed.utils import tensor_fragment
 
 import deepspeed_ext as dsx
 from deepspeed_ext import compat
+from deepspeed_ext.zero.optimizer import DynamicOptimizer
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build
 
@@ -71,6 +72,7 @@ NEVER_CALLED = {
     "load_module_only_nvme_checkpoint",
     "reset_swap_buffers",
 }
+OUR_MEMBERS = vars(DynamicOptimizer) | vars(dsx.DynamicStage3Optimizer)
 
 
 def own_attributes(node, context):
@@ -90,10 +92,10 @@ def test_every_attribute_is_classified():
 def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
     methods = {node.name: node for node in original_class().body if isinstance(node, ast.FunctionDef)}
     # Only these two may call a private method.
-    ours = inspect.getsource(compat) + inspect.getsource(dsx.DynamicStage3Optimizer)
+    ours = "".join(map(inspect.getsource, (compat, dsx.DynamicStage3Optimizer, DynamicOptimizer)))
     callers = ours + inspect.getsource(engine) + inspect.getsource(tensor_fragment)
     through_super = {"__init__", *re.findall(r"super\(\)\.(\w+)", ours)}
-    replaced = (set(vars(dsx.DynamicStage3Optimizer)) - through_super) | NEVER_CALLED
+    replaced = (OUR_MEMBERS.keys() - through_super) | NEVER_CALLED
     called = re.findall(r"(?:optimizer|zero\)?|private|self)\.(?:_DeepSpeedZeroOptimizer_Stage3)?(\w+)\(", callers)
     called += [f"__{name}" for name in re.findall(r"{_STAGE3}(\w+)", ours)]
     called += [name for name, member in vars(compat.Stage3Optimizer).items() if inspect.isfunction(member)]
@@ -106,8 +108,8 @@ def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
 
 
 def test_every_override_has_a_method_to_override():
-    own = {name for name, value in vars(dsx.DynamicStage3Optimizer).items() if inspect.isfunction(value)}
-    added = {"refresh_trainable", "add_param_group", "_start"}
+    own = {name for name, value in OUR_MEMBERS.items() if inspect.isfunction(value)}
+    added = {"refresh_trainable", "add_param_group", "_start", "_start_job", "_gradient_scale", "_update"}
     assert {name for name in own if not hasattr(Original, name)} == added
 
 
