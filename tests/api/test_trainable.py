@@ -141,6 +141,7 @@ def test_a_subclass_of_the_optimizer():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.stages(3, 0)  # DeepSpeed needs an optimizer at the others
 def test_an_engine_without_an_optimizer_ignores_the_block():
     model = build()
     engine = initialize(model, make_config({"trainable": [A]}), optimizer=None)
