@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deepspeed
@@ -27,12 +27,12 @@ def check_engine(engine: Engine) -> None:
         (engine.pipeline_parallelism, "pipeline parallelism", "pass a plain nn.Module"),
         (_model_parallel_size(engine.mpu) > 1, "model parallelism", "leave out mpu"),
     ]
-    _refuse([(feature, instead) for used, feature, instead in features if used])
+    _refuse_if_used(features)
 
 
 def check_config(config: Config) -> None:
     """The refusals that need no engine."""
-    _refuse([(feature, instead) for used, feature, instead in _features(config) if used])
+    _refuse_if_used(_features(config))
 
 
 def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elementwise: bool) -> None:
@@ -52,7 +52,7 @@ def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elemen
             "using stage 1",
         ),
     ]
-    _refuse([(feature, instead) for used, feature, instead in features if used])
+    _refuse_if_used(features)
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -61,6 +61,10 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
             _refuse([(f"badam.{cls.__name__}", "pass a plain AdamW, and use the schedule of type 'badam'")])
         if "muon" in cls.__name__.lower():
             _refuse([("Muon", "use AdamW")])
+
+
+def _refuse_if_used(features: Iterable[tuple[object, str, str]]) -> None:
+    _refuse([(feature, instead) for used, feature, instead in features if used])
 
 
 def _refuse(found: list[tuple[str, str]]) -> None:

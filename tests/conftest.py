@@ -88,8 +88,7 @@ def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}ranks")
     marker = metafunc.definition.get_closest_marker("stages")
-    has_ranks = metafunc.definition.get_closest_marker("ranks") or "launch" in metafunc.fixturenames
-    if marker or (has_ranks and metafunc.definition.get_closest_marker("every_stage")):
+    if marker or _is_for_every_stage(metafunc.definition):
         stages = marker.args if marker else (3, 2, 1, 0)
         metafunc.parametrize("stage", stages, ids=lambda stage: f"stage{stage}", indirect=True)
 

@@ -102,13 +102,18 @@ class Forecast:
             parked=int(frozen.max()) * self._state_size if parks else 0,
         )
 
+    def sent_elements(self, name: str, rows: Rows) -> int:
+        """The size of the gradient that a rank reduces: the rows if they are packed, and otherwise the tensor."""
+        info = self.catalog.tensors[name]
+        return len(rows) * info.row_size if is_packed(info, rows) else info.numel
+
     def _local_gradient_bytes(self, name: str, rows: Rows) -> int:
         """At stages 0 and 1 every rank adds up a window's gradients itself."""
-        info = self.catalog.tensors[name]
         if self.stage == 0:
-            return info.numel * self.element_size[name]
-        elements = len(rows) * info.row_size if is_packed(info, rows) else info.numel
-        return elements * self._gradient_size[name] if self.stage == 1 and self.micro_batches > 1 else 0
+            return self.catalog.tensors[name].numel * self.element_size[name]
+        if self.stage == 1 and self.micro_batches > 1:
+            return self.sent_elements(name, rows) * self._gradient_size[name]
+        return 0
 
     def _check_row_support(self, config: Mapping[str, Any]) -> None:
         if str(_section(config, "optimizer").get("type")).lower() == "lamb":
@@ -132,9 +137,8 @@ class Forecast:
         for name, param in model.named_parameters():
             in_fp32 = param in kept
             self.element_size[name] = 4 if in_fp32 else dtype.itemsize
-            self._weight_bytes += (self._shard_size(name) if self.stage == 3 else param.numel()) * self.element_size[
-                name
-            ]
+            stored = self._shard_size(name) if self.stage == 3 else param.numel()
+            self._weight_bytes += stored * self.element_size[name]
             self._gradient_size[name] = 4 if in_fp32 else accumulation.itemsize
         precision = _section(config, self.dtype)
         self._master_size = 2 if precision.get(f"{self.dtype}_master_weights_and_grads") else 4

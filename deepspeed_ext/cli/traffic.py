@@ -10,7 +10,6 @@ from torch import nn
 from deepspeed_ext import compat
 from deepspeed_ext.cli.forecast import Forecast
 from deepspeed_ext.selection import RowsByName
-from deepspeed_ext.state.gradient_slots import is_packed
 from deepspeed_ext.zero3.gathering.budget import DryRun
 from deepspeed_ext.zero3.gathering.units import find_units
 
@@ -95,9 +94,7 @@ class TrafficForecast:
 
 
 def _sent_bytes(forecast: Forecast, selected: RowsByName) -> int:
-    tensors, sizes = forecast.catalog.tensors, forecast.element_size
-    sent = {n: rows if is_packed(tensors[n], rows) else tensors[n].all_rows for n, rows in selected.items()}
-    return sum(len(rows) * tensors[name].row_size * sizes[name] for name, rows in sent.items())
+    return sum(forecast.sent_elements(name, rows) * forecast.element_size[name] for name, rows in selected.items())
 
 
 def _persistent(model: nn.Module, config: compat.Config) -> set[nn.Parameter]:

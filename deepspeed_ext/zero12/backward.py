@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
@@ -73,21 +73,20 @@ class Backward:
         """Call it on every rank. It covers a backward that the engine did not see, and gradients set by hand."""
         reduction = self._reduction
         reduction.abandon()
-        _, needed = agree_and_ask(
-            self._job.backend.group, operation, self._prepare, self._to_compare, reduction.has_local_gradients
-        )
-        if needed:
+        if self._on_any_rank(operation, reduction.has_local_gradients):
             reduction.begin()
             reduction.finish()
 
     def is_ready_for_step(self) -> bool:
         """Call it on every rank. In the usual step, its one all-reduce replaces the checks of gradients and flags."""
-        job = self._job
 
         def has_work() -> bool:
-            return self._reduction.has_local_gradients() or not job.auto_refresh.is_ready_for_step()
+            return self._reduction.has_local_gradients() or not self._job.auto_refresh.is_ready_for_step()
 
-        return not agree_and_ask(job.backend.group, "step()", self._prepare, self._to_compare, has_work)[1]
+        return not self._on_any_rank("step()", has_work)
+
+    def _on_any_rank(self, operation: str, question: Callable[[], bool]) -> bool:
+        return agree_and_ask(self._job.backend.group, operation, self._prepare, self._to_compare, question)[1]
 
     def _must_wait(self) -> bool:
         """One backward may pass through two engines' models, and ranks could interleave their buckets differently."""

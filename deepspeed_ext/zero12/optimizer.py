@@ -124,7 +124,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients received so far, which closes the accumulation window.
 
-        Between the micro-batches of a window, stage 2 keeps them as DeepSpeed does, unless a switch or a save follows.
+        Between the micro-batches of a window, stage 2 keeps them as DeepSpeed does, unless a switch or a load follows.
         """
         self._backend.reduction.zero_grad()
 

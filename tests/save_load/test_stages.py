@@ -10,20 +10,17 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.support.engines import BF16, FP16, adamw, initialize, make_config, our_warnings, raises_everywhere
-from tests.support.models import build
+from tests.support.engines import BF16, FP16, adamw, our_warnings, raises_everywhere
 from tests.support.runs import (
     STEPS,
     Counting,
     advance,
     assert_identical,
-    decay,
     host_weights,
     local_state,
     on_first_rank,
     start,
     step,
-    two_groups,
     unsharded_weights,
 )
 from tests.support.twin import TIGHT
@@ -57,14 +54,7 @@ def test_a_rank_writes_only_its_share_of_whole_weights(tmp_path):
     assert sizes(2) == sizes(3) != []
 
 
-def start_plain(optimizer=adamw, zero=(), **top):
-    model = build(TIED)
-    for name, param in model.named_parameters():
-        param.requires_grad_(name.startswith(tuple(FIRST)))
-    inner = optimizer(two_groups(param for param in model.parameters() if param.requires_grad))
-    return initialize(model, make_config(None, zero, **top), inner, lr_scheduler=decay)
-
-
+start_plain = partial(start, FIRST, make=TIED, block=None)
 STEADY_FP16 = {"fp16": {**FP16["fp16"], "loss_scale_window": 100}}
 PLAIN = {
     "stage 0": {"zero": {"stage": 0}},
