@@ -1,7 +1,8 @@
 """DeepSpeed's private names, behind typed functions and protocols.
 
 Apart from the optimizer subclasses, this is the only module that imports from ``deepspeed.runtime``, or names an
-attribute that DeepSpeed does not document. A release of DeepSpeed that renames one is handled here.
+attribute that DeepSpeed does not document. The differences between the supported releases are handled here: by what
+is there where a name has come or gone, and by ``is_before`` where the same name behaves differently.
 
 DeepSpeed is imported inside the functions. Reading a checkpoint therefore does not pay for it, and the patches, which
 are installed in the middle of DeepSpeed's own import, can use this module.
@@ -10,6 +11,9 @@ are installed in the middle of DeepSpeed's own import, can use this module.
 from __future__ import annotations
 
 import functools
+import importlib.util
+import inspect
+import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -19,11 +23,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import torch
 import torch.distributed as dist
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from torch import nn
 from torch.autograd.graph import increment_version
 from torch.utils.hooks import RemovableHandle
 
-SUPPORTED_DEEPSPEED = ">=0.20.3,<0.21"
+SUPPORTED_DEEPSPEED = ">=0.18.9,<0.21"
 
 # The functions that `patches/table.py` wraps.
 PARSE_ZERO_CONFIG = "deepspeed.runtime.config:get_zero_config"
@@ -35,6 +40,7 @@ ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
 ENGINE_FLUSH_COALESCED = f"{ENGINE}._flush_coalesced_reduction_zero12"
 ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
 GATHERED_PARAMETERS = "deepspeed.runtime.zero.partition_parameters:GatheredParameters"
+GATHER_LIST = "deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced"
 
 # What DeepSpeed's own checkpoints hold beside the client's state.
 CHECKPOINT_KEYS = {
@@ -50,6 +56,10 @@ STEP_TIMER, GATHER_TIMER = "optimizer_step", "optimizer_allgather"
 _STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__"
 _COORDINATOR = "_PartitionedParameterCoordinator__"
 
+# Our own marks on DeepSpeed's objects. Only some releases keep such a record.
+_DESTROYED = "_deepspeed_ext_destroyed"
+_GATHERED_DEPTH = "_deepspeed_ext_gathered_depth"
+
 
 # The members that we use. Other modules keep to those that DeepSpeed's users know too.
 
@@ -59,8 +69,6 @@ class Config(Protocol):
 
     zero_config: Any
     compile_config: Any
-    quantization_config: Any
-    expert_parallel_config: Any
     hybrid_engine: Any
     tensor_parallel_config: Any
     gradient_accumulation_steps: int
@@ -84,7 +92,6 @@ class Engine(Protocol):
     global_samples: int
     skipped_steps: int
     micro_steps: int
-    pipeline_parallelism: bool
     seq_data_parallel_group: dist.ProcessGroup
 
     def gradient_accumulation_steps(self) -> int: ...
@@ -95,7 +102,7 @@ class Engine(Protocol):
 
 class _Engine(Engine, Protocol):
     _config: Config
-    _running_engine_step: bool
+    _running_engine_backward: bool
     _configure_basic_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
     enable_backward_allreduce: bool
     engine_timers: Any
@@ -135,6 +142,7 @@ class ZeroOptimizer(Protocol):
     loss_scaler: LossScaler
     master_weights_and_grads_dtype: torch.dtype
     param_names: dict[nn.Parameter, str]
+    torch_autocast_enabled: bool
 
     def get_param_comm_dtype(self, param: nn.Parameter) -> torch.dtype: ...
 
@@ -152,13 +160,13 @@ class Stage3Optimizer(ZeroOptimizer, Protocol):
 
 
 class _Stage3Optimizer(Stage3Optimizer, Protocol):
-    _offload_boundary_param_ids: set[int]
     averaged_gradients: dict[int, list[torch.Tensor]]
     contiguous_gradients: bool
     fp16_groups: list[list[nn.Parameter]]
-    grad_partitions_flat_buffers: dict[torch.dtype, torch.Tensor]
     grad_position: dict[int, Any]
+    gradient_accumulation_dtype: torch.dtype
     ipg_buckets: dict[torch.dtype, Any]
+    is_gradient_accumulation_boundary: bool | Callable[[], bool]
     offloaded_states: set[str]
     parameter_offload: Any
     persistent_parameters: list[_ZeroParameter]
@@ -167,11 +175,8 @@ class _Stage3Optimizer(Stage3Optimizer, Protocol):
     sequence_parallel_size: int
     swap_optimizer: bool
 
-    def _add_grad_to_ipg_bucket(self, param: nn.Parameter) -> None: ...
     def _get_fp32_opt_state_partition(self, param: nn.Parameter, release_swap_buffers: bool) -> Any: ...
     def _get_param_coordinator(self) -> Any: ...
-    def _grad_accumulation_dtype(self, param: nn.Parameter) -> torch.dtype: ...
-    def _ipg_bucket_capacity(self, bucket: Any) -> int: ...
     def get_param_id(self, param: nn.Parameter) -> int: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
     def reenter_backward_if_needed(self) -> None: ...
@@ -189,7 +194,6 @@ class ZeroInit(Protocol):
     dtype: torch.dtype
     local_device: torch.device
     remote_device: torch.device | str
-    keep_in_fp32_modules: str | list[str] | None
 
 
 if TYPE_CHECKING:
@@ -208,8 +212,6 @@ if TYPE_CHECKING:
         ds_status: Any
         ds_tensor: Any
         ds_z3_leaf_module: nn.Module
-        ds_zero_partition_rank: int
-        ds_zero_partition_world_size: int
         convert_to_zero_parameters: Callable[[list[nn.Parameter]], None]
         partition: Callable[[], None]
 
@@ -217,12 +219,19 @@ if TYPE_CHECKING:
 def is_supported() -> bool:
     import deepspeed
 
-    return _is_in_range(deepspeed.__version__)
+    return _is_in(deepspeed.__version__, SUPPORTED_DEEPSPEED)
+
+
+def is_before(release: str) -> bool:
+    """Whether the installed DeepSpeed is older. A build from its main branch counts as the release that it names."""
+    import deepspeed
+
+    return _is_in(deepspeed.__version__, f"<{release}")
 
 
 @functools.cache
-def _is_in_range(version: str) -> bool:
-    return SpecifierSet(SUPPORTED_DEEPSPEED).contains(version, prereleases=True)
+def _is_in(version: str, versions: str) -> bool:
+    return SpecifierSet(versions).contains(Version(version).base_version)
 
 
 def _engine(engine: Engine) -> _Engine:
@@ -281,6 +290,14 @@ def offloads_optimizer(engine: Engine) -> bool:
     return settings is not None and settings.device != "none"
 
 
+def optional_setting(config: Config, path: str) -> Any:
+    """An attribute that only some releases have, such as ``zero_config.reflow``, or None."""
+    try:
+        return operator.attrgetter(path)(config)
+    except AttributeError:
+        return None
+
+
 def config_dict(config: Config) -> dict[str, Any]:
     """The config as the user gave it."""
     return config._param_dict
@@ -292,10 +309,18 @@ def with_config_dict(config: Config, settings: dict[str, Any]) -> AbstractContex
 
 def kept_in_fp32(model: nn.Module, setting: str | list[str] | None, dtype: torch.dtype) -> set[torch.Tensor]:
     """The tensors that ``data_types.keep_in_fp32_modules`` exempts from the cast to ``dtype``."""
+    if not keeps_parameters_in_fp32():
+        return set()
     from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern, tensors_to_keep_in_fp32
 
     pattern = keep_in_fp32_pattern(model, setting, dtype)
     return set() if pattern is None else {tensor for _, tensor, _ in tensors_to_keep_in_fp32(model, pattern)}
+
+
+def keeps_parameters_in_fp32() -> bool:
+    """At first the setting did not exist, and then it was for buffers alone."""
+    name = "deepspeed.runtime.keep_in_fp32"
+    return bool(importlib.util.find_spec(name)) and hasattr(importlib.import_module(name), "tensors_to_keep_in_fp32")
 
 
 # Telling DeepSpeed's objects apart
@@ -305,6 +330,12 @@ def is_engine(candidate: object) -> bool:
     from deepspeed import DeepSpeedEngine
 
     return isinstance(candidate, DeepSpeedEngine)
+
+
+def is_pipeline(engine: Engine) -> bool:
+    from deepspeed import PipelineEngine
+
+    return isinstance(engine, PipelineEngine)
 
 
 def is_optimizer_wrapper(candidate: object) -> bool:
@@ -328,7 +359,8 @@ def is_inference_only(optimizer: object) -> bool:
 
 
 def optimizer_of_parameter(param: torch.Tensor) -> ZeroOptimizer | None:
-    return getattr(param, "_z3_optimizer", None) or getattr(vars(param).get("get_full_hp_param"), "zero", None)
+    zero = getattr(param, "_z3_optimizer", None) or getattr(vars(param).get("get_full_hp_param"), "zero", None)
+    return None if zero is None or is_destroyed(zero) else zero
 
 
 def optimizer_of(model: nn.Module) -> ZeroOptimizer | None:
@@ -378,17 +410,64 @@ def build_stage3_optimizer(engine: Engine, optimizer: torch.optim.Optimizer, sub
     import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
     from deepspeed.runtime.zero import stage3
 
-    with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", subclass):
-        return type(_engine(engine))._configure_zero_optimizer(_engine(engine), optimizer)
+    # Older constructors take the model's dtype from the first parameter, and there may be none. They empty the groups.
+    group = optimizer.param_groups[0]
+    given, group["params"] = group["params"], [torch.empty(0, dtype=data_types(engine)[0])]
+    try:
+        with _rebound(stage3, "DeepSpeedZeroOptimizer_Stage3", subclass):
+            zero = type(_engine(engine))._configure_zero_optimizer(_engine(engine), optimizer)
+    except BaseException:
+        group["params"] = given
+        raise
+    zero.torch_autocast_enabled = _engine(engine).torch_autocast_enabled()
+    return zero
 
 
 def remove_engine_hooks(engine: Engine) -> None:
-    _engine(engine).module_forward_pre_hook.remove()
-    _engine(engine).module_forward_post_hook.remove()
+    for name in ("module_forward_pre_hook", "module_forward_post_hook"):
+        if handle := vars(engine).get(name):
+            handle.remove()
 
 
-def is_destroyed(engine: Engine) -> bool:
-    return vars(engine).get("_destroyed", False)
+def detach_stage3_optimizer(zero: Stage3Optimizer) -> None:
+    """Take away what still ties the model to a destroyed optimizer. The newer releases have done so."""
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    if hasattr(_zero(zero).parameter_offload, "_has_fwd_stack_entry"):
+        return
+    if zero.module in FWD_MODULE_STACK:
+        FWD_MODULE_STACK.remove(zero.module)
+    for param in zero.module.parameters():
+        if getattr(param, "_z3_optimizer", None) is zero:
+            _param(param)._z3_optimizer = None
+
+
+def mark_destroyed(engine: Engine) -> None:
+    for owner in (engine, vars(engine).get("optimizer")):
+        if is_engine(owner) or is_optimizer_wrapper(owner):
+            vars(owner)[_DESTROYED] = True
+
+
+def is_destroyed(owner: Engine | ZeroOptimizer) -> bool:
+    return _DESTROYED in vars(owner)
+
+
+def engine_backward(
+    backward: Callable, engine: Engine, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
+) -> Any:
+    """``backward`` is ``DeepSpeedEngine.backward``.
+
+    Older releases average the micro-batches by hooks on the model's outputs, and so miss a term of the loss that
+    bypasses those, such as a penalty on the weights. After an error they also believe that backward is still running.
+    """
+    if "_scale_wrt_gas" not in vars(engine):
+        return backward(engine, loss, retain_graph, scale_wrt_gas)
+    if scale_wrt_gas and torch.is_tensor(loss):
+        loss = loss / engine.gradient_accumulation_steps()
+    try:
+        return backward(engine, loss, retain_graph, False)
+    finally:
+        vars(engine).update(_scale_wrt_gas=True, _running_engine_backward=False)
 
 
 def begin_backward(engine: Engine) -> None:
@@ -399,7 +478,7 @@ def abandon_step(engine: Engine) -> None:
     """Undo what ``engine.step`` did before the optimizer raised, so that it can be called again."""
     private = _engine(engine)
     private._stop_timers([name for name in private.engine_timers.step_timers if private.timers(name).started_])
-    private._running_engine_step = False
+    vars(engine)["_running_engine_step"] = False
 
 
 def stateful_members(engine: Engine) -> dict[str, Any]:
@@ -443,16 +522,49 @@ def restore_loss_scaler(scaler: LossScaler, saved: Mapping[str, Any] | None) -> 
 
 def norm_dtype() -> torch.dtype:
     """Double precision, where the device has it."""
-    from deepspeed.runtime.zero.utils import get_norm_dtype
+    from deepspeed.runtime.zero import utils
 
-    return get_norm_dtype()
+    return utils.get_norm_dtype() if hasattr(utils, "get_norm_dtype") else torch.float64
+
+
+def master_dtype(zero: Any, engine: Any, offloads: bool, require_cpu_adam: Callable[[], None]) -> torch.dtype:
+    """Let a ZeRO optimizer check and record the settings for 16-bit masters, as DeepSpeed's constructors do."""
+    settings = {
+        "fp16_master_weights_and_gradients": engine.fp16_master_weights_and_gradients(),
+        "bf16_master_weights_and_gradients": engine.bf16_master_weights_and_gradients(),
+        "bf16_optimizer_states": engine.bf16_optimizer_states(),
+        "offload_enabled": offloads,
+    }
+    names = inspect.signature(zero._configure_master_weights).parameters
+    return zero._configure_master_weights(
+        **{name: require_cpu_adam if name.endswith("_validator") else settings[name] for name in names}
+    )
 
 
 def scales_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the optimizer's ``step`` takes a ``grad_scale``."""
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    return type(optimizer) is DeepSpeedCPUAdam and cast(Any, optimizer).grad_scale_supported()
+    return type(optimizer) is DeepSpeedCPUAdam and getattr(optimizer, "grad_scale_supported", bool)()
+
+
+# Pinned memory
+
+
+def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
+    from deepspeed.accelerator import get_accelerator
+
+    if hasattr(get_accelerator(), "pin_empty"):
+        return get_accelerator().pin_empty(numel, dtype=dtype)
+    return get_accelerator().pin_memory(torch.empty(numel, dtype=dtype, device="cpu"))
+
+
+def unpin(buffer: torch.Tensor) -> None:
+    """A release that cannot be asked to pins only through torch, which unpins what is freed."""
+    from deepspeed.accelerator import get_accelerator
+
+    if hasattr(get_accelerator(), "unpin_memory"):
+        get_accelerator().unpin_memory(buffer)
 
 
 # Parameters under ZeRO-3
@@ -481,8 +593,8 @@ def full_shape(param: torch.Tensor) -> torch.Size:
 
 
 def partition_of(param: torch.Tensor) -> Partition:
-    zero = _param(param)
-    return Partition(zero.ds_zero_partition_rank, zero.ds_zero_partition_world_size, zero.ds_process_group)
+    group = _param(param).ds_process_group
+    return Partition(dist.get_rank(group), dist.get_world_size(group), group)
 
 
 def local_weights(param: torch.Tensor) -> torch.Tensor:
@@ -491,10 +603,8 @@ def local_weights(param: torch.Tensor) -> torch.Tensor:
 
 
 def is_quantized_or_on_nvme(param: torch.Tensor) -> bool:
-    from deepspeed.runtime.zero.utils import is_quantized_partition
-
     shard = _param(param).ds_tensor
-    return is_quantized_partition(shard) or shard.final_location == "nvme"
+    return getattr(shard, "ds_quant_scale", None) is not None or shard.final_location == "nvme"
 
 
 def is_persistent(param: torch.Tensor) -> bool:
@@ -516,9 +626,14 @@ def is_in_use(param: torch.Tensor) -> bool:
 
 
 def is_inside_gathered_parameters(param: torch.Tensor) -> bool:
-    from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR
+    return _GATHERED_DEPTH in vars(param)
 
-    return bool(getattr(param, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR, 0))
+
+def count_gathered_parameters(context: Any, change: int) -> None:
+    """Record that a ``GatheredParameters`` has been entered (1) or left (-1)."""
+    for param in parameters_to_gather(context):
+        if (depth := vars(param).pop(_GATHERED_DEPTH, 0) + change) > 0:
+            vars(param)[_GATHERED_DEPTH] = depth
 
 
 @torch.inference_mode(False)
@@ -611,6 +726,11 @@ def group_of_init(init: ZeroInit) -> dist.ProcessGroup:
     return cast(Any, init).ds_process_group
 
 
+def fp32_setting_of_init(init: ZeroInit) -> str | list[str] | None:
+    """The config's ``keep_in_fp32_modules``."""
+    return getattr(init, "keep_in_fp32_modules", None)
+
+
 def shard_with_init(init: ZeroInit, param: nn.Parameter) -> None:
     """Broadcast the first rank's values, and shard them. Call it on every rank."""
     cast(Any, init)._convert_to_zero_parameters([param])
@@ -618,28 +738,48 @@ def shard_with_init(init: ZeroInit, param: nn.Parameter) -> None:
 
 def finish_init(init: ZeroInit) -> None:
     """Leave behind what the ``with`` block would have."""
-    if cast(Any, init).mem_efficient_linear:
-        cast(Any, init)._enable_mem_efficient_linear()
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+    from deepspeed.runtime.zero.partition_parameters import InsertPostInitMethodToModuleSubClasses as Base
+
+    if not cast(Any, init).mem_efficient_linear:
+        return
+    if hasattr(init, "_enable_mem_efficient_linear"):
+        init._enable_mem_efficient_linear()
+    elif not hasattr(Base, "linear_bk"):
+        Base.linear_bk, nn.functional.linear = nn.functional.linear, zero3_linear_wrap
+
+
+def gathers_lists_safely(params: list[nn.Parameter]) -> bool:
+    """Whether ``GatheredParameters`` can be trusted with these together.
+
+    Older releases wait only for the last of the all-gathers, which gloo does not finish in order, and the oldest give
+    every buffer the dtype of the first.
+    """
+    if len(params) < 2 or not is_before("0.19.8"):
+        return True
+    one_dtype = len({local_weights(param).dtype for param in params}) == 1
+    return one_dtype and "gloo" not in dist.get_backend(_param(params[0]).ds_process_group)
 
 
 # Gradient reduction under ZeRO-3
 
 
 def gradient_dtype(zero: Stage3Optimizer, param: nn.Parameter) -> torch.dtype:
-    return _zero(zero)._grad_accumulation_dtype(param)
+    return torch.float32 if _is_kept_in_fp32(zero, param) else _zero(zero).gradient_accumulation_dtype
 
 
-def set_gradient_partitions(
-    zero: Stage3Optimizer, slots: Mapping[nn.Parameter, torch.Tensor], buffers: Mapping[torch.dtype, torch.Tensor]
-) -> None:
-    """Make DeepSpeed reduce these parameters' gradients into ``slots``, which are views of ``buffers``.
+def _is_kept_in_fp32(zero: ZeroOptimizer, param: nn.Parameter) -> bool:
+    return is_sharded(param) and local_weights(param).dtype == torch.float32 != zero.dtype
+
+
+def set_gradient_partitions(zero: Stage3Optimizer, slots: Mapping[nn.Parameter, torch.Tensor]) -> None:
+    """Show DeepSpeed these parameters as the ones that train, with their reduced gradients in ``slots``.
 
     The parameters become one sub-group. The other lists of sub-groups stay empty, since only DeepSpeed's own step and
     checkpoints read them.
     """
     private = _zero(zero)
     private.fp16_groups = [list(slots)] if slots else []
-    private.grad_partitions_flat_buffers = dict(buffers)
     private.averaged_gradients = {}  # views of the old slots
     setattr(zero, f"{_STAGE3}param_id_to_grad_partition", {_param(param).ds_id: slot for param, slot in slots.items()})
 
@@ -678,27 +818,55 @@ def add_to_bucket(zero: Stage3Optimizer, param: nn.Parameter, may_overfill: bool
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
     if may_overfill:
-        _zero(zero)._add_grad_to_ipg_bucket(param)
+        (getattr(zero, "_add_grad_to_ipg_bucket", None) or getattr(zero, f"{_STAGE3}add_grad_to_ipg_bucket"))(param)
     else:
         DeepSpeedZeroOptimizer_Stage3.reduce_independent_p_g_buckets_and_remove_grads(zero, param)
 
 
 def is_bucket_overfull(zero: Stage3Optimizer, param: nn.Parameter) -> bool:
     bucket = _zero(zero).ipg_buckets[communication_dtype(zero, param)]
-    return bucket.elements > _zero(zero)._ipg_bucket_capacity(bucket)
+    return bucket.elements > (reduce_bucket_size(zero) if bucket.buffer is None else bucket.buffer.numel())
 
 
 def reduce_bucket_size(zero: Stage3Optimizer) -> int:
     return _zero(zero).reduce_bucket_size
 
 
-def communication_dtype(zero: Stage3Optimizer, param: nn.Parameter) -> torch.dtype:
-    return _zero(zero).get_param_comm_dtype(param)
+def communication_dtype(zero: ZeroOptimizer, param: nn.Parameter) -> torch.dtype:
+    """Older releases would ask whether any engine of the process has used ``torch_autocast``."""
+    from deepspeed.runtime.torch_autocast import get_comm_dtype
+
+    if _is_kept_in_fp32(zero, param):
+        return torch.float32
+    return get_comm_dtype(param) if zero.torch_autocast_enabled else zero.communication_data_type
+
+
+def is_last_micro_batch(zero: Stage3Optimizer) -> bool:
+    boundary = _zero(zero).is_gradient_accumulation_boundary
+    return boundary() if callable(boundary) else boundary
 
 
 def gradient_divisor(zero: Stage3Optimizer) -> float:
     """Gradients are averaged over the data-parallel ranks, and summed over those that share a sequence."""
-    return dist.get_world_size(zero.dp_process_group) / _zero(zero).sequence_parallel_size
+    sharing = _zero(zero).sequence_parallel_size if reduces_alike_in_every_bucket() else 1
+    return dist.get_world_size(zero.dp_process_group) / sharing
+
+
+def sequence_parallel_size(engine: Engine) -> int:
+    """It can be asked before the engine has made its process groups."""
+    from deepspeed.utils import groups
+
+    with _rebound(groups, "mpu", engine.mpu or groups.mpu):
+        return groups._get_sequence_parallel_world_size()
+
+
+def reduces_alike_in_every_bucket() -> bool:
+    """Whether ZeRO-3's reduce-scatter agrees with the all-reduce that it uses for ``reduce_scatter: false``.
+
+    In older releases the first averages over the ranks of a sequence where the second sums, and either may forget to
+    undo ``gradient_predivide_factor``.
+    """
+    return not is_before("0.20.2")
 
 
 @contextmanager
@@ -727,14 +895,6 @@ def wait_for_reduction(zero: Stage3Optimizer) -> None:
 
     if not get_accelerator().resolves_data_dependency():
         _zero(zero).reduce_and_partition_stream.synchronize()
-
-
-def mark_gradient_written(zero: Stage3Optimizer, param: nn.Parameter) -> bool:
-    """From now on DeepSpeed adds to this slot and does not overwrite it. Returns whether it did so already."""
-    written, key = _zero(zero)._offload_boundary_param_ids, _param(param).ds_id
-    before = key in written
-    written.add(key)
-    return before
 
 
 def run_as_gradient_hook(
@@ -786,9 +946,19 @@ class AllGather:
         # The coordinator fetches for a module. Its trace stays invalid, so it prefetches nothing of its own.
         named = [("", param) for param in params]
         module = SimpleNamespace(ds_id=-1, named_parameters=lambda recurse: named, ds_external_parameters=tuple)
+        in_flight = getattr(self._coordinator, f"{_COORDINATOR}inflight_param_registry")
+        handles = [in_flight[param] for _, param in named if param in in_flight]
         self._coordinator.fetch_sub_module(module, forward=True)
+        for handle in handles:
+            # Its other parameters wait on it too, which in older releases would mark these as gathered once more.
+            getattr(handle, "handles", []).clear()
         for _, param in named:
             _param(param).ds_active_sub_modules.discard(module.ds_id)
+
+
+def fetches_by_all_reduce_correctly() -> bool:
+    """Older releases let the padding of one parameter overlap the next."""
+    return not is_before("0.19.4")
 
 
 def take_over_module_hooks(zero: Stage3Optimizer, install: Callable[[], None]) -> None:
@@ -859,7 +1029,7 @@ def release_all(optimizer: object) -> None:
 
 
 def prepare_new_module(zero: Stage3Optimizer, module: nn.Module) -> None:
-    from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
+    from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
     from deepspeed.runtime.zero.partition_parameters import _init_external_params
 
     # A copy of a hooked module has its hooks.
@@ -870,7 +1040,11 @@ def prepare_new_module(zero: Stage3Optimizer, module: nn.Module) -> None:
             del hooks[key]
     vars(module).pop("_external_params", None)
     _init_external_params(module)
-    ensure_zero_ordered_dict(module)
+    if not isinstance(module._parameters, ZeROOrderedDict):
+        vars(module).setdefault("_original_parameters", module._parameters)
+        watched = ZeROOrderedDict(parent_module=module)
+        watched.update(module._parameters)
+        module._parameters = watched
 
 
 def mark_leaf_modules(model: nn.Module, config: Config) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deepspeed
 import torch
 
+from . import compat
 from .compat import SUPPORTED_DEEPSPEED, Config, Engine, config_of, has_expert_parallel_layers, is_sharded, is_supported
 from .errors import UnsupportedError
 
@@ -24,8 +26,9 @@ def check_engine(engine: Engine) -> None:
     """Call it before the engine changes the model."""
     features = [
         *_features(config_of(engine)),
-        (engine.pipeline_parallelism, "pipeline parallelism", "pass a plain nn.Module"),
+        (compat.is_pipeline(engine), "pipeline parallelism", "pass a plain nn.Module"),
         (_model_parallel_size(engine.mpu) > 1, "model parallelism", "leave out mpu"),
+        *_faults_of_older_releases(engine),
     ]
     _refuse_if_used(features)
 
@@ -73,18 +76,18 @@ def _refuse(found: list[tuple[str, str]]) -> None:
 
 
 def _features(config: Config) -> Iterator[tuple[object, str, str]]:
-    zero = config.zero_config
+    zero, setting = config.zero_config, functools.partial(compat.optional_setting, config)
     optimizer = zero.offload_optimizer
     yield optimizer and optimizer.device == "nvme", "NVMe offload", "set offload_optimizer.device to 'cpu'"
     if zero.stage == 3:
         yield from _features_of_stage3(zero)
     yield zero.zenflow is not None, "ZenFlow", "remove zenflow and use plain CPU offload"
-    yield zero.reflow is not None, "Reflow", "remove reflow and use plain CPU offload"
+    yield setting("zero_config.reflow") is not None, "Reflow", "remove reflow and use plain CPU offload"
     yield config.optimizer_name == "muon", "Muon", "use AdamW"
     yield config.compile_config.deepcompile, "DeepCompile", "remove compile.deepcompile"
-    yield config.quantization_config.subchannel.enabled, "subchannel quantization", "remove quantization.subchannel"
+    yield setting("quantization_config.subchannel.enabled"), "subchannel quantization", "remove quantization.subchannel"
     yield config.tensor_parallel_config.autotp_size > 1, "AutoTP", "remove tensor_parallel.autotp_size"
-    yield config.expert_parallel_config.enabled, "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
+    yield setting("expert_parallel_config.enabled"), "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
     yield config.hybrid_engine.enabled, "the hybrid engine", "remove hybrid_engine and call generate on the model"
     yield zero.elastic_checkpoint, "elastic_checkpoint", "remove it; checkpoints load at any world size anyway"
     yield config.load_universal_checkpoint, "universal checkpoints", "remove checkpoint.load_universal"
@@ -93,6 +96,43 @@ def _features(config: Config) -> Iterator[tuple[object, str, str]]:
         "torch_autocast in float16",
         "use bfloat16, or the fp16 block",
     )
+    yield from _removed_features(config)
+
+
+def _removed_features(config: Config) -> Iterator[tuple[object, str, str]]:
+    """Only the older releases have these. DeepSpeed itself has dropped them since."""
+    setting = functools.partial(compat.optional_setting, config)
+    yield (setting("mics_shard_size") or 0) > 0, "MiCS", "remove mics_shard_size, or use zero_hpz_partition_size"
+    yield config.optimizer_name in ("onebitadam", "onebitlamb", "zerooneadam"), "1-bit optimizers", "use AdamW"
+    yield setting("amp_enabled"), "Apex AMP", "remove amp, and use the fp16 or bf16 block"
+    yield compat.config_dict(config).get("compression_training"), "compression", "remove compression_training"
+    for path, key in [
+        ("eigenvalue_enabled", "eigenvalue"),
+        ("pld_enabled", "progressive_layer_drop"),
+        ("curriculum_enabled_legacy", "curriculum_learning"),
+        ("sparse_gradients_enabled", "sparse_gradients"),
+        ("elasticity_enabled", "elasticity"),
+        ("nebula_config.enabled", "nebula"),
+    ]:
+        yield setting(path), f"the config's {key}", "remove it, as later releases of DeepSpeed have"
+
+
+def _faults_of_older_releases(engine: Any) -> Iterator[tuple[object, str, str]]:
+    """Settings of stage 3 with which DeepSpeed would give wrong numbers, and no error."""
+    zero, release = config_of(engine).zero_config, f"DeepSpeed {deepspeed.__version__}"
+    if zero.stage != 3:
+        return
+    yield (
+        zero.use_all_reduce_for_fetch_params and not compat.fetches_by_all_reduce_correctly(),
+        f"stage3_use_all_reduce_for_fetch_params on {release}",
+        "remove it, or upgrade to 0.19.4",
+    )
+    if not zero.reduce_scatter and not compat.reduces_alike_in_every_bucket():
+        yield (
+            compat.sequence_parallel_size(engine) > 1 or engine.gradient_predivide_factor() != 1,
+            f"reduce_scatter: false with sequence parallelism or a gradient_predivide_factor on {release}",
+            "set reduce_scatter to true, or upgrade to 0.20",
+        )
 
 
 def _features_of_stage3(zero: Any) -> Iterator[tuple[object, str, str]]:

@@ -21,7 +21,9 @@ from .deepspeed_config import block_of
 
 def backward(original: Callable, engine: compat.Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
     if job := job_of(engine.optimizer):
-        return run_backward(job, loss, lambda checked: original(engine, checked, *args, **kwargs))
+        return run_backward(
+            job, loss, lambda checked: compat.engine_backward(original, engine, checked, *args, **kwargs)
+        )
     return original(engine, loss, *args, **kwargs)
 
 
@@ -38,6 +40,16 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
             job.condition.damage = f"engine.step() failed after the update with {error!r}"
         compat.abandon_step(engine)
         raise
+
+
+def destroy(original: Callable, engine: compat.Engine) -> None:
+    """It also runs when an engine is collected, long after another may have taken over the model."""
+    if job_of(vars(engine).get("optimizer")) is None:
+        original(engine)
+    elif not compat.is_destroyed(engine):
+        original(engine)
+        compat.remove_engine_hooks(engine)
+    compat.mark_destroyed(engine)
 
 
 def save_checkpoint(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:

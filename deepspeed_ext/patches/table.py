@@ -31,6 +31,7 @@ PATCHES = (
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
     Patch(f"{compat.ENGINE}.backward", "deepspeed_engine:backward"),
     Patch(f"{compat.ENGINE}.step", "deepspeed_engine:step"),
+    Patch(f"{compat.ENGINE}.destroy", "deepspeed_engine:destroy"),
     Patch(f"{compat.ENGINE}.save_checkpoint", "deepspeed_engine:save_checkpoint"),
     Patch(f"{compat.ENGINE}.load_checkpoint", "deepspeed_engine:load_checkpoint"),
     Patch(compat.ENGINE_16BIT_STATE_DICT, "deepspeed_engine:consolidated_state_dict"),
@@ -41,6 +42,7 @@ PATCHES = (
     Patch(f"{compat.ENGINE}.zero_grad", "whole_weights:zero_grad"),
     Patch(f"{compat.GATHERED_PARAMETERS}.__enter__", "gathered_parameters:enter"),
     Patch(f"{compat.GATHERED_PARAMETERS}.__exit__", "gathered_parameters:leave"),
+    Patch(compat.GATHER_LIST, "gathered_parameters:gather_list"),
     Patch(compat.ZERO3_LINEAR, "deepspeed_linear:apply"),
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
@@ -70,7 +72,7 @@ def _wrap(patch: Patch, module: ModuleType) -> None:
     try:
         owner = functools.reduce(getattr, path, module)
         original = getattr(owner, name)
-    except AttributeError:  # in a version that we do not support, whose import must not fail because of us
+    except AttributeError:  # an older release lacks it, and the import of an unsupported one must not fail either
         return
     if getattr(original, _WRAPPED, False):
         return

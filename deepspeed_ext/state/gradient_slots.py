@@ -35,6 +35,8 @@ class GradientSlots:
         self.buffers: dict[torch.dtype, torch.Tensor] = {}
         self.by_shard: dict[Shard, torch.Tensor] = {}
         self.packed: dict[Shard, Piece] = {}
+        self.written: set[Shard] = set()
+        """The slots that hold a gradient of this window. The others may hold anything. The backend empties it."""
         self._tables: WeakKeyDictionary[ops.RunTable, ops.RunTable] = WeakKeyDictionary()
 
     def __getitem__(self, shard: Shard) -> torch.Tensor:
@@ -98,8 +100,21 @@ class GradientSlots:
             ops.mask(gradient, shard.table(rows))
         return gradient
 
+    def add(self, shard: Shard, gradient: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+        """Add a reduced gradient, laid out like the slot, to the window's. Returns the sum on the gradient's device."""
+        slot, adds = self[shard][: len(gradient)], shard in self.written
+        self.written.add(shard)
+        if slot.device == gradient.device:
+            return slot.add_(gradient.to(slot.dtype)) if adds else slot.copy_(gradient)
+        total = gradient.to(slot.dtype)
+        if adds:
+            total = slot.to(gradient.device, non_blocking=non_blocking).add_(total)
+        slot.copy_(total, non_blocking=non_blocking)
+        return total
+
     def write(self, shard: Shard, gradient: torch.Tensor) -> None:
-        """``gradient`` is laid out like the shard."""
+        """Replace the window's gradient by one that is laid out like the shard."""
+        self.written.add(shard)
         if shard in self.packed:
             pack(gradient, self.packed[shard].table, self[shard])
         else:

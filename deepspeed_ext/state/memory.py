@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from .. import compat
+
 
 class StateMemory:
     """Allocates buffers on the optimizer's device, which is the host under offload.
@@ -27,7 +29,7 @@ class StateMemory:
                 return self._spares.pop(index)
         self._free_spares()
         if self._pinned:
-            return get_accelerator().pin_empty(numel, dtype=dtype)
+            return compat.pinned_empty(numel, dtype)
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def release(self, buffer: torch.Tensor) -> None:
@@ -42,7 +44,7 @@ class StateMemory:
 
     def _free_spares(self) -> None:
         while self._pinned and self._spares:
-            get_accelerator().unpin_memory(self._spares.pop())
+            compat.unpin(self._spares.pop())
             self._has_unpinned = True
         self._spares.clear()
         if self._has_unpinned:

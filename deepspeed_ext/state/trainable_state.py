@@ -162,6 +162,21 @@ class TrainableState:
         if self.host_gradients:
             self.host_gradients.allocate()
 
+    def add_gradient(self, shard: Shard, gradient: torch.Tensor, is_last: bool, non_blocking: bool = False) -> None:
+        """Add a reduced gradient to its slot. ``is_last`` says that the window will probably bring no other."""
+        total = self.slots.add(shard, gradient, non_blocking)
+        if self.host_gradients and is_last:
+            self.host_gradients.stage(shard, total)
+        else:
+            self.unstage(shard)
+
+    def fill_slots(self) -> None:
+        """Give a zero gradient to what has got none in this window."""
+        for shard in self.slots.by_shard.keys() - self.slots.written:
+            self.slots[shard].zero_()
+            self.slots.written.add(shard)
+            self.unstage(shard)
+
     def unstage(self, shard: Shard) -> None:
         """Call it whenever a slot is written."""
         if self.host_gradients:

@@ -89,9 +89,6 @@ class Backend(Protocol):
     def wait_for_gradients(self) -> None:
         """Return once every reduction that has begun has reached its slot. It is local."""
 
-    def mark_gradient_written(self, shard: Shard) -> None:
-        """The caller has filled this slot, so later gradients of the window are added to it. It is local."""
-
     # Weights
 
     def has_stale_weights(self) -> bool:

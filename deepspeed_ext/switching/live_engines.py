@@ -34,6 +34,7 @@ def rivals_of(model: nn.Module, plain_ones_too: bool) -> list[compat.Engine]:
 
 def retire(engine: compat.Engine) -> None:
     engine.destroy()
+    compat.remove_engine_hooks(engine)
     vars(engine).update(dict.fromkeys(_ENGINE_CALLS, _refuse))
     compat.forget_backward_functions(engine.module)
 

@@ -50,7 +50,6 @@ class TensorAccess:
         self._wait_for_gradients()
         self._state.unstage(shard)
         self._state.slots.write(shard, value)
-        self._backend.mark_gradient_written(shard)
         if full:  # a local write may be made on one rank alone, and the window must be the same on all
             self._window.received.add(param)
 

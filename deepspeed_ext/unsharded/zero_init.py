@@ -13,7 +13,8 @@ from ..distributed.collectives import broadcast
 
 def named_for_fp32(init: compat.ZeroInit) -> list[str]:
     """The config's own ``keep_in_fp32_modules``, if it does not leave that to the model."""
-    return [] if isinstance(init.keep_in_fp32_modules, str) else list(init.keep_in_fp32_modules or ())
+    setting = compat.fp32_setting_of_init(init)
+    return [] if isinstance(setting, str) else list(setting or ())
 
 
 def shard_model(model: nn.Module, init: compat.ZeroInit, whole_of: Callable[[nn.Parameter], torch.Tensor]) -> None:
@@ -22,7 +23,7 @@ def shard_model(model: nn.Module, init: compat.ZeroInit, whole_of: Callable[[nn.
     ``whole_of`` gives a parameter's values. Call this on every rank, outside ``init``'s own block.
     """
     offloaded = init.remote_device != init.local_device  # DeepSpeed offloads parameters in one dtype
-    kept = set() if offloaded else compat.kept_in_fp32(model, init.keep_in_fp32_modules, init.dtype)
+    kept = set() if offloaded else compat.kept_in_fp32(model, compat.fp32_setting_of_init(init), init.dtype)
     for param in model.parameters():
         dtype = torch.float32 if param in kept else init.dtype if param.is_floating_point() else param.dtype
         param.data = whole_of(param).to(init.local_device, dtype).contiguous()

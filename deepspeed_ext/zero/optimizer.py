@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -56,6 +56,9 @@ class DynamicOptimizer:
         self._checkpointer = Checkpointer(job)
 
     # Parts of a step
+
+    def get_param_comm_dtype(self, param: Any) -> torch.dtype:
+        return compat.communication_dtype(cast(compat.ZeroOptimizer, self), param)
 
     def _gradient_scale(self, squared_norm: float) -> float:
         """The factor that unscales and clips. It records the norm, which doubles as the overflow check."""

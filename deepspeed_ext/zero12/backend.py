@@ -151,9 +151,6 @@ class WholeBackend:
     def wait_for_gradients(self) -> None:
         self.reduction.fill_slots()
 
-    def mark_gradient_written(self, shard: Shard) -> None:
-        self.reduction.mark_written(shard)
-
     def has_stale_weights(self) -> bool:
         return False
 

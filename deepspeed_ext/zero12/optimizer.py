@@ -36,13 +36,8 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
         self.communication_data_type = engine.communication_data_type
         self.torch_autocast_enabled, self.torch_autocast_gradscaler = engine.torch_autocast_enabled(), None
         self.cpu_offload = compat.offloads_optimizer(engine)
-        self.master_weights_and_grads_dtype = self._configure_master_weights(
-            engine.fp16_master_weights_and_gradients(),
-            engine.bf16_master_weights_and_gradients(),
-            engine.bf16_optimizer_states(),
-            self.cpu_offload,
-            fp16_offload_validator=self._require_cpu_adam,
-            bf16_offload_validator=self._require_cpu_adam,
+        self.master_weights_and_grads_dtype = compat.master_dtype(
+            self, engine, self.cpu_offload, self._require_cpu_adam
         )
         scale_settings = (engine.loss_scale(), engine.dynamic_loss_scale(), engine.dynamic_loss_scale_args())
         self.loss_scaler = CreateLossScaler(self.dtype, *scale_settings)

@@ -12,7 +12,6 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ..distributed.collectives import Group, is_alone
-from ..state.shard import Shard
 from ..state.trainable_state import TrainableState
 from ..switching.window import Window
 from .buckets import Bucket, Entry, fill_buckets, to_columns
@@ -53,7 +52,6 @@ class Reduction:
         self._buckets: list[Bucket] = []
         self._round: Round | None = None
         self._in_flight: _InFlight | None = None
-        self._written: set[Shard] = set()
         """The slots that hold this window's gradient, and not an earlier one's."""
         self._outlives_zero_grad = False
 
@@ -112,7 +110,8 @@ class Reduction:
     def discard(self) -> None:
         self.abandon()
         self.local.discard()
-        self._written, self._outlives_zero_grad = set(), False
+        self._state.slots.written.clear()
+        self._outlives_zero_grad = False
 
     def close_window(self) -> None:
         self.discard()
@@ -127,16 +126,9 @@ class Reduction:
         else:
             self.discard()
 
-    def mark_written(self, shard: Shard) -> None:
-        self._written.add(shard)
-
     def fill_slots(self) -> None:
         """Make every slot hold the window's reduced gradient so far. It is local."""
-        for shard, slot in self._state.slots.by_shard.items():
-            if shard not in self._written:
-                slot.zero_()
-                self._state.unstage(shard)
-                self._written.add(shard)
+        self._state.fill_slots()
         if self._state.host_gradients:
             get_accelerator().synchronize()
 
@@ -209,18 +201,7 @@ class Reduction:
             self._store(entry, reduced, flight.bucket.by_rank)
 
     def _store(self, entry: Entry, reduced: torch.Tensor, is_own: bool) -> None:
-        own, shard, on_host = reduced if is_own else reduced[entry.own], entry.shard, self._state.host_gradients
-        slot, adds = self._state.slots[shard][: len(own)], shard in self._written
-        self._written.add(shard)
-        if on_host is None:
-            (slot.add_ if adds else slot.copy_)(own)
-            return
-        total = own.to(slot.dtype).add_(slot.to(own.device)) if adds else own.to(slot.dtype)
-        slot.copy_(total)
-        if self._options.is_boundary():
-            on_host.stage(shard, total)
-        else:
-            on_host.unstage(shard)
+        self._state.add_gradient(entry.shard, reduced if is_own else reduced[entry.own], self._options.is_boundary())
 
     def _highest(self, own: list[list[Any]]) -> list[list[int]]:
         """The maximum over the ranks of each number."""

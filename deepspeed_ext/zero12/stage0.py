@@ -55,9 +55,8 @@ class Stage0Reduction(Reduction):
             assert entry.param.grad is not None
             self._state.slots.write(entry.shard, entry.param.grad.reshape(-1)[entry.shard.start : entry.shard.stop])
             self._state.unstage(entry.shard)
-            self._written.add(entry.shard)
         super().fill_slots()
-        self._written.difference_update(entry.shard for entry in from_grad)  # the script may yet clear them
+        self._state.slots.written.difference_update(entry.shard for entry in from_grad)  # the script may yet clear them
 
     def _hold(self, param: nn.Parameter) -> None:
         """The gradient stays where it is."""

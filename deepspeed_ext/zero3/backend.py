@@ -107,9 +107,6 @@ class Stage3Backend:
     def wait_for_gradients(self) -> None:
         compat.wait_for_reduction(self._zero)
 
-    def mark_gradient_written(self, shard: Shard) -> None:
-        compat.mark_gradient_written(self._zero, shard.param)
-
     def has_stale_weights(self) -> bool:
         return self.gatherer.has_stale_copies()
 

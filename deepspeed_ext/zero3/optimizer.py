@@ -47,8 +47,9 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def destroy(self) -> None:
         if not self._job.condition.stopped:
             self._gatherer.stop()
-        self._job.stop()
-        super().destroy()
+            self._job.stop()
+            super().destroy()
+            compat.detach_stage3_optimizer(self)
 
     def _unpin_offload_buffers(self) -> None:
         """``StateMemory`` has done so."""
@@ -74,17 +75,21 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
         self._backend.hooks.reduce_pending()
         self._backend.reduction.finish()
         super().independent_gradient_partition_epilogue()
+        if compat.is_last_micro_batch(self):
+            self._job.state.fill_slots()
+
+    def partition_grads(self, params_to_release: list[Any], grad_partitions: list[torch.Tensor]) -> None:
+        """The slots decide between overwriting and adding, because DeepSpeed's releases differ in that."""
+        state, accelerator, is_last = self._job.state, get_accelerator(), compat.is_last_micro_batch(self)
+        for param, gradient in zip(params_to_release, grad_partitions, strict=True):
+            shard = state.shard_of(param)
+            state.add_gradient(shard, gradient.view(-1)[: shard.stop - shard.start], is_last, non_blocking=True)
+            if not accelerator.is_synchronized_device():
+                param.grad.record_stream(accelerator.current_stream())
+            param.grad = None
 
     def _fill_missing_grad_partitions(self) -> None:
-        for shard, slot in self._job.state.slots.by_shard.items():
-            if not compat.mark_gradient_written(self, shard.param):
-                slot.zero_()
-                self._job.state.unstage(shard)
-
-    def _offload_grad_partition_at_boundary(self, param: Any, gradient: torch.Tensor, *_: Any) -> None:
-        state = self._job.state
-        assert state.host_gradients
-        state.host_gradients.stage(state.shard_of(param), gradient)
+        """``fill_slots`` does it in every release."""
 
     def _finalize_offload_gradient_accumulation(self) -> None:
         """The step reads from the slots whatever has not been staged."""
@@ -96,6 +101,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
             self._job.window.close()
         self._backend.hooks.forget_pending()
         self._backend.reduction.discard()
+        self._job.state.slots.written.clear()
         for bucket in self.ipg_buckets.values():
             bucket.clear_params()
         for params in self.fp16_groups:
@@ -115,6 +121,8 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
 
         def measure() -> tuple[torch.Tensor, torch.Tensor]:
             self._job.reload_states()
+            state.fill_slots()
+            state.slots.written.clear()
             self._pre_step()
             return state.updater.squared_norm(device), torch.tensor(self._gatherer.before_step(), device="cpu")
 
@@ -139,8 +147,13 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         self._job.reload_gradients()
         compat.wait_for_reduction(self)
+        if not partition_gradients:
+            return super().has_overflow(partition_gradients)
         self._job.state.slots.mask()
-        return super().has_overflow(partition_gradients)
+        found = any(not buffer.isfinite().all() for buffer in self._job.state.slots.buffers.values())
+        anywhere = torch.tensor(int(found), device=get_accelerator().current_device_name())
+        torch.distributed.all_reduce(anywhere, group=self.dp_process_group)
+        return bool(anywhere)
 
     # What only stage 3 has of the safe_get_* and safe_set_* functions
 

@@ -34,14 +34,14 @@ class Reduction:
     def follow(self, slots: GradientSlots, units: Iterable[Unit]) -> None:
         by_param = {shard.param: slot for shard, slot in slots.by_shard.items()}
         whole = dict.fromkeys(shard.param for shard in slots.by_shard if shard not in slots.packed)
-        compat.set_gradient_partitions(self._zero, by_param, slots.buffers)
+        compat.set_gradient_partitions(self._zero, by_param)
         compat.fit_reduce_buckets(self._zero, whole)
         self.rows.follow(slots)
         self._layer_of = {param: unit for unit in units if unit.is_layer for param in unit.own if param in whole}
         self._gradients_in = Counter(self._layer_of.values())
 
     def drop_slots(self) -> None:
-        compat.set_gradient_partitions(self._zero, {}, {})
+        compat.set_gradient_partitions(self._zero, {})
         self.rows.follow(None)
 
     def has_gradient(self, param: nn.Parameter) -> bool:

@@ -12,13 +12,14 @@ from torch import nn
 from .. import compat, ops
 from ..selection import Rows
 from ..state.gradient_slots import GradientSlots
+from ..state.shard import Shard
 
 
 class _Layout(NamedTuple):
+    shard: Shard
     rows: Rows
     table: ops.RunTable
     """Where the rows lie in the whole tensor."""
-    slot: torch.Tensor
     offset: int
     """Where this rank's part begins among the packed rows."""
 
@@ -34,6 +35,7 @@ class RowReduction:
         self.computed: dict[nn.Parameter, torch.Tensor] = {}
         """Packed gradients that backward has worked out in place of ``param.grad``."""
         self._zero = zero
+        self._slots: GradientSlots | None = None
         self._layouts: dict[nn.Parameter, _Layout] = {}
         self._bucket: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._elements = 0
@@ -46,11 +48,10 @@ class RowReduction:
         return {param: layout.rows for param, layout in self._layouts.items()}
 
     def follow(self, slots: GradientSlots | None) -> None:
-        self._layouts = {}
+        self._slots, self._layouts = slots, {}
         for shard, piece in slots.packed.items() if slots else ():
-            assert slots
             table, offset = shard.table_in_whole(piece.rows), shard.elements_before(piece.rows)
-            self._layouts[shard.param] = _Layout(piece.rows, table, slots[shard], offset)
+            self._layouts[shard.param] = _Layout(shard, piece.rows, table, offset)
 
     def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None:
         packed = rows.detach().to(param.dtype).reshape(-1)
@@ -88,9 +89,6 @@ class RowReduction:
         self.computed, self._bucket, self._elements = {}, [], 0
 
     def _store(self, param: nn.Parameter, reduced: torch.Tensor) -> None:
-        slot, offset = self._layouts[param].slot, self._layouts[param].offset
-        own = reduced[offset : offset + len(slot)].to(slot.device, slot.dtype)
-        if compat.mark_gradient_written(self._zero, param):
-            slot.add_(own)
-        else:
-            slot.copy_(own)
+        assert self._slots
+        shard, _, _, offset = self._layouts[param]
+        self._slots.add(shard, reduced[offset : offset + len(self._slots[shard])])
