@@ -1,7 +1,7 @@
 """Train any part of a model under DeepSpeed's ZeRO, and change that part at any step.
 
 Importing the package teaches DeepSpeed the ``zero_optimization.deepspeed_ext`` block. The public API is the names
-listed here and those of ``deepspeed_ext.hf`` and ``deepspeed_ext.checkpoint``; every other module is internal.
+listed here and those of its modules ``hf``, ``checkpoint`` and ``axolotl``; every other module is internal.
 """
 
 from importlib import import_module as _import_module

@@ -29,6 +29,7 @@ from torch.autograd.graph import increment_version
 from torch.utils.hooks import RemovableHandle
 
 SUPPORTED_DEEPSPEED = ">=0.18.9,<0.21"
+SUPPORTED_TRANSFORMERS = ">=5.6,<6"
 
 # The functions that `patches/table.py` wraps.
 PARSE_ZERO_CONFIG = "deepspeed.runtime.config:get_zero_config"
@@ -40,7 +41,9 @@ ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
 ENGINE_FLUSH_COALESCED = f"{ENGINE}._flush_coalesced_reduction_zero12"
 ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
 GATHERED_PARAMETERS = "deepspeed.runtime.zero.partition_parameters:GatheredParameters"
-GATHER_LIST = "deepspeed.runtime.zero.partition_parameters:Init._allgather_params_coalesced"
+ZERO_INIT = "deepspeed.runtime.zero.partition_parameters:Init"
+READ_HOSTFILE = "deepspeed.launcher.runner:fetch_hostfile"
+GATHER_LIST = f"{ZERO_INIT}._allgather_params_coalesced"
 
 # What DeepSpeed's own checkpoints hold beside the client's state.
 CHECKPOINT_KEYS = {
@@ -102,6 +105,7 @@ class Engine(Protocol):
 
 class _Engine(Engine, Protocol):
     _config: Config
+    client_optimizer: Any
     _running_engine_backward: bool
     _configure_basic_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
     enable_backward_allreduce: bool
@@ -219,18 +223,18 @@ if TYPE_CHECKING:
 def is_supported() -> bool:
     import deepspeed
 
-    return _is_in(deepspeed.__version__, SUPPORTED_DEEPSPEED)
+    return is_in_range(deepspeed.__version__, SUPPORTED_DEEPSPEED)
 
 
 def is_before(release: str) -> bool:
     """Whether the installed DeepSpeed is older. A build from its main branch counts as the release that it names."""
     import deepspeed
 
-    return _is_in(deepspeed.__version__, f"<{release}")
+    return is_in_range(deepspeed.__version__, f"<{release}")
 
 
 @functools.cache
-def _is_in(version: str, versions: str) -> bool:
+def is_in_range(version: str, versions: str) -> bool:
     return SpecifierSet(versions).contains(Version(version).base_version)
 
 
@@ -321,6 +325,14 @@ def keeps_parameters_in_fp32() -> bool:
     """At first the setting did not exist, and then it was for buffers alone."""
     name = "deepspeed.runtime.keep_in_fp32"
     return bool(importlib.util.find_spec(name)) and hasattr(importlib.import_module(name), "tensors_to_keep_in_fp32")
+
+
+def forward_to_other_nodes(prefix: str) -> None:
+    """Make the launcher pass on the environment variables whose names begin so."""
+    from deepspeed.launcher.runner import EXPORT_ENVS
+
+    if prefix not in EXPORT_ENVS:
+        EXPORT_ENVS.append(prefix)
 
 
 # Telling DeepSpeed's objects apart
@@ -421,6 +433,11 @@ def build_stage3_optimizer(engine: Engine, optimizer: torch.optim.Optimizer, sub
         raise
     zero.torch_autocast_enabled = _engine(engine).torch_autocast_enabled()
     return zero
+
+
+def is_given_an_optimizer(engine: Engine) -> bool:
+    """By ``initialize`` or by the config. It can be asked before the optimizer is built."""
+    return _engine(engine).client_optimizer is not None or config_of(engine).optimizer_name is not None
 
 
 def remove_engine_hooks(engine: Engine) -> None:

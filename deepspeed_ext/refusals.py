@@ -22,6 +22,17 @@ def check_version() -> None:
         )
 
 
+def check_transformers() -> None:
+    import transformers
+
+    if not compat.is_in_range(transformers.__version__, compat.SUPPORTED_TRANSFORMERS):
+        wanted = f"transformers{compat.SUPPORTED_TRANSFORMERS}"
+        raise UnsupportedError(
+            f"deepspeed_ext.hf needs {wanted}, and this is {transformers.__version__}. The rest of the package works "
+            "without it"
+        )
+
+
 def check_engine(engine: Engine) -> None:
     """Call it before the engine changes the model."""
     features = [

@@ -15,7 +15,7 @@ _SUBCOMMANDS = (plan, run, inspect, verify, export, build, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Train parts of a model under DeepSpeed ZeRO-3.")
+    parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Train parts of a model under DeepSpeed's ZeRO.")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from the deepspeed launcher, for `run`
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _SUBCOMMANDS:

@@ -19,8 +19,8 @@ from rich.table import Table
 from rich.text import Text
 
 from deepspeed_ext.checkpoint.schema import MAX_RANKS
-from deepspeed_ext.cli.config_file import read_config
 from deepspeed_ext.config import parse_size
+from deepspeed_ext.config_file import read_config
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         from deepspeed_ext.cli.forecast import Forecast
         from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
     try:
-        from deepspeed_ext.hf.meta import build_on_meta
+        from deepspeed_ext.cli.meta_model import build_on_meta
     except ImportError as error:
         raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
     with contextlib.redirect_stdout(sys.stderr):

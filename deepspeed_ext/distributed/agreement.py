@@ -134,7 +134,7 @@ def _common_error(reports: list[_Report]) -> DeepSpeedExtError:
         if report.error:
             kind, message = report.error
             ranks = [rank for rank, other in enumerate(reports) if other.error == report.error]
-            return kind(message if len(ranks) == len(reports) else f"on {_ranks(ranks)}: {message}")
+            return kind(message if len(ranks) == len(reports) else f"on {name_ranks(ranks)}: {message}")
     operations = [report.operation for report in reports]
     if len(set(operations)) > 1:
         return RankMismatchError(f"the ranks are in different collective calls: {_by_rank(operations)}")
@@ -151,8 +151,8 @@ def _by_rank(values: list[str]) -> str:
     ranks: dict[str, list[int]] = defaultdict(list)
     for rank, value in enumerate(values):
         ranks[value].append(rank)
-    return "; ".join(f"{_ranks(those)}: {value}" for value, those in list(ranks.items())[:4])
+    return "; ".join(f"{name_ranks(those)}: {value}" for value, those in list(ranks.items())[:4])
 
 
-def _ranks(ranks: list[int]) -> str:
+def name_ranks(ranks: list[int]) -> str:
     return ("rank " if len(ranks) == 1 else "ranks ") + name_some(map(str, ranks))

@@ -6,9 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ..config import BLOCK_PATH
+from ..errors import ConfigError
+from ..given_block import BLOCK_VARIABLE, is_given
 
 
 def fill_match(original: Callable, plugin: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
     """Accelerate takes every "auto" in a config for one that it has to fill, and would raise on a schedule's."""
     if not ds_key_long.startswith(f"{BLOCK_PATH}."):
         original(plugin, ds_key_long, *args, **kwargs)
+
+
+def prepare_optimizer(original: Callable, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_given() and accelerator.distributed_type != "DEEPSPEED":
+        raise ConfigError(
+            f"--block or {BLOCK_VARIABLE} gives a block, but Accelerate is about to train without DeepSpeed, so "
+            "everything would train. Give the job a DeepSpeed config"
+        )
+    return original(accelerator, *args, **kwargs)

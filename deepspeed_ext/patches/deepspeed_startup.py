@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import compat
 from ..config import BLOCK_KEY, BLOCK_PATH, ExtConfig
+from ..distributed.roll_call import call_roll, sign_in
 from ..errors import ConfigError, DeepSpeedExtError, name_some
 from ..refusals import check_engine, check_optimizer, check_whole_weights
 from ..state.optimizer_traits import is_elementwise
@@ -21,10 +22,19 @@ from ..switching.row_restrictions import restricted_names
 from ..switching.startup import check_without_flags, plan_startup
 from ..zero3.optimizer import DynamicStage3Optimizer
 from ..zero12.optimizer import DynamicZeroOptimizer
-from .deepspeed_config import block_of
+from .deepspeed_config import add_given_block, block_of
+
+
+def begin_zero_init(original: Callable, init: compat.ZeroInit, *args: Any, **kwargs: Any) -> None:
+    sign_in()  # given a module, the constructor broadcasts it
+    original(init, *args, **kwargs)
+    sign_in()  # it may also have been the one to start torch.distributed
 
 
 def check_features(original: Callable, engine: compat.Engine) -> None:
+    sign_in()
+    if compat.is_given_an_optimizer(engine):
+        add_given_block(compat.config_of(engine))
     if block := block_of(compat.config_of(engine)):
         check_engine(engine)
         _optimizer_class(engine, block)
@@ -35,6 +45,7 @@ def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, 
     block = block_of(compat.config_of(engine))
     rivals, retired = live_engines.rivals_of(engine.module, plain_ones_too=block is not None), False
     try:
+        call_roll(engine.seq_data_parallel_group, has_block=block is not None)
         # Whatever can be checked comes first, so that a mistake in the config does not cost the earlier engine.
         if block is None:
             _refuse_block_in_accelerate_yaml()
@@ -63,7 +74,8 @@ def _refuse_block_in_accelerate_yaml() -> None:
     fields = os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").replace("-", "_").split(",")
     if BLOCK_KEY in fields or BLOCK_PATH in fields:
         raise ConfigError(
-            f"Accelerate has dropped the {BLOCK_KEY} block from its YAML file, and everything would train. Write a "
+            f"Accelerate has dropped the {BLOCK_KEY} block from its YAML file, and everything would train. Start the "
+            "job as deepspeed-ext run --block FILE accelerate launch ..., where FILE may be that YAML file. Or write a "
             f"DeepSpeed JSON file with the block as {BLOCK_PATH}, and name it under deepspeed_config_file"
         )
 

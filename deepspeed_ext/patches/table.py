@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class Patch(NamedTuple):
 PATCHES = (
     Patch(compat.PARSE_ZERO_CONFIG, "deepspeed_config:parse_zero_config"),
     Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
+    Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
+    Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
     Patch(f"{compat.ENGINE}.backward", "deepspeed_engine:backward"),
@@ -45,6 +48,7 @@ PATCHES = (
     Patch(compat.GATHER_LIST, "gathered_parameters:gather_list"),
     Patch(compat.ZERO3_LINEAR, "deepspeed_linear:apply"),
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
+    Patch("accelerate.accelerator:Accelerator.prepare_optimizer", "accelerate:prepare_optimizer"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "peft:inject_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.set_adapter", "peft:set_adapter"),
@@ -60,6 +64,13 @@ def install() -> None:
     wrapt.register_post_import_hook(_import_compiler, "deepspeed")
     for patch in PATCHES:
         wrapt.register_post_import_hook(functools.partial(_wrap, patch), patch.original.partition(":")[0])
+
+
+def wrap_imported() -> None:
+    """A module that imports DeepSpeed, and so this package, half-way through its own import was not ready then."""
+    for patch in PATCHES:
+        if module := sys.modules.get(patch.original.partition(":")[0]):
+            _wrap(patch, module)
 
 
 def _import_compiler(_: ModuleType) -> None:

@@ -69,13 +69,12 @@ def _with_hints(patterns: list[str], catalog: Catalog) -> str:
 
 def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:
     """Yields each pattern with what it matches by itself."""
-    is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
     # An alias of one tensor may be another's name.
     tensors: dict[str, list[TensorInfo]] = {}
     for name, tensor in catalog.spellings():
         if tensor.can_train:
             tensors.setdefault(name, []).append(tensor)
-    for pattern in pattern_list(read_yaml(Path(os.path.expanduser(str(source)))) if is_file else source):
+    for pattern in read_patterns(source):
         try:
             expression, rows = _split(pattern)
             found = (tensor for name in matching_names(expression, tensors) for tensor in tensors[name])
@@ -83,6 +82,11 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
         yield pattern, matched
+
+
+def read_patterns(source: str | list[str]) -> list[str]:
+    is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
+    return pattern_list(read_yaml(Path(os.path.expanduser(str(source)))) if is_file else source)
 
 
 def read_yaml(path: Path) -> object:

@@ -22,7 +22,8 @@ def refuse_axolotl_masks(selected: RowsByName, catalog: Catalog, params: Mapping
     if masked := [name for name in whole if any(map(_is_axolotls_mask, foreign_hooks(params[name])))]:
         raise UnsupportedError(
             f"axolotl masks rows of {name_some(masked)} with a gradient hook, which does not keep them frozen under "
-            f"ZeRO. Move unfrozen_parameters from axolotl's YAML to {BLOCK_PATH}.unfrozen_parameters"
+            "ZeRO. Add deepspeed_ext.axolotl.DeepSpeedExtPlugin under plugins in axolotl's YAML, or move "
+            f"unfrozen_parameters from there to {BLOCK_PATH}.unfrozen_parameters"
         )
 
 

@@ -113,7 +113,7 @@ def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():
 def plan(tmp_path, capsys, monkeypatch):
     """Gives a function that runs ``plan`` on a file's content, and returns the plan or the error message."""
     # The module is replaced, since importing transformers takes longer than all of these tests.
-    monkeypatch.setitem(sys.modules, "deepspeed_ext.hf.meta", SimpleNamespace(build_on_meta=lambda name: MODEL))
+    monkeypatch.setitem(sys.modules, "deepspeed_ext.cli.meta_model", SimpleNamespace(build_on_meta=lambda name: MODEL))
 
     def run(content, *options):
         (tmp_path / "ds.json").write_bytes(content)

@@ -1,0 +1,57 @@
+"""The block that comes from outside the config: ``deepspeed-ext run --block``, which sets ``DEEPSPEED_EXT_BLOCK``."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .config import BLOCK_KEY, ExtConfig, parse_block
+from .config_file import read_config, read_yaml
+from .errors import ConfigError, SelectionError
+from .selection.axolotl import read_patterns
+
+BLOCK_VARIABLE = "DEEPSPEED_EXT_BLOCK"
+
+# A file may also hold the block where DeepSpeed's config, or Accelerate's, would have it.
+_SECTIONS = ("deepspeed_config", "zero_optimization", BLOCK_KEY)
+
+
+def is_given() -> bool:
+    return bool(os.environ.get(BLOCK_VARIABLE))
+
+
+def given_block() -> ExtConfig | None:
+    """The variable holds a file's path, or the block as JSON. A process reads the file once."""
+    return _parse(os.environ[BLOCK_VARIABLE]) if is_given() else None
+
+
+def read_block(path: Path) -> dict[str, Any]:
+    """Returns the block in a JSON or YAML file, once all is checked that can be without a model."""
+    content = read_config(path) if path.suffix.lower() == ".json" else read_yaml(path)
+    for key in _SECTIONS:
+        if isinstance(content, dict) and key in content:
+            content = content[key]
+            if key != BLOCK_KEY and not (isinstance(content, dict) and content.keys() & set(_SECTIONS)):
+                raise ConfigError(f"{path} has {key}, but no {BLOCK_KEY} block inside it")
+    try:
+        if (patterns := parse_block(content).unfrozen_parameters) is not None:
+            read_patterns(patterns)
+    except (ConfigError, SelectionError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return content
+
+
+def differing_keys(one: ExtConfig, other: ExtConfig) -> list[str]:
+    """Defaults count as given. A selection may hold tensors, which cannot be compared as they are."""
+    return [key for key in ExtConfig.model_fields if repr(getattr(one, key)) != repr(getattr(other, key))]
+
+
+@functools.cache
+def _parse(value: str) -> ExtConfig:
+    try:
+        return parse_block(json.loads(value) if value.lstrip().startswith("{") else read_block(Path(value)))
+    except (ConfigError, json.JSONDecodeError) as error:
+        raise ConfigError(f"{BLOCK_VARIABLE}: {error}") from None

@@ -1,0 +1,1 @@
+"""The frameworks' own commands, each in a new environment. They run under ``make test-frameworks`` alone."""
