@@ -2,17 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 FROM ?= wheel
+PINS ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: demo test test-simulated test-stages test-budgets stress mutations lint examples benchmarks check-install
+.PHONY: demo test test-simulated test-stages test-budgets test-oldest test-releases test-versions test-frameworks \
+	stress mutations lint examples benchmarks check-install
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(TORCH)
-	$(VENV)/bin/pip install --quiet --editable '.[hf,dev]'
+	$(VENV)/bin/pip install --quiet --editable '.[hf,dev]' $(PINS)
 	touch $@
 
 demo: $(VENV)/.installed
@@ -37,6 +39,35 @@ test-budgets: $(VENV)/.installed
 	for keep in none half all; do for device in '' --simulated-device; do \
 		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/zero/test_parity.py tests/stress $(ARGS) || exit; \
 	done; done
+
+RELEASES := 0.18.9 0.19.0 0.19.1 0.19.2 0.19.3 0.19.4 0.19.5 0.19.6 0.19.7 0.19.8 0.19.9 0.20.2 0.20.3
+OLDEST := $(firstword $(RELEASES))
+OLDEST_HF := transformers==5.6.0 peft==0.18.1 accelerate==1.11.0
+
+# Parity and checkpoints on two ranks, without the cases that would compile DeepSpeed's ops once for each release.
+SHORT ?= tests/test_compat.py tests/zero/test_parity.py tests/save_load/test_resume.py \
+	tests/save_load/test_deepspeed_format.py tests/checkpoint/test_released.py \
+	-k 'not 1ranks and not 3ranks and not 4ranks and not offload and not FusedAdam'
+
+# Such a folder comes before the environment on Python's path, so torch is installed only once.
+$(VENV)/deepspeed-%/.installed: | $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) deepspeed==$*
+	touch $@
+
+.PRECIOUS: $(VENV)/deepspeed-%/.installed
+test-deepspeed-%: $(VENV)/deepspeed-%/.installed
+	PYTHONPATH=$(abspath $(<D)) $(VENV)/bin/pytest $(SHORT) $(ARGS)
+
+test-oldest: test-deepspeed-$(OLDEST)
+
+test-releases: $(RELEASES:%=test-deepspeed-%)
+
+test-versions:
+	$(MAKE) test VENV=$(VENV)/oldest PINS='deepspeed==$(OLDEST) $(OLDEST_HF)'
+	$(MAKE) test VENV=$(VENV)/middle PINS=deepspeed==0.19.6
+
+test-frameworks: $(VENV)/.installed
+	TORCH=$(TORCH) $(VENV)/bin/pytest --timeout 0 tests/commands $(ARGS)
 
 stress: $(VENV)/.installed
 	STRESS_ACTIONS=10000 $(VENV)/bin/pytest tests/stress -s

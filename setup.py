@@ -1,4 +1,4 @@
-"""Ships ``csrc`` inside the package and, with ``DEEPSPEED_EXT_BUILD_OPS`` set, compiles it at installation."""
+"""Ships ``csrc`` and the start-up hook and, with ``DEEPSPEED_EXT_BUILD_OPS`` set, compiles the kernels."""
 
 import importlib.util
 import os
@@ -8,6 +8,7 @@ from types import ModuleType
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 
@@ -42,6 +43,16 @@ class BuildKernels(build_ext):
         shutil.copy(library, target)
 
 
+class BuildWithHook(build_py):
+    """Python reads ``.pth`` files only at the top of site-packages, so the hook goes beside the package."""
+
+    def run(self) -> None:
+        super().run()
+        top = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        for name in ("deepspeed_ext.pth", "_deepspeed_ext_hook.py"):
+            self.copy_file(f"deepspeed_ext/cli/bootstrap/{name}", top)
+
+
 def requested_device_types() -> tuple[str, ...]:
     request = os.environ.get("DEEPSPEED_EXT_BUILD_OPS") or "0"
     if request in toolchain.DEVICE_TYPES:
@@ -59,5 +70,5 @@ setup(
     package_dir={"deepspeed_ext": "deepspeed_ext", "deepspeed_ext.csrc": "csrc"},
     package_data={"deepspeed_ext": ["py.typed"], "deepspeed_ext.csrc": ["*.h", "*.cpp", "*.cu"]},
     ext_modules=[Kernels(device_type) for device_type in requested_device_types()],
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildWithHook},
 )

@@ -53,8 +53,10 @@ def call_roll(group: dist.ProcessGroup, has_block: bool) -> None:
     store.set(f"{engine}/{dist.get_rank()}", "block" if has_block else "plain")
     get_accelerator().synchronize()
     if not has_block:
-        if store.check(["given"]) and any(store.check([f"given/{rank}"]) for rank in ranks):
-            raise _without_block([rank for rank in ranks if not store.check([f"given/{rank}"])])
+        if store.check(["given"]):
+            lacking = [rank for rank in ranks if not store.check([f"given/{rank}"])]
+            if 0 < len(lacking) < len(ranks):
+                raise _without_block(lacking)
         return
     # Where the block is in the config, DeepSpeed itself stops a rank that lacks the package.
     if is_given():

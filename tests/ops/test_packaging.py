@@ -56,6 +56,7 @@ def test_a_plain_wheel_holds_the_sources_and_needs_no_compiler(sdist):
     assert wheel.name.endswith("-none-any.whl")
     with zipfile.ZipFile(wheel) as file:
         assert {f"deepspeed_ext/csrc/{path.name}" for path in toolchain.SOURCES.iterdir()} <= set(file.namelist())
+        assert {"deepspeed_ext.pth", "_deepspeed_ext_hook.py"} <= set(file.namelist())
 
 
 @needs_compiler
