@@ -61,7 +61,7 @@ def call_roll(group: dist.ProcessGroup, has_block: bool) -> None:
     # Where the block is in the config, DeepSpeed itself stops a rank that lacks the package.
     if is_given():
         _wait(store, "package", ranks, GRACE)
-    _wait(store, engine, ranks, store.timeout)
+    _wait(store, engine, ranks, store.timeout)  # type: ignore[attr-defined]
     notes = store.multi_get([f"{engine}/{rank}" for rank in ranks])
     if plain := [rank for rank, note in zip(ranks, notes, strict=True) if note == b"plain"]:
         raise _without_block(plain)
