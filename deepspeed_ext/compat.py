@@ -527,8 +527,10 @@ def loss_scaler_state(scaler: LossScaler) -> dict[str, Any] | None:
 
 
 def stage0_loss_scaler_state(saved: Mapping[str, Any]) -> dict[str, Any] | None:
-    """From the ``state_dict`` of plain DeepSpeed's optimizer."""
-    return {field: saved[field] for field in _SCALER_FIELDS} if saved.get("dynamic_loss_scale") else None
+    """From the ``state_dict`` of plain DeepSpeed's optimizer. In older releases it has no hysteresis."""
+    if not saved.get("dynamic_loss_scale"):
+        return None
+    return {field: ({"cur_hysteresis": 1} | dict(saved))[field] for field in _SCALER_FIELDS}
 
 
 def restore_loss_scaler(scaler: LossScaler, saved: Mapping[str, Any] | None) -> None:
@@ -875,6 +877,15 @@ def sequence_parallel_size(engine: Engine) -> int:
 
     with _rebound(groups, "mpu", engine.mpu or groups.mpu):
         return groups._get_sequence_parallel_world_size()
+
+
+def reduces_over_whole_mesh(engine: Any) -> bool:
+    """Given ``mesh_param``, older releases leave the ranks of a sequence out of ZeRO's group, and they drift apart."""
+    from deepspeed.utils import groups
+
+    if engine.mesh_device is None or engine.mpu is not None:
+        return True
+    return dist.get_world_size(groups._get_sequence_data_parallel_group()) == engine.mesh_device.size()
 
 
 def reduces_alike_in_every_bucket() -> bool:

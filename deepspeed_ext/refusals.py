@@ -118,7 +118,6 @@ def _removed_features(config: Config) -> Iterator[tuple[object, str, str]]:
     yield setting("amp_enabled"), "Apex AMP", "remove amp, and use the fp16 or bf16 block"
     yield compat.config_dict(config).get("compression_training"), "compression", "remove compression_training"
     for path, key in [
-        ("eigenvalue_enabled", "eigenvalue"),
         ("pld_enabled", "progressive_layer_drop"),
         ("curriculum_enabled_legacy", "curriculum_learning"),
         ("sparse_gradients_enabled", "sparse_gradients"),
@@ -129,8 +128,13 @@ def _removed_features(config: Config) -> Iterator[tuple[object, str, str]]:
 
 
 def _faults_of_older_releases(engine: Any) -> Iterator[tuple[object, str, str]]:
-    """Settings of stage 3 with which DeepSpeed would give wrong numbers, and no error."""
+    """Settings with which DeepSpeed would give wrong numbers, and no error."""
     zero, release = config_of(engine).zero_config, f"DeepSpeed {deepspeed.__version__}"
+    yield (
+        not compat.reduces_over_whole_mesh(engine),
+        f"sequence parallelism by mesh_param or sequence_parallel_size on {release}",
+        "pass Ulysses' mpu instead, or upgrade to 0.20",
+    )
     if zero.stage != 3:
         return
     yield (

@@ -60,7 +60,7 @@ MUTATIONS = {
         "zero12/reduction.py", "if any(late):", "if False:", "zero12/test_rounds.py"
     ),
     "a micro-batch overwrites the one before": Mutation(
-        "zero12/reduction.py", "slot.add_ if adds else slot.copy_", "slot.copy_", "zero12/test_rounds.py"
+        "state/gradient_slots.py", "shard in self.written\n", "False\n", "zero12/test_rounds.py"
     ),
     "other ranks' rows are not gathered": Mutation(
         "zero12/weight_gather.py",

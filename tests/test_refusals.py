@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
 import deepspeed_ext as dsx
+from deepspeed_ext.compat import is_before
 from tests.support.engines import adamw, initialize, make_config, raises_everywhere, train_step
 from tests.support.models import build
 from tests.support.twin import Twin
@@ -133,7 +134,23 @@ REFUSED = {
     "elastic_checkpoint": {"zero": {"elastic_checkpoint": True}},
     "universal checkpoints": {"checkpoint": {"load_universal": True}},
     "torch_autocast in float16": {"torch_autocast": {"enabled": True, "dtype": "float16"}},
+    "MiCS": {"zero": {"mics_shard_size": 2}},
+    "1-bit optimizers": {"optimizer": {"type": "OneBitAdam", "params": {}}},
+    "Apex AMP": {"amp": {"enabled": True}},
+    "compression": {"compression_training": {"layer_reduction": {"enabled": False}}},
+    "progressive_layer_drop": {"progressive_layer_drop": {"enabled": True}},
+    "sparse_gradients": {"sparse_gradients": True},
     "AutoTP": {"tensor_parallel": {"autotp_size": 2}},  # last, since DeepSpeed remembers having seen it
+}
+_SINCE = {"AutoEP": "0.19.2", "Reflow": "0.20.2"}
+_UNTIL = dict.fromkeys(
+    ["Apex AMP", "progressive_layer_drop", "sparse_gradients"],
+    "0.19.8",
+) | {"1-bit optimizers": "0.19.7", "MiCS": "0.19.7", "compression": "0.19.7"}
+REFUSED = {
+    name: options
+    for name, options in REFUSED.items()
+    if not is_before(_SINCE.get(name, "0")) and is_before(_UNTIL.get(name, "1"))
 }
 
 
@@ -142,6 +159,23 @@ def test_refused_features():
     for message, options in REFUSED.items():
         with raises_everywhere(dsx.UnsupportedError, message):
             initialize(build(), make_config(**options))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("options", "fixed_in"),
+    [
+        ({"zero": {"stage3_use_all_reduce_for_fetch_params": True}}, "0.19.4"),
+        ({"zero": {"reduce_scatter": False}, "gradient_predivide_factor": 2.0}, "0.20.2"),
+    ],
+    ids=["fetch", "predivide"],
+)
+def test_what_older_releases_get_wrong_is_refused_there_and_exact_in_the_others(options, fixed_in):
+    if is_before(fixed_in):
+        with raises_everywhere(dsx.UnsupportedError, f"on DeepSpeed {deepspeed.__version__}: .*upgrade to"):
+            Twin([A], **options)
+    else:
+        Twin([A], **options).train(2)
 
 
 @pytest.mark.ranks(2)

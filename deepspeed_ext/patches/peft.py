@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,22 +11,16 @@ from torch import nn
 
 from .. import compat
 from ..checkpoint.adapters import adapter_names
-from ..switching.adapter_flags import keeping_selection
+from ..switching.adapter_flags import keeping_flags, keeping_selection, remembered_flags
 from ..switching.job import job_of
 from ..switching.pending_requests import find_request
-from ..switching.requires_grad import set_flag
 
 
 @contextmanager
 def disable_adapter(original: Callable, model: nn.Module) -> Iterator[None]:
     """On its way out PEFT thaws the whole adapter, which would replace the selection at every reference pass."""
-    flags = [(param, param.requires_grad) for param in model.parameters()] if _is_ours(model) else []
-    try:
-        with original(model):
-            yield
-    finally:
-        for param, flag in flags:
-            set_flag(param, flag)
+    with keeping_flags(model.parameters() if _is_ours(model) else ()), original(model):
+        yield
 
 
 def set_adapter(original: Callable, layer: nn.Module, adapter_names: Any, *args: Any, **kwargs: Any) -> None:
@@ -38,15 +33,19 @@ def enable_adapters(original: Callable, layer: nn.Module, *args: Any, **kwargs: 
         original(layer, *args, **kwargs)
 
 
+def enable_module_to_save(original: Callable, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Older releases also call it on their way to setting any adapter. That is no request to train the present one."""
+    in_passing = any(frame.f_code.co_name == "_set_adapter" for frame, _ in traceback.walk_stack(None))
+    with keeping_selection(layer, may_start=not in_passing):
+        original(layer, *args, **kwargs)
+
+
 def inject_adapter(original: Callable, tuner: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Adding an adapter thaws the active one."""
-    names = adapter_names(model) if job_of(compat.optimizer_of(model)) else ()
-    frozen = [param for name, param in model.named_parameters() if name in names and not param.requires_grad]
-    try:
+    """Adding a further adapter thaws the active one. In older releases it also freezes all that is not an adapter."""
+    params = dict(model.named_parameters())
+    is_selected = job_of(compat.optimizer_of(model)) or remembered_flags(params)
+    with keeping_flags(params.values() if is_selected and adapter_names(model) else ()):
         return original(tuner, model, *args, **kwargs)
-    finally:
-        for param in frozen:
-            set_flag(param, False)
 
 
 def _is_ours(model: nn.Module) -> bool:

@@ -54,7 +54,7 @@ PATCHES = (
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.set_adapter", "peft:set_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.enable_adapters", "peft:enable_adapters"),
     Patch("peft.utils.other:ModulesToSaveWrapper.set_adapter", "peft:set_adapter"),
-    Patch("peft.utils.other:ModulesToSaveWrapper.enable_adapters", "peft:enable_adapters"),
+    Patch("peft.utils.other:ModulesToSaveWrapper.enable_adapters", "peft:enable_module_to_save"),
 )
 
 _WRAPPED = "_deepspeed_ext_wrapped"

@@ -7,7 +7,7 @@ remembers the flag that it had while its adapter was last in use. PEFT is not im
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,17 @@ _INFERENCE = "_deepspeed_ext_inference_mode"
 
 
 @contextmanager
-def keeping_selection(layer: nn.Module, inference_mode: bool | None = None) -> Iterator[None]:
+def keeping_flags(params: Iterable[nn.Parameter]) -> Iterator[None]:
+    flags = [(param, param.requires_grad) for param in params]
+    try:
+        yield
+    finally:
+        for param, flag in flags:
+            set_flag(param, flag)
+
+
+@contextmanager
+def keeping_selection(layer: nn.Module, inference_mode: bool | None = None, may_start: bool = True) -> Iterator[None]:
     """Goes around a call that changes which adapters one of PEFT's layers uses."""
     adapters, job = _adapters_of(layer), job_of(compat.optimizer_of(layer))
     if job is None and not any(_FLAG in vars(param) for params in adapters.values() for param in params):
@@ -31,12 +41,15 @@ def keeping_selection(layer: nn.Module, inference_mode: bool | None = None) -> I
     before = _in_use(layer)
     for name in before:
         _remember(adapters[name])
-    yield
+    # Older releases thaw the original of a module to save while no adapter takes its place.
+    original = layer._modules.get("original_module")
+    with keeping_flags(() if original is None else original.parameters()):
+        yield
     if inference_mode is not None:
         vars(layer)[_INFERENCE] = inference_mode
     for name in _in_use(layer):
         frozen = [param for param in adapters[name] if not vars(param).get(_FLAG, True)]
-        if frozen and not (job and _is_meant_to_start(job, name, before)):
+        if frozen and not (may_start and job and _is_meant_to_start(job, name, before)):
             for param in frozen:
                 set_flag(param, False)
 

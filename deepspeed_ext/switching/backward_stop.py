@@ -13,19 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
 from .requires_grad import with_gradient_input
 
 _EMBEDDING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")  # transformers', and PEFT's
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 class BackwardStop:
-    """Owns our hooks on checkpointed layers, and the embedding hooks that it has taken off and will put back."""
+    """Owns our wrappers of the layers' checkpoints, and the embedding hooks that it has taken off and will put back."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._layers: dict[nn.Module, RemovableHandle] = {}
+        self._layers: set[nn.Module] = set()
         self._taken_off: dict[nn.Module, tuple[int, Callable, list[nn.Module]]] = {}
 
     def update(self, modules: Iterable[nn.Module]) -> None:
@@ -34,13 +34,17 @@ class BackwardStop:
             if not any(layer.gradient_checkpointing for layer in layers):
                 self._put_back(embedding)
         for module in modules:
-            if vars(module).get("gradient_checkpointing") and module not in self._layers and _is_layer(module):
-                self._layers[module] = module.register_forward_pre_hook(_before_layer, prepend=True, with_kwargs=True)
+            checkpoint = vars(module).get(_CHECKPOINT)
+            if checkpoint and (isinstance(checkpoint, _Checkpoint) or _is_layer(module)):
+                self._layers.add(module)
+                if not isinstance(checkpoint, _Checkpoint):
+                    vars(module)[_CHECKPOINT] = _Checkpoint(module, checkpoint)
             self._take_off_embedding_hooks(module)
 
     def restore(self) -> None:
-        for handle in self._layers.values():
-            handle.remove()
+        for layer in self._layers:
+            if isinstance(checkpoint := vars(layer).get(_CHECKPOINT), _Checkpoint):
+                vars(layer)[_CHECKPOINT] = checkpoint.original
         self._layers.clear()
         for embedding in list(self._taken_off):
             self._put_back(embedding)
@@ -67,13 +71,16 @@ def _is_layer(module: nn.Module) -> bool:
     return any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
 
 
-def _before_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
-        return None
-    if args and getattr(args[0], "requires_grad", False):
-        return None
-    # The checkpoint sees only positional arguments, so what comes by keyword is as hidden from it as the weights.
-    hidden = [*layer.parameters(), *(value for value in tree_leaves(kwargs) if torch.is_tensor(value))]
-    if not any(tensor.requires_grad for tensor in hidden):
-        return None
-    return with_gradient_input(args, {})[0], kwargs
+class _Checkpoint:
+    """A forward hook would not do, since some releases of transformers run a layer's hooks inside its checkpoint."""
+
+    def __init__(self, layer: nn.Module, original: Callable) -> None:
+        self._layer, self.original = layer, original
+
+    def __call__(self, forward: Callable, *args: Any, **options: Any) -> Any:
+        if torch.is_grad_enabled() and not (args and getattr(args[0], "requires_grad", False)):
+            # The checkpoint sees only positional arguments, so what comes by keyword is as hidden as the weights.
+            by_keyword = filter(torch.is_tensor, tree_leaves(getattr(forward, "keywords", {})))
+            if any(tensor.requires_grad for tensor in (*self._layer.parameters(), *by_keyword)):
+                args = with_gradient_input(args, {})[0]
+        return self.original(forward, *args, **options)

@@ -20,6 +20,7 @@ from deepspeed_ext.cli import main
 from tests.support.engines import BF16, adamw, device, initialize, make_config
 from tests.support.runs import assert_identical
 from tests.support.twin import TIGHT
+from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS
 
 TOKENS = torch.arange(12).view(2, 6) + 3
 
@@ -133,6 +134,7 @@ def test_export_takes_masters_and_the_excluded_weights_of_the_base(launch, tmp_p
     assert not torch.equal(weight, weight.bfloat16().float())
 
 
+@NEEDS_ADAPTERS_IN_TRANSFORMERS
 def test_t5_with_lora(launch, tmp_path):
     base, run = tmp_path / "base", tmp_path / "run"
     t5().save_pretrained(base)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict
 from deepspeed_ext.cli import main
+from deepspeed_ext.compat import is_before
 from tests.checkpoint import format_1
 from tests.checkpoint.format_1 import FIXTURE
 from tests.support.engines import BF16, adamw, initialize, make_config
@@ -134,10 +135,14 @@ def test_the_scripts_take_deepspeeds_arguments_and_give_its_output(launch, tmp_p
         ("zero_to_torch.py", "--dtype", "fp16", "--safe_serialization"),
         ("zero_to_fp32.py", "-t", "from-plain", "--exclude_frozen_parameters"),
     ]:
+        shutil.rmtree(tmp_path / "plain-out", ignore_errors=True)  # in older releases an earlier index would stay
         for name in ("plain", "ours"):
             run_script(monkeypatch, tmp_path / name / script, tmp_path / name, tmp_path / f"{name}-out", *arguments)
         outputs = [tmp_path / "ours-out", tmp_path / "plain-out"]
-        assert_identical(*map(read_output, outputs))
+        ours, theirs = map(read_output, outputs)
+        if is_before("0.20.2") and "--dtype" not in arguments:  # its script may leave frozen weights in 16 bits
+            theirs = {name: tensor.float() for name, tensor in theirs.items()}
+        assert_identical(ours, theirs)
         ours, theirs = ({path.name for path in folder.iterdir() if "-of-" not in path.name} for folder in outputs)
         assert ours == theirs
     run_script(monkeypatch, tmp_path / "ours" / script, tmp_path / "ours", tmp_path / "out", "-d")  # DeepSpeed's fails

@@ -43,7 +43,7 @@ def trainer(environment, job, prefix=(), check=True, **settings):
         job.write("job.yml", SETTINGS | settings | {"output_dir": output, "resume_from_checkpoint": checkpoint})
         ranks = ["--launcher=torchrun", "--", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
         command = [*prefix, "axolotl", "train", "job.yml", *ranks, f"--master_port={free_port()}"]
-        return environment.job(job.folder, *command, check=check, ACCELERATE_USE_CPU="true")
+        return environment.job(job.folder, *command, check=check, TEST_START_AS_ON_GPUS="1")
 
     return train
 

@@ -37,7 +37,7 @@ def trainer(environment, job, block, **settings):
         job.write("job.yaml", SETTINGS | settings | {"output_dir": output, "resume_from_checkpoint": checkpoint})
         command = ["deepspeed-ext", "run", "--block", job.write("block.yaml", block), "llamafactory-cli", "train"]
         ranks = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())}
-        environment.job(job.folder, *command, "job.yaml", MASTER_ADDR="127.0.0.1", **ranks)
+        environment.job(job.folder, *command, "job.yaml", MASTER_ADDR="127.0.0.1", TEST_START_AS_ON_GPUS="1", **ranks)
 
     return train
 

@@ -45,7 +45,7 @@ def test_the_core_and_plan_work_beside_transformers_4(environment, wheel, job):
     def train(output, checkpoint):
         command = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         script = [Path(__file__).with_name("trainer.py"), output, *filter(None, [checkpoint])]
-        environment.job(job.folder, "deepspeed-ext", "run", *command, *script)
+        environment.job(job.folder, "deepspeed-ext", "run", *command, *script, TEST_START_AS_ON_GPUS="1")
 
     job.train_stop_and_resume(train)
     assert job.parts_trained() == [{3}, {3}, {2}, {2}, {1}, {1}]

@@ -81,7 +81,7 @@ def test_dpo_with_a_reference_adapter_trains_only_the_selected_layer(tmp_path):
     assert len(selected) == 4
     assert moved(end, start) == selected
     assert_same_weights(resumed, end)
-    assert warnings == []
+    assert warnings == [], warnings
 
 
 @pytest.mark.ranks(2)

@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 import deepspeed_ext as dsx
 from tests.hf import zoo
 from tests.support.engines import BF16, FP16, device, initialize, make_config, our_warnings, raises_everywhere, weights
+from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS, NEEDS_FP32_MODULES
 
 
 def assert_loads_alike(cls, folder, streams=True, **options):
@@ -79,6 +80,7 @@ def test_inside_zero_init(saved):
 
 
 @pytest.mark.ranks(2)
+@NEEDS_FP32_MODULES
 def test_what_is_kept_in_fp32_is_not_rounded(saved):
     with zoo.zero3(make_config(**FP16)), our_warnings() as warned:
         model = dsx.hf.from_pretrained(tf.T5ForConditionalGeneration, saved / "t5", dtype="bfloat16")
@@ -111,6 +113,7 @@ def test_whole_tensors_do_not_pile_up(saved):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("dora", [False, True])
+@NEEDS_ADAPTERS_IN_TRANSFORMERS
 def test_an_adapter_folder(saved, tmp_path, dora):
     if dist.get_rank() == 0:
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, use_dora=dora)

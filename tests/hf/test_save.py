@@ -17,6 +17,7 @@ from deepspeed_ext.checkpoint import output_files as shards
 from deepspeed_ext.unsharded import fetching
 from tests.hf import zoo
 from tests.support.engines import initialize, make_config, raises_everywhere
+from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS
 
 
 def read(folder):
@@ -102,6 +103,7 @@ def test_a_peft_model_saves_its_adapters(saved, tmp_path, kind):
 
 
 @pytest.mark.ranks(2)
+@NEEDS_ADAPTERS_IN_TRANSFORMERS
 def test_an_adapter_that_transformers_added(saved, tmp_path):
     model, plain = zoo.load_both(tf.LlamaForCausalLM, saved / "llama")
     for each in (model, plain):

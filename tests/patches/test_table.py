@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from deepspeed_ext import compat
 from deepspeed_ext.patches import table
 from tests.checkpoint import released_run
 
@@ -19,6 +20,8 @@ def python(code, *arguments):
 
 @pytest.mark.parametrize("patch", table.PATCHES, ids=lambda patch: patch.replacement)
 def test_each_row_is_installed_once_and_documented(patch):
+    if patch.original == compat.ENGINE_FLUSH_COALESCED and compat.is_before("0.19.1"):
+        pytest.skip("this DeepSpeed has nothing to wrap")
     table.install()
     wrapper = pkgutil.resolve_name(patch.original)
     assert wrapper._deepspeed_ext_wrapped and not hasattr(wrapper.__wrapped__, "_deepspeed_ext_wrapped")

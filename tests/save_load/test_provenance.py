@@ -19,6 +19,7 @@ from tests.support.engines import BF16, device, initialize, make_config, our_war
 from tests.support.models import Net, build
 from tests.support.runs import edit
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS, needs_deepspeed
 
 pytestmark = pytest.mark.every_stage
 
@@ -129,6 +130,7 @@ def test_an_edit_under_an_earlier_engine_is_not_the_next_one_s_base(tmp_path):
 
 
 @pytest.mark.ranks(1)
+@NEEDS_ADAPTERS_IN_TRANSFORMERS
 def test_export_of_an_adapter_that_rewrote_its_base(tmp_path):
     build(LLAMA).save_pretrained(tmp_path / "base")
     base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
@@ -143,6 +145,7 @@ def test_export_of_an_adapter_that_rewrote_its_base(tmp_path):
 
 
 @pytest.mark.ranks(1)
+@needs_deepspeed("0.19.2", "initialize casts every buffer")
 def test_fp32_buffers_are_neither_narrowed_nor_dropped_in_silence(tmp_path):
     model, bias = build(LLAMA), torch.tensor([5.001, 5.002])
     model.register_buffer("router_bias", bias.clone())

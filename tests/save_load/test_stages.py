@@ -24,6 +24,7 @@ from tests.support.runs import (
     unsharded_weights,
 )
 from tests.support.twin import TIGHT
+from tests.support.versions import needs_deepspeed
 
 TIED = partial(Counting, tied=True)
 FIRST = ["embed", "layers.1", "gain"]
@@ -66,10 +67,14 @@ PLAIN = {
     "stage 2, round robin": {"zero": {"stage": 2, "round_robin_gradients": True}},
     "stage 2, aligned": {"zero": {"stage": 2, "parameter_alignment": True}},
 }
+NEEDS = {
+    "stage 1, fp32 gradients": needs_deepspeed("0.19.0", "the last micro-batch is left out of the reduction"),
+    "stage 2, aligned": needs_deepspeed("0.19.7", "there is no parameter_alignment"),
+}
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in PLAIN])
 def test_a_plain_run_moves_over(tmp_path, name):
     plain = start_plain(**PLAIN[name])
     step(plain, 3)

@@ -17,6 +17,7 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
+from deepspeed_ext import compat
 from tests.stress.model import Model
 from tests.support import engines
 from tests.support.engines import adamw, assert_same_bits, device, raises_everywhere, weights
@@ -202,7 +203,8 @@ class Run:
             self.step()
 
     def offload(self, kinds, reload):
-        if self.setup.offload != "both":  # DeepSpeed refuses it with parameter offload
+        # DeepSpeed refuses it with parameter offload, and at first with optimizer offload too.
+        if self.setup.offload not in ("both", *["optimizer"] * compat.is_before("0.19.0")):
             self.engine.offload_states(kinds and [list(OffloadStateTypeEnum)[kind] for kind in kinds])
             if reload:
                 self.engine.reload_states()

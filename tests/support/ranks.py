@@ -122,6 +122,9 @@ def _serve(rank, size, port, pipe, log, device_library):
     deepspeed.init_distributed(verbose=False)
     # DeepSpeed refuses fp16 on most CPUs, where it is merely slow.
     get_accelerator().is_fp16_supported = lambda: True
+    # Plain ZeRO-1 and 2 of older releases gather into a buffer that requires a gradient, which gloo refuses.
+    zero12 = deepspeed.runtime.zero.stage_1_and_2
+    zero12.all_gather_dp_groups = torch.no_grad()(zero12.all_gather_dp_groups)
     while True:
         stage = 3  # receiving a test may import its module, whose constants must not depend on the test before
         try:
@@ -131,6 +134,8 @@ def _serve(rank, size, port, pipe, log, device_library):
         try:
             reply = (True, function(**arguments))
             destroy_engines()
+            # Older releases would use hpZ in every later engine.
+            deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
         except BaseException:
             reply = (False, traceback.format_exc())
         sys.stdout.flush()

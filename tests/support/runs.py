@@ -112,13 +112,21 @@ def host_weights(engine):
     return {name: tensor.cpu() for name, tensor in weights(engine.module).items()}
 
 
+def without_padding(param):
+    """A copy of this rank's weights. Older releases of DeepSpeed leave the padding of a shard uninitialized."""
+    copied = local_weights(param).detach().clone()
+    if hasattr(param, "ds_numel"):
+        copied[max(param.ds_numel - dist.get_rank(param.ds_process_group) * len(copied), 0) :] = 0
+    return copied
+
+
 def local_state(engine):
     """Everything on this rank that a load may change."""
     zero, module = engine.optimizer, engine.module
     state = zero._job.state
     return copy.deepcopy(
         {
-            "shards": {name: local_weights(param).detach().clone() for name, param in module.named_parameters()},
+            "shards": {name: without_padding(param) for name, param in module.named_parameters()},
             "flags": {name: param.requires_grad for name, param in module.named_parameters()},
             "other": {key: value for key, value in module.state_dict().items() if key in ("seen", "_extra_state")},
             "trainable": list(state.active.items()),

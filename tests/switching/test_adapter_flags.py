@@ -38,7 +38,9 @@ def between(enter, leave):
 REFERENCE_PASSES = {
     "set_adapter": lambda m: between(lambda: m.set_adapter("ref"), lambda: m.set_adapter("default")),
     "adapter layers": lambda m: between(m.disable_adapter_layers, m.enable_adapter_layers),
-    "inference mode": lambda m: between(lambda: m.set_adapter("default", True), lambda: m.set_adapter("default")),
+    "inference mode": lambda m: between(
+        lambda: m.base_model.set_adapter("default", True), lambda: m.set_adapter("default")
+    ),
     "functional": lambda m: between(*(lambda n=n: peft.functional.set_adapter(m, n) for n in ("ref", "default"))),
     "disable_adapter": lambda m: m.disable_adapter(),
 }
@@ -70,6 +72,16 @@ def test_adding_an_adapter_or_naming_the_active_one_widens_nothing():
     dsx.set_trainable(engine, ["0.weight"])
     engine.module.add_adapter("third", lora())
     assert not any(param.requires_grad for name, param in engine.module.named_parameters() if "default" in name)
+    assert engine.module.base_model.model[0].base_layer.weight.requires_grad
+
+
+@pytest.mark.ranks(2)
+def test_an_adapter_without_modules_to_save_leaves_their_originals_frozen():
+    model = peft.get_peft_model(layers(), lora())
+    model.add_adapter("small", peft.LoraConfig(r=2, target_modules=["1"], init_lora_weights=False))
+    engine = initialize(model, make_config())
+    model.set_adapter("small")
+    assert list(moved(engine)) == names(1, "small")
 
 
 @pytest.mark.ranks(2)

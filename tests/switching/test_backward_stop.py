@@ -13,6 +13,7 @@ import deepspeed_ext as dsx
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import Net, build, own_batch
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.versions import checkpointing
 
 pytestmark = pytest.mark.every_stage
 
@@ -24,10 +25,10 @@ pytestmark = pytest.mark.every_stage
 def test_lower_layers_are_neither_recomputed_nor_gathered(when, reentrant):
     model, plain = build(FAMILIES["llama"]).train(), build(FAMILIES["llama"]).to(device())
     if when == "before":
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        getattr(model, f"{checkpointing()}_enable")({"use_reentrant": reentrant})
     engine = initialize(model, make_config({"trainable": ["model.layers.2"]}, {"stage3_max_reuse_distance": 0}))
     if when == "after":
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        getattr(model, f"{checkpointing()}_enable")({"use_reentrant": reentrant})
     runs, gathered = Counter(), set()
     for index, layer in enumerate(model.model.layers):
         layer.input_layernorm.register_forward_pre_hook(lambda *_, index=index: runs.update([index]))
@@ -80,7 +81,7 @@ def test_the_hook_stays_on_a_model_that_checkpoints_in_its_own_way():
 @pytest.mark.ranks(1)
 def test_the_hook_is_back_when_checkpointing_comes_from_a_wrapper():
     model = build(FAMILIES["llama"]).train()
-    model.activation_checkpointing_enable()
+    getattr(model, f"{checkpointing()}_enable")()
     wrap = partial(checkpoint_wrapper, checkpoint_impl=CheckpointImpl.REENTRANT)
     engine = initialize(model, make_config({"trainable": ["model.layers.1", "lm_head"]}))
     batch = collate(samples("llama", 4), device())

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import deepspeed_ext as dsx
 from tests.support.engines import BF16, adamw, initialize, make_config, our_warnings, raises_everywhere, trainable_names
 from tests.support.layers import inputs, layers, moved, train
+from tests.support.versions import needs_deepspeed
 
 pytestmark = pytest.mark.every_stage
 
@@ -226,6 +227,7 @@ def test_float8_is_passed_over(dtype):
 
 
 @pytest.mark.ranks(1)
+@needs_deepspeed("0.19.2", "initialize casts float8 like any other float")
 def test_float8_is_passed_over_in_an_engine():
     model = WithCodes(torch.float8_e4m3fn)
     with our_warnings():

@@ -26,6 +26,7 @@ from tests.support.engines import (
 )
 from tests.support.models import VOCABULARY, WIDTH, Block, Experts, Net, build
 from tests.support.twin import Twin
+from tests.support.versions import needs_deepspeed
 
 pytestmark = pytest.mark.every_stage
 
@@ -193,6 +194,7 @@ def test_a_call_finds_the_engine_when_the_first_parameter_is_new():
 
 
 @pytest.mark.ranks(2)
+@needs_deepspeed("0.19.1", "the engine fails on any module that it has not seen")
 def test_a_module_without_parameters_may_come_and_go_at_any_time():
     class AssignsInForward(Net):
         def forward(self, tokens):

@@ -21,6 +21,7 @@ from tests.support.engines import (
 )
 from tests.support.models import WIDTH, Net, TwoLayers, build, own_batch
 from tests.support.twin import TIGHT, Twin
+from tests.support.versions import NEEDS_COALESCING, needs_deepspeed
 
 pytestmark = pytest.mark.every_stage
 
@@ -202,7 +203,7 @@ def test_an_unused_parameter_is_stepped_with_a_zero_gradient():
 
 @pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
-def test_other_ways_to_run_backward(stage):
+def test_a_plain_backward():
     twin = Twin([A], gradient_accumulation_steps=2)
     twin.flip([B, "head"])
     for micro in range(2):
@@ -211,6 +212,11 @@ def test_other_ways_to_run_backward(stage):
             twin.engine.step()
     twin.finish(twin.expected_gradients([0, 1]))
 
+
+@NEEDS_COALESCING
+@pytest.mark.stages(3, 2, 1)
+@pytest.mark.ranks(2)
+def test_coalesced_reduction():
     twin = Twin([A])
     twin.flip([B])
     with twin.engine.coalesce_grad_reduction():
@@ -218,6 +224,11 @@ def test_other_ways_to_run_backward(stage):
             twin.engine.backward(twin.engine(twin.batch(micro)) / 2)
     twin.finish(twin.expected_gradients([0, 1]))
 
+
+@needs_deepspeed("0.19.4", "accumulation is always managed")
+@pytest.mark.stages(3, 2, 1)
+@pytest.mark.ranks(2)
+def test_unmanaged_accumulation(stage):
     twin = Twin([A], managed_gradient_accumulation=False)
     twin.flip([B])
     for micro in range(2):

@@ -9,6 +9,7 @@ from tests.support.engines import device, initialize, make_config, our_warnings,
 from tests.support.models import build
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.versions import checkpointing
 
 pytestmark = pytest.mark.every_stage
 
@@ -50,7 +51,7 @@ def test_badam_with_a_reference_pass_and_the_best_model_at_the_end(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     every = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 3}
     with clean_state():
-        args = arguments(tmp_path, config, 6, activation_checkpointing=True, label_names=["labels"], **best, **every)
+        args = arguments(tmp_path, config, 6, label_names=["labels"], **{checkpointing(): True}, **best, **every)
         trainer = train(model, args, data, WithReferencePass, eval_dataset=data[:4])
         trainer.save_model(tmp_path / "final")
     assert trainer.state.best_global_step == 3
@@ -100,9 +101,9 @@ def test_prompt_tuning_under_checkpointing(reentrant, tmp_path):
 
     model, data = build(with_prompt), samples("llama", 2 * BATCH)
     start = support.start_weights(model)
-    checkpointing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    recompute = {checkpointing(): True, f"{checkpointing()}_kwargs": {"use_reentrant": reentrant}}
     with clean_state():
-        train(model, arguments(tmp_path, auto_config({}), 2, **checkpointing), data)
+        train(model, arguments(tmp_path, auto_config({}), 2, **recompute), data)
     assert_same_training(weights(model), unsharded(with_prompt, start, data, [["prompt_encoder"]] * 2), start)
 
 

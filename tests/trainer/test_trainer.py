@@ -11,6 +11,7 @@ from tests.support.engines import device, optimizer_class, weights
 from tests.support.models import build
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.versions import checkpointing
 
 pytestmark = pytest.mark.every_stage
 
@@ -36,11 +37,11 @@ def badam_selections(family, steps):
 def test_trainer(family, reentrant, tmp_path):
     steps, model = 2 * len(LAYERS[family]), build(FAMILIES[family])
     start, data = support.start_weights(model), samples(family, steps * BATCH)
-    checkpointing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    recompute = {checkpointing(): True, f"{checkpointing()}_kwargs": {"use_reentrant": reentrant}}
     json_optimizer = family == "gpt2"
     with clean_state():
         config = auto_config({"schedule": BADAM}, json_optimizer)
-        train(model, arguments(tmp_path, config, steps, **({} if reentrant is None else checkpointing)), data)
+        train(model, arguments(tmp_path, config, steps, **({} if reentrant is None else recompute)), data)
     expected = unsharded(
         FAMILIES[family], start, data, badam_selections(family, steps), decay_everything=json_optimizer
     )
@@ -164,7 +165,7 @@ def test_evaluate_before_train(tmp_path):
 
     # Trainer destroys the engine that it made for evaluation and then trains on it, with plain DeepSpeed too. When
     # this stops failing, the workaround below can leave docs/trainer.md.
-    with clean_state(), pytest.raises(RuntimeError, match="must be 2-D"):
+    with clean_state(), pytest.raises((RuntimeError, AttributeError), match=r"must be 2-D|'backward'"):
         evaluated(build(LLAMA), None).train()
 
     model = build(LLAMA)

@@ -10,6 +10,7 @@ from deepspeed.utils import set_z3_leaf_modules
 from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, adamw
 from tests.support.models import Experts, Net, TwoLayers
 from tests.support.twin import Twin
+from tests.support.versions import NEEDS_TINY_HPZ
 
 pytestmark = pytest.mark.every_stage
 
@@ -130,6 +131,7 @@ def test_budgets(mode, keep):
 # DeepSpeed keeps hpZ's groups for the life of the process.
 @pytest.mark.stages(3)
 @pytest.mark.ranks(4, fresh=True)
+@NEEDS_TINY_HPZ
 def test_hpz():
     run(TENSORS[:3] + ROWS[:3], zero={"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 10})
 

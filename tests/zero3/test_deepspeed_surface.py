@@ -19,7 +19,7 @@ from deepspeed_ext.zero.optimizer import DynamicOptimizer
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build
 
-DERIVED = "__param_id_to_grad_partition averaged_gradients fp16_groups grad_partitions_flat_buffers ipg_buckets"
+DERIVED = "__param_id_to_grad_partition averaged_gradients fp16_groups ipg_buckets"
 PER_WINDOW = """
     _epilogue_ran_this_backward _offload_boundary_param_ids _offload_copied_param_ids _offload_grad_set_param_ids
     _offload_grad_written_ids _remaining_grad_acc_hooks _coalesce_grad_reduction micro_step_id param_reduce_events
@@ -28,11 +28,12 @@ UNUSED = """
     _cpu_adam_copy_buffers _deferred_grad_scale _grad_acc_hooks _leaf_module_hooks _params_with_grad_partition
     aliased_fp32_sub_groups debug_fp16_grads fp16_partitioned_groups fp16_partitioned_groups_flat
     fp16_partitioned_groups_flat_id fp16_partitioned_groups_flat_numel fp32_partitioned_groups_flat
-    grad_partitions_flat_buffer grad_position groups_padding hp_params_pin_buffers is_grad_computed
-    is_param_in_current_partition is_partition_reduced leaf_parameters lp_grad_partitions_flat_pin_buffers
-    lp_param_buffer lp_param_buffers lp_param_contiguous_pin_buffer next_swappable_fp32_partitioned_groups
-    norm_for_param_grads param_dict param_groups_fp16_flat_cpu_memory params_already_reduced partition_size
-    sub_group_partition_counts sub_group_process_groups sub_group_to_group_id subgroup_to_device trainable_param_groups
+    grad_partitions_flat_buffer grad_partitions_flat_buffers grad_position groups_padding hp_params_pin_buffers
+    is_grad_computed is_param_in_current_partition is_partition_reduced leaf_parameters
+    lp_grad_partitions_flat_pin_buffers lp_param_buffer lp_param_buffers lp_param_contiguous_pin_buffer
+    next_swappable_fp32_partitioned_groups norm_for_param_grads param_dict param_groups_fp16_flat_cpu_memory
+    params_already_reduced partition_size sub_group_partition_counts sub_group_process_groups sub_group_to_group_id
+    subgroup_to_device trainable_param_groups
 """
 OF_REFUSED_FEATURES = """
     _muon_allgather_buffer_bytes _muon_allgather_buffers _muon_allgather_max_cached_bytes
@@ -54,6 +55,9 @@ INDEPENDENT = """
     reduce_scatter sequence_parallel_size sub_group_size timers torch_autocast_dtype torch_autocast_enabled unflatten
     zero_hpz_partition_size
 """
+# The lists are exact for the newest release. An older one may lack any of their names, and have these.
+IS_NEWEST = not compat.is_before("0.20.3")
+OF_OLDER_RELEASES = "is_gradient_accumulation_boundary zeropp_loco_param"
 # DeepSpeed's code that can run with our optimizer and reads something unused, with why that does no harm.
 HARMLESS = {
     "__init__": "finds the lists empty",
@@ -61,6 +65,14 @@ HARMLESS = {
     "independent_gradient_partition_epilogue": "resets an empty params_already_reduced",
     "_apply_all_deferred_grad_scales": "finds no deferred scale",
     "set_grad_positions": "runs in the constructor, with no sub-group",
+}
+HARMLESS_IN_OLDER_RELEASES = {
+    "has_overflow": "gets only the calls that look at param.grad",
+    "_apply_distributed_muon_update": "returns at once without Muon",
+    "_create_momentum_buffer": "serves Muon",
+    "_get_sub_group_process_group": "serves Muon",
+    "_swappable_optimizer_subgroup": "serves Muon",
+    "_restore_from_bit16_weights": "serves DeepSpeed's own load",
 }
 # Called only from a loop over something empty, under a refused feature, from DeepSpeed's checkpoint code, or on an
 # optimizer of plain DeepSpeed.
@@ -86,7 +98,9 @@ def original_class():
 
 def test_every_attribute_is_classified():
     classified = " ".join([DERIVED, PER_WINDOW, UNUSED, OF_REFUSED_FEATURES, INDEPENDENT]).split()
-    assert sorted(classified) == sorted(own_attributes(original_class(), ast.Store))
+    stored = own_attributes(original_class(), ast.Store)
+    assert stored <= {*classified, *OF_OLDER_RELEASES.split()}
+    assert sorted(classified) == sorted(stored) or not IS_NEWEST
 
 
 def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
@@ -104,13 +118,15 @@ def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
         running |= waiting
         waiting = set().union(*(own_attributes(methods[name], ast.Load) for name in waiting))
     readers = {name for name in running if own_attributes(methods[name], ast.Load) & set(UNUSED.split())}
-    assert readers == HARMLESS.keys()
+    assert readers <= HARMLESS.keys() | HARMLESS_IN_OLDER_RELEASES.keys()
+    assert readers == HARMLESS.keys() or not IS_NEWEST
 
 
 def test_every_override_has_a_method_to_override():
     own = {name for name, value in OUR_MEMBERS.items() if inspect.isfunction(value)}
     added = {"refresh_trainable", "add_param_group", "_start", "_start_job", "_gradient_scale", "_update"}
-    assert {name for name in own if not hasattr(Original, name)} == added
+    later = {"_fill_missing_grad_partitions", "_finalize_offload_gradient_accumulation", "_unpin_offload_buffers"}
+    assert {name for name in own if not hasattr(Original, name)} - (set() if IS_NEWEST else later) == added
 
 
 @pytest.mark.ranks(2)
@@ -126,7 +142,7 @@ def test_a_switched_optimizer_shows_deepspeed_what_a_new_one_does():
         return (
             [(optimizer.param_names[param], slots[param.ds_id].storage_offset()) for param in params],
             len(slots),
-            {dtype: buffer.numel() for dtype, buffer in optimizer.grad_partitions_flat_buffers.items()},
+            {slot.dtype: slot.untyped_storage().nbytes() for slot in slots.values()},
             {dtype: bucket.buffer.numel() for dtype, bucket in optimizer.ipg_buckets.items()},
         )
 

@@ -6,7 +6,6 @@ which ``test_deepspeed_surface.py`` lists as unused. If it reads none, add a sce
 
 import ast
 import inspect
-import os
 import textwrap
 
 import pytest
@@ -21,6 +20,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.zero3.refused_methods import RefusedMethods
 from tests.support.engines import device, initialize, make_config, train_step, weights
 from tests.support.models import TwoLayers, build, own_batch
+from tests.zero3.test_deepspeed_surface import IS_NEWEST
 
 # "Compared" means that a scenario below calls it, with the block and without. Getters of the config are recognized.
 ENGINE = {
@@ -30,8 +30,9 @@ ENGINE = {
         module_state_dict no_sync save_16bit_model save_fp16_model scale set_gradient_accumulation_boundary
         set_train_batch_size set_train_micro_batch_size step train was_step_applied zero_grad
     """,
-    "compared on request": "compile",
-    "tested elsewhere": "coalesce_grad_reduction destroy load_checkpoint offload_states reload_states save_checkpoint",
+    "tested elsewhere": """
+        coalesce_grad_reduction compile destroy load_checkpoint offload_states reload_states save_checkpoint
+    """,
     "plumbing of every step": "allreduce_gradients forward",
     "derived from the config": """
         autotuning_metric_path autotuning_model_info_path flops_profiler_detailed flops_profiler_profile_step
@@ -93,6 +94,11 @@ OPTIMIZER = {
         unscale_and_clip_grads
     """,
 }
+OF_OLDER_RELEASES = {
+    "of features that start-up refuses": "get_pld_theta is_elastic_model_parallel_supported pld_gamma pld_theta",
+    "independent of the sub-groups": "defragment",
+    "broken in DeepSpeed itself": "async_inplace_copy_grad_to_fp32_buffer_from_gpu",
+}
 
 
 def public_methods(cls):
@@ -111,9 +117,12 @@ def only_reads_the_config(method):
 
 def test_every_public_method_is_classified():
     engine = [name for name, method in public_methods(DeepSpeedEngine).items() if not only_reads_the_config(method)]
-    assert sorted(" ".join(ENGINE.values()).split()) == sorted(engine)
-    assert sorted(" ".join(OPTIMIZER.values()).split()) == sorted(public_methods(dsx.DynamicStage3Optimizer))
-    assert public_methods(RefusedMethods).keys() <= public_methods(DeepSpeedZeroOptimizer_Stage3).keys()
+    for kinds, present in [(ENGINE, engine), (OPTIMIZER, public_methods(dsx.DynamicStage3Optimizer))]:
+        classified = " ".join(kinds.values()).split()
+        assert set(present) <= {*classified, *" ".join(OF_OLDER_RELEASES.values()).split()}
+        assert sorted(classified) == sorted(present) or not IS_NEWEST
+    refused, theirs = public_methods(RefusedMethods), public_methods(DeepSpeedZeroOptimizer_Stage3)
+    assert refused.keys() <= theirs.keys() or not IS_NEWEST
 
 
 def test_every_compared_method_is_called_by_a_scenario():
@@ -257,24 +266,14 @@ def test_methods_give_what_they_give_on_plain_deepspeed(tmp_path):
         engine, seen = start(block), {}
         assert isinstance(engine.optimizer, dsx.DynamicStage3Optimizer) == (block is not None)
         for scenario in SCENARIOS:
+            if scenario is discarded_overflow and not IS_NEWEST:  # plain DeepSpeed would skip every step after it
+                continue
             results = list(scenario(engine, engine.optimizer, directory))
             train_step(engine, seed=1)
             seen[scenario.__name__] = {"results": results, "weights": weights(engine.module)}
         return seen
 
     assert_close(observe({}, tmp_path / "ours"), observe(None, tmp_path / "plain"), atol=1e-6, rtol=0)
-
-
-@pytest.mark.skipif(not os.environ.get("TEST_COMPILE"), reason="tracing ZeRO's hooks is slow; set TEST_COMPILE=1")
-@pytest.mark.ranks(2, fresh=True)
-def test_a_compiled_engine_trains_as_on_plain_deepspeed():
-    def trained(block):
-        engine = start(block)
-        engine.compile(backend="eager")
-        train_step(engine)
-        return weights(engine.module)
-
-    assert_close(trained({}), trained(None), atol=1e-6, rtol=0)
 
 
 @pytest.mark.ranks(2)

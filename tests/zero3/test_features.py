@@ -5,11 +5,24 @@ from functools import partial
 import pytest
 import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, adamw, initialize, make_config, train_step, weights
+from deepspeed_ext.compat import is_before
+from tests.support.engines import (
+    BF16,
+    OFFLOAD_OPTIMIZER,
+    adamw,
+    device,
+    initialize,
+    make_config,
+    raises_everywhere,
+    train_step,
+    weights,
+)
 from tests.support.models import Block, Net, build
+from tests.support.versions import NEEDS_FP32_MODULES
 
 pytestmark = pytest.mark.every_stage
 
@@ -25,13 +38,13 @@ class KeepsNorms(Net):
         return hidden + layer.linear(layer.norm(hidden.float()).to(hidden.dtype))
 
 
-def compare_with_deepspeed(make=Net, optimizer=adamw, arguments=(), **options):
+def compare_with_deepspeed(make=Net, optimizer=adamw, mpu=None, **options):
     """The first set lacks the norms, so that the switch may need a gradient buffer and a bucket of another dtype."""
-    ours = initialize(build(make), make_config({"trainable": ["head"]}, **options), optimizer, **dict(arguments))
+    ours = initialize(build(make), make_config({"trainable": ["head"]}, **options), optimizer, mpu=mpu)
     dsx.set_trainable(ours, ["layers"])
     model = build(make)
     model.requires_grad_(False).layers.requires_grad_(True)
-    plain = initialize(model, make_config(None, **options), optimizer, **dict(arguments))
+    plain = initialize(model, make_config(None, **options), optimizer, mpu=mpu)
     start = weights(model)
     for step in range(3):
         for engine in (ours, plain):
@@ -48,6 +61,7 @@ def test_torch_autocast():
 
 @pytest.mark.stages(3)
 @pytest.mark.ranks(2)
+@NEEDS_FP32_MODULES
 def test_modules_kept_in_fp32():
     engine = compare_with_deepspeed(KeepsNorms, data_types={"keep_in_fp32_modules": ["norm"]}, **BF16)
     assert {param.dtype for param in engine.parameters()} == {torch.float32, torch.bfloat16}
@@ -67,5 +81,23 @@ def test_bf16_masters():
 
 @pytest.mark.ranks(2, fresh=True)
 def test_sequence_parallel_groups():
-    engine = compare_with_deepspeed(arguments={"mesh_param": (1, 2)})
-    assert engine.sequence_parallel_size == 2
+    """The ranks of a sequence add their gradients up."""
+    if is_before("0.20.2"):
+        with raises_everywhere(dsx.UnsupportedError, "sequence parallelism by mesh_param"):
+            initialize(build(), make_config(), mesh_param=(1, 2))
+        return
+    engine, model = initialize(build(), make_config(), mesh_param=(1, 2)), build().to(device())
+    optimizer = adamw(model.parameters())
+    for step in range(3):
+        train_step(engine, step)
+        optimizer.zero_grad()
+        sum(model(model.batch(step, 0, rank)) for rank in range(2)).backward()
+        optimizer.step()
+        assert_close(weights(engine.module), weights(model), atol=1e-6, rtol=0)
+
+
+@pytest.mark.stages(3, 2)
+@pytest.mark.ranks(2, fresh=True)
+def test_the_groups_of_ulysses():
+    parallel_state_sp.initialize_sequence_parallel(2)
+    assert compare_with_deepspeed(mpu=parallel_state_sp).sequence_parallel_size == 2

@@ -15,6 +15,7 @@ import deepspeed_ext as dsx
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import VOCABULARY, WIDTH, Net, build, own_batch
 from tests.support.twin import Twin
+from tests.support.versions import NEEDS_COALESCING
 
 pytestmark = pytest.mark.every_stage
 
@@ -129,6 +130,7 @@ def test_rows_that_change_between_forward_and_backward():
 
 @pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
+@NEEDS_COALESCING
 def test_under_autocast_and_coalesced_reduction_rows_get_what_the_whole_tensor_does():
     if device().type not in ("cpu", "cuda"):
         pytest.skip("the simulated device has no autocast")

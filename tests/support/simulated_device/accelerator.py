@@ -105,7 +105,7 @@ class SimulatedAccelerator(CPU_Accelerator):
     reset_max_memory_allocated = reset_peak_memory_stats
 
     def pin_empty(self, *size, dtype, device="cpu"):
-        buffer = super().pin_empty(*size, dtype=dtype, device=device)
+        buffer = torch.empty(*size, dtype=dtype, device=device)
         if buffer.is_floating_point():
             # NaN shows at once if the buffer is read before it is written.
             buffer.fill_(float("nan"))

@@ -20,6 +20,7 @@ from tests.support.engines import device, initialize, make_config, raises_everyw
 from tests.support.models import VOCABULARY, WIDTH, Experts, Net, build, own_batch
 from tests.support.transformers import FAMILIES, collate, samples
 from tests.support.twin import Twin
+from tests.support.versions import needs_deepspeed
 from tests.zero3.gathering.support import NO_REUSE, gathers, is_whole, traffic_of, whole_elements
 
 DEPTH = 6
@@ -420,6 +421,7 @@ def test_two_engines_share_a_frozen_trunk(second):
 
 @pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("trainable", ["layers.0", "layers"])
+@needs_deepspeed("0.19.4", "backward holds on to every gathered weight of a model built outside zero.Init")
 def test_the_peak_rises_by_at_most_two_layers(trainable):
     def peak(block):
         model = build(partial(Stack, width=64))

@@ -16,12 +16,14 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from benchmarks.traffic import Traffic
+from deepspeed_ext import compat
 from deepspeed_ext.zero.checksums import Checksums
 from tests.support.engines import BF16, OFFLOAD_PARAM, device, initialize, make_config, train_step, weights
 from tests.support.failures import attempt_switch
 from tests.support.models import Net, build, own_batch, seeded
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 from tests.support.twin import Twin
+from tests.support.versions import NEEDS_TINY_HPZ
 from tests.zero3.gathering.support import NO_REUSE, traffic_of
 from tests.zero3.gathering.test_layers import Stack
 
@@ -188,7 +190,8 @@ def test_the_copies_take_the_budget_and_leave_when_asked_on_one_rank_too():
 
     def resting_bytes(budget):
         before = allocated()
-        zero = {"stage3_use_all_reduce_for_fetch_params": True}  # its copies are views of one buffer
+        # Its copies are views of one buffer.
+        zero = {"stage3_use_all_reduce_for_fetch_params": compat.fetches_by_all_reduce_correctly()}
         engine = initialize(build(wide), make_config(ALL | {"keep_gathered": budget}, zero))
         train_step(engine)
         with torch.no_grad():
@@ -209,6 +212,7 @@ def test_the_copies_take_the_budget_and_leave_when_asked_on_one_rank_too():
 
 # DeepSpeed keeps hpZ's groups for the life of the process.
 @pytest.mark.ranks(4, fresh=True)
+@NEEDS_TINY_HPZ
 def test_under_hpz_frozen_weights_cross_between_nodes_once():
     def crossing(action):
         found = traffic_of(action).collectives
