@@ -8,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
 .PHONY: demo test test-simulated test-stages test-budgets test-oldest test-releases test-versions test-frameworks \
-	stress mutations lint examples benchmarks check-install
+	test-compile stress mutations lint examples benchmarks check-install ci-beside-test
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py
@@ -69,6 +69,9 @@ test-versions:
 test-frameworks: $(VENV)/.installed
 	TORCH=$(TORCH) $(VENV)/bin/pytest --timeout 0 tests/commands $(ARGS)
 
+test-compile: $(VENV)/.installed
+	TEST_COMPILE=inductor $(VENV)/bin/pytest tests/frameworks/test_compile.py $(ARGS)
+
 stress: $(VENV)/.installed
 	STRESS_ACTIONS=10000 $(VENV)/bin/pytest tests/stress -s
 
@@ -83,6 +86,10 @@ lint: $(VENV)/.installed
 
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
+
+# The suite often waits for one process, so these run beside it, one after the other.
+ci-beside-test:
+	$(MAKE) --jobs=1 check-install test-simulated test-oldest
 
 examples: $(VENV)/.installed
 	for schedule in badam lisa stages; do \

@@ -15,13 +15,14 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
 from deepspeed_ext.config import ExtConfig
+from deepspeed_ext.given_block import read_block
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import build
 from tests.support.runs import on_first_rank
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def snippets(page, language):
@@ -101,6 +102,13 @@ def test_config_snippets(page):
         else:
             config = make_config(None, json.loads(f"{{{snippet}}}"))
         assert_trains(initialize(build(FAMILIES["llama"]), config))
+
+
+@pytest.mark.parametrize("page", ["launching", "frameworks/llama-factory", "frameworks/trl", "frameworks/accelerate"])
+def test_block_files(page, tmp_path):
+    (snippet,) = snippets(f"docs/{page}.md", "yaml")
+    (tmp_path / "block.yaml").write_text(snippet)
+    assert read_block(tmp_path / "block.yaml")["schedule"]["every"]
 
 
 def test_every_key_is_documented():

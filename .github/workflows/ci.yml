@@ -30,7 +30,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [stress, mutations, test-stages, test-budgets]
+        target:
+          [stress, mutations, test-stages, test-budgets, test-versions, test-releases, test-frameworks, test-compile]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

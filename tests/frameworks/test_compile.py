@@ -1,4 +1,4 @@
-"""``torch.compile``, in the three ways that people turn it on. Compiling is slow, so ``make test-compile`` runs these."""
+"""``torch.compile``, in the three ways that people turn it on. It is slow, so only ``make test-compile`` runs it."""
 
 import os
 

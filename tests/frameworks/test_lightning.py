@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from deepspeed_ext.given_block import BLOCK_VARIABLE
 from tests.frameworks.support import assert_same_weights, moved
 from tests.support.engines import adamw, device, make_config, optimizer_class, weights
 from tests.support.models import Net, build
@@ -48,7 +49,7 @@ def new_module(seed=0):
     return Module()
 
 
-def new_trainer(directory, finetuning=True):
+def new_trainer(directory, finetuning=True, **strategy):
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
     from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -76,7 +77,9 @@ def new_trainer(directory, finetuning=True):
     environment = LightningEnvironment()
     return Trainer(
         devices=len(devices),
-        strategy=OnAnyDevice(config=make_config(), parallel_devices=devices, cluster_environment=environment),
+        strategy=OnAnyDevice(
+            **strategy or {"config": make_config()}, parallel_devices=devices, cluster_environment=environment
+        ),
         callbacks=[Thaw(), ModelCheckpoint(directory, "{epoch}", save_top_k=-1)] if finetuning else [],
         max_epochs=EPOCHS,
         default_root_dir=directory,
@@ -132,3 +135,16 @@ def test_finetuning_in_stages_resumes_and_validates(tmp_path):
     for module in (new_module(seed=2), trained):
         assert validate(module, tmp_path, last) == pytest.approx(loss, abs=1e-5)
         assert_same_weights(weights(module.net), end)
+
+
+@pytest.mark.stages(3)
+@pytest.mark.ranks(2)
+def test_a_given_block_reaches_a_config_that_lightning_builds(tmp_path):
+    block = '{"schedule": {"type": "badam", "every": 3, "order": "descending"}}'
+    start, module = start_weights(build()), new_module()
+    with mock.patch.dict(os.environ, {BLOCK_VARIABLE: block}):
+        trainer = new_trainer(tmp_path, finetuning=False, stage=3, logging_batch_size_per_gpu=4)
+        trainer.fit(module, loader())
+        end = weights(module.net)
+        assert trainer.validate(module, loader(), "best", verbose=False)[0]["loss"] > 0
+    assert moved(end, start) == {name for name in start if name.startswith(("layers.1.", "layers.2."))}

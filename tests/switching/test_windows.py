@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import safe_get_full_grad
 from torch import nn
 from torch.testing import assert_close
 
@@ -211,6 +212,22 @@ def test_a_plain_backward():
         if micro == 0:
             twin.engine.step()
     twin.finish(twin.expected_gradients([0, 1]))
+
+
+@pytest.mark.stages(3, 2, 0)
+@pytest.mark.ranks(2)
+def test_a_term_of_the_loss_that_bypasses_the_output_is_averaged_over_the_window_too():
+    def gradient(micro_batches):
+        engine = initialize(build(), make_config({"trainable": [A]}, gradient_accumulation_steps=micro_batches))
+        hidden = []
+        engine.module.get_submodule(A).register_forward_hook(lambda _, __, output: hidden.append(output))
+        for micro in range(micro_batches):
+            engine.backward(engine(own_batch(engine.module)) + hidden.pop().square().mean())
+            if micro < micro_batches - 1:
+                engine.step()
+        return safe_get_full_grad(engine.module.get_submodule(A).weight)
+
+    assert_close(gradient(2), gradient(1))
 
 
 @NEEDS_COALESCING

@@ -6,9 +6,11 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+from deepspeed_ext.cli import main
 from tests.support import trainer as support
 from tests.support.engines import device, optimizer_class, weights
 from tests.support.models import build
+from tests.support.runs import on_first_rank
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
 from tests.support.versions import checkpointing
@@ -175,3 +177,26 @@ def test_evaluate_before_train(tmp_path):
         trainer.model_wrapped = trainer.model
         trainer.train()
     assert_same_training(weights(model), unsharded(LLAMA, start, data, badam_selections("llama", 2)), start)
+
+
+@pytest.mark.stages(3)
+@pytest.mark.ranks(2)
+def test_saves_without_the_whole_model_resume_and_export(tmp_path):
+    data = samples("llama", 2 * BATCH)
+
+    def run(resume=None):
+        config = auto_config({"schedule": BADAM}, stage3_gather_16bit_weights_on_model_save=False)
+        with clean_state():
+            args = arguments(tmp_path, config, 2, save_strategy="steps", save_steps=1)
+            trainer = train(build(LLAMA), args, data, resume=resume)
+            trainer.save_model(str(tmp_path / "final"))
+            return weights(trainer.model)
+
+    end = run()
+    assert_same_training(run(str(tmp_path / "checkpoint-1")), end, support.start_weights(build(LLAMA)))
+    assert not list(tmp_path.rglob("model.safetensors"))
+    dist.barrier()
+    for name in ("checkpoint-2", "final"):
+        on_first_rank(lambda name=name: main(["export", str(tmp_path / name), str(tmp_path / f"{name}-out")]))
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / f"{name}-out").to(device())
+        torch.testing.assert_close(dict(exported.named_parameters()), end, atol=0, rtol=0)
