@@ -64,6 +64,13 @@ def test_a_wrong_file_is_named_with_the_cause(text, message, tmp_path):
     assert "block.yaml" in str(caught.value)
 
 
+@pytest.mark.parametrize("text", ["", "\n", "// to do"])
+def test_an_empty_json_file_is_not_an_empty_block(text, tmp_path):
+    (tmp_path / "block.json").write_text(text)
+    with pytest.raises(dsx.ConfigError, match="does not hold a JSON object"):
+        read_block(tmp_path / "block.json")
+
+
 @pytest.mark.stages(3, 2, 0)
 @pytest.mark.ranks(2, fresh=True)
 def test_every_training_engine_gets_it(tmp_path):
