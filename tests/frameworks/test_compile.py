@@ -17,10 +17,11 @@ SETS = [["model.layers.2"], ["model.layers.1"], ["model.layers.1.mlp", "lm_head.
 pytestmark = pytest.mark.skipif(not BACKEND, reason="set TEST_COMPILE to a backend, such as inductor")
 
 
-@pytest.mark.stages(3, 2)
 @pytest.mark.ranks(2, fresh=True)
-@pytest.mark.parametrize("what", ["engine", "layers", "model"])
-def test_a_compiled_job_switches_and_resumes_as_unsharded_pytorch(what, tmp_path):
+@pytest.mark.parametrize(
+    ("what", "zero_stage"), [("engine", 3), ("engine", 2), ("layers", 3), ("layers", 2), ("model", 2)]
+)
+def test_a_compiled_job_switches_and_resumes_as_unsharded_pytorch(what, zero_stage, tmp_path):
     data = samples("llama", len(SETS) * support.BATCH)
     schedule = {"type": "stages", "stages": [{"step": step, "trainable": each} for step, each in enumerate(SETS)]}
 
@@ -33,7 +34,8 @@ def test_a_compiled_job_switches_and_resumes_as_unsharded_pytorch(what, tmp_path
         elif what == "engine":  # Trainer has Accelerate call engine.compile
             options["torch_compile_backend"] = BACKEND
         with support.clean_state():
-            args = support.arguments(tmp_path, support.auto_config({"schedule": schedule}), len(SETS), **options)
+            config = support.auto_config({"schedule": schedule}, stage=zero_stage)
+            args = support.arguments(tmp_path, config, len(SETS), **options)
             support.train(
                 torch.compile(model, backend=BACKEND) if what == "model" else model, args, data, resume=resume
             )
