@@ -43,6 +43,7 @@ class DeepSpeedExtPlugin(BasePlugin):
         return f"{__name__}._Arguments"
 
     def register(self, cfg: Any) -> None:
+        _take_block_back()  # an earlier job of this process may have failed
         if BLOCK_KEY in cfg:
             parse_block(_plain(cfg[BLOCK_KEY]))
 
@@ -66,7 +67,8 @@ class DeepSpeedExtPlugin(BasePlugin):
                 "'deepspeed' in axolotl's YAML, or remove the plugin"
             )
         config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
-        self._check_selections(_give_block(cfg.get(BLOCK_KEY), config.get("zero_optimization", {}).get(BLOCK_KEY)))
+        block = _give_block(cfg.get(BLOCK_KEY), config.get("zero_optimization", {}).get(BLOCK_KEY))
+        self._check_selections(block, trainer.model)
         if self._lisa:
             layers, every = self._lisa
             blocks = _lisa_blocks(trainer.model, cfg.lisa_layers_attribute or "model.layers")
@@ -74,7 +76,10 @@ class DeepSpeedExtPlugin(BasePlugin):
             set_schedule(trainer.model, schedule)
         self._has_patterns, self._lisa = False, None
 
-    def _check_selections(self, block: ExtConfig) -> None:
+    def post_train(self, cfg: Any, model: nn.Module) -> None:
+        _take_block_back()
+
+    def _check_selections(self, block: ExtConfig, model: nn.Module) -> None:
         """Only a schedule whose blocks are "auto" keeps within what ``unfrozen_parameters`` has left."""
         narrows = getattr(block.schedule, "blocks", None) == "auto"
         if block.selection_keys and (self._lisa or (self._has_patterns and not narrows)):
@@ -82,10 +87,40 @@ class DeepSpeedExtPlugin(BasePlugin):
             raise ConfigError(
                 f"axolotl's {theirs} and the block's {block.selection_keys[0]} each say what trains; keep one"
             )
+        if self._has_patterns and narrows:
+            _check_always(block.schedule, model)
+
+
+def _check_always(schedule: Any, model: nn.Module) -> None:
+    if schedule.always and schedule.always != "auto":
+        raise ConfigError(
+            "the schedule's always would override axolotl's unfrozen_parameters, and its ranges too. List those "
+            "tensors in unfrozen_parameters, and set always to auto"
+        )
+    in_layers = {param for path in find_layers(model) for param in model.get_submodule(path).parameters()}
+    outside = [name for name, param in model.named_parameters() if param.requires_grad and param not in in_layers]
+    if outside and not schedule.always:
+        raise ConfigError(
+            f"unfrozen_parameters selects {name_some(outside)}, which the schedule would never train. Set its always "
+            "to auto"
+        )
+
+
+_given: dict[str, str | None] = {}
+"""What the variable held before the plugin set it."""
+
+
+def _take_block_back() -> None:
+    """The process may go on to another job, as in a notebook."""
+    if _given:
+        os.environ.pop(BLOCK_VARIABLE, None)
+        if before := _given.pop(BLOCK_VARIABLE):
+            os.environ[BLOCK_VARIABLE] = before
 
 
 def _give_block(in_yaml: Any, in_config: Any) -> ExtConfig:
     """Returns the block that the engine will have."""
+    _take_block_back()
     others = [block for block in (given_block(), None if in_config is None else parse_block(in_config)) if block]
     if in_yaml is None and others:
         return others[0]
@@ -93,6 +128,7 @@ def _give_block(in_yaml: Any, in_config: Any) -> ExtConfig:
     block = parse_block(own)
     if keys := [key for other in others for key in differing_keys(block, other)]:
         raise ConfigError(f"axolotl's YAML has a {BLOCK_KEY} block, and the job has another with a different {keys[0]}")
+    _given[BLOCK_VARIABLE] = os.environ.get(BLOCK_VARIABLE)
     os.environ[BLOCK_VARIABLE] = json.dumps(own)
     return block
 

@@ -26,6 +26,7 @@ from .schedules import ScheduleConfig, ScheduleSource
 from .schedules.config import BAdamConfig, LisaConfig, Stage, selection
 
 BLOCK_KEY = "deepspeed_ext"
+SELECTION_KEYS = ("trainable", "unfrozen_parameters", "schedule")
 BLOCK_PATH = f"zero_optimization.{BLOCK_KEY}"
 
 OnFreeze = Literal["drop", "keep", "offload"]
@@ -85,7 +86,7 @@ class ExtConfig(BaseModel):
 
     @property
     def selection_keys(self) -> list[str]:
-        return [key for key in ("trainable", "unfrozen_parameters", "schedule") if getattr(self, key) is not None]
+        return [key for key in SELECTION_KEYS if getattr(self, key) is not None]
 
 
 def parse_block(block: object) -> ExtConfig:

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .config import BLOCK_KEY, ExtConfig, parse_block
+from .config import BLOCK_KEY, SELECTION_KEYS, ExtConfig, parse_block
 from .config_file import read_config, read_yaml
 from .errors import ConfigError, SelectionError
 from .selection.axolotl import read_patterns
@@ -33,12 +33,18 @@ def read_block(path: Path) -> dict[str, Any]:
     content = read_config(path) if path.suffix.lower() == ".json" else read_yaml(path)
     for key in _SECTIONS:
         if isinstance(content, dict) and key in content:
+            if beside := sorted(content.keys() & {*ExtConfig.model_fields, BLOCK_KEY} - {key}):
+                raise ConfigError(f"{path} has {beside[0]} beside {key}, where it would be ignored; move it inside")
             content = content[key]
             if key != BLOCK_KEY and not (isinstance(content, dict) and content.keys() & set(_SECTIONS)):
                 raise ConfigError(f"{path} has {key}, but no {BLOCK_KEY} block inside it")
     try:
-        if (patterns := parse_block(content).unfrozen_parameters) is not None:
-            read_patterns(patterns)
+        block = parse_block(content)
+        if block.unfrozen_parameters is not None:
+            read_patterns(block.unfrozen_parameters)
+        # YAML reads a key whose items are commented out as null.
+        if not block.selection_keys and (empty := [key for key in SELECTION_KEYS if key in content]):
+            raise ConfigError(f"{empty[0]} has no value, so everything would train; give it one, or remove it")
     except (ConfigError, SelectionError) as error:
         raise ConfigError(f"{path}: {error}") from None
     return content

@@ -54,6 +54,9 @@ def test_a_file_holds_the_block_alone_or_in_its_place(content, tmp_path):
         ("trainable: [*.bias]", "as YAML.*alias"),
         ("schedule: {type: lisa, layers: 0}", "schedule.layers"),
         ("deepspeed_config: {zero_stage: 3}", "has deepspeed_config, but no deepspeed_ext"),
+        ("deepspeed_ext: {}\nschedule: {type: badam}", "schedule beside deepspeed_ext"),
+        ("zero_optimization: {deepspeed_ext: {}}\ndeepspeed_ext: {}", "deepspeed_ext beside zero_optimization"),
+        ("trainable:\n#  - lm_head", "trainable has no value"),
         ("unfrozen_parameters: absent.yaml", "absent.yaml"),
     ],
 )

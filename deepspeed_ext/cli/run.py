@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
         block = read_block(args.block)
         # A pipe, as from <(...), can be read only once.
         os.environ[BLOCK_VARIABLE] = str(args.block.resolve()) if args.block.is_file() else json.dumps(block)
-    given_block()
+    if given_block() is not None and "deepspeed.launcher.runner" in words:
+        raise DeepSpeedExtError("as a module, DeepSpeed's launcher keeps the block from other nodes; use 'deepspeed'")
     inherited = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != _BOOTSTRAP]
     os.environ["PYTHONPATH"] = os.pathsep.join([_BOOTSTRAP, *(inherited if inherited != [""] else [])])
 
@@ -63,7 +64,7 @@ def _is_python_script(path: Path) -> bool:
         return (path / "__main__.py").exists()
     if not path.exists():
         return False
-    if path.suffix == ".py" or not os.access(path, os.X_OK):
+    if path.suffix in (".py", ".sh") or not os.access(path, os.X_OK):
         return path.suffix != ".sh"
     with path.open("rb") as file:
         first_line = file.readline(256)

@@ -16,6 +16,11 @@ def fill_match(original: Callable, plugin: Any, ds_key_long: str, *args: Any, **
         original(plugin, ds_key_long, *args, **kwargs)
 
 
+def lines_of_env_file(original: Callable, environment: dict[str, str]) -> Any:
+    """They go into .deepspeed_env, where the block would outlive its job and override that of the next."""
+    return original({name: value for name, value in environment.items() if name != BLOCK_VARIABLE})
+
+
 def prepare_optimizer(original: Callable, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     if is_given() and accelerator.distributed_type != "DEEPSPEED":
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +36,9 @@ def enable_adapters(original: Callable, layer: nn.Module, *args: Any, **kwargs: 
 
 def enable_module_to_save(original: Callable, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Older releases also call it on their way to setting any adapter. That is no request to train the present one."""
-    in_passing = any(frame.f_code.co_name == "_set_adapter" for frame, _ in traceback.walk_stack(None))
+    in_passing = any(
+        frame.f_code.co_name == "_set_adapter" for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
     with keeping_selection(layer, may_start=not in_passing):
         original(layer, *args, **kwargs)
 

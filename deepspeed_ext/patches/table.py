@@ -48,6 +48,7 @@ PATCHES = (
     Patch(compat.GATHER_LIST, "gathered_parameters:gather_list"),
     Patch(compat.ZERO3_LINEAR, "deepspeed_linear:apply"),
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
+    Patch("accelerate.utils.environment:convert_dict_to_env_variables", "accelerate:lines_of_env_file"),
     Patch("accelerate.accelerator:Accelerator.prepare_optimizer", "accelerate:prepare_optimizer"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "peft:inject_adapter"),

@@ -104,13 +104,14 @@ assert deepspeed.DeepSpeedConfig(config).zero_config.deepspeed_ext.on_freeze == 
     assert status_of(start("sh", "-c", 'python -c "$0"', code)) == 0
 
 
-def test_a_python_without_the_package_runs_until_it_imports_deepspeed(folder, monkeypatch, capfd):
+def test_a_python_without_the_package_fails_only_if_it_would_ignore_a_block(folder, monkeypatch, capfd):
     venv.create("other", symlinks=True)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     executable(folder / "deepspeed/__init__.py", "from . import runtime")
     (folder / "deepspeed/runtime.py").touch()
-    assert status_of(start("other/bin/python", "-c", "pass")) == 0
-    assert status_of(start("other/bin/python", "-c", "import deepspeed")) == 1
+    assert status_of(start("other/bin/python", "-c", "import deepspeed")) == 0
+    assert status_of(start("--block", "block.yaml", "other/bin/python", "-c", "pass")) == 0
+    assert status_of(start("--block", "block.yaml", "other/bin/python", "-c", "import deepspeed")) == 1
     assert "other/bin/python cannot import deepspeed_ext" in capfd.readouterr().err
 
 
@@ -147,6 +148,7 @@ def test_errors_come_before_the_command_starts(folder, capfd):
         (["absent.py"], "no script"),
         (["-m", "absent"], "no module"),
         (["job.sh"], "job.sh is not executable"),
+        (["--block", "block.yaml", "python", "-m", "deepspeed.launcher.runner"], "use 'deepspeed'"),
         (["--block", "absent.json", "touch", "started"], "cannot read absent.json"),
         (["--block", "wrong.yaml", "touch", "started"], "did you mean 'trainable'"),
     ]:
@@ -164,3 +166,16 @@ def test_the_deepspeed_launcher_passes_both_variables_to_every_node(folder, monk
     assert status_of(start("--block", "block.yaml", *launcher)) == 0
     asked = (folder / "asked").read_text().replace('"', "").replace("'", "")
     assert f"export DEEPSPEED_EXT_BLOCK={folder}/block.yaml;" in asked and "/bootstrap" in asked
+
+
+def test_accelerate_neither_trains_without_the_block_nor_leaves_it_for_the_next_job(folder, capfd):
+    code = """
+import os, torch
+from accelerate import Accelerator
+from accelerate.commands.launch import convert_dict_to_env_variables
+print("for .deepspeed_env:", [line for line in convert_dict_to_env_variables(os.environ) if "DEEPSPEED_EXT" in line])
+Accelerator(cpu=True).prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters()))
+"""
+    assert status_of(start("--block", "block.yaml", sys.executable, "-c", code)) == 1
+    out, error = capfd.readouterr()
+    assert "for .deepspeed_env: []" in out and "about to train without DeepSpeed" in error

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -69,8 +71,13 @@ def test_a_range_of_rows_trains_and_the_others_keep_their_bits(environment, job,
 
 
 def test_a_block_in_its_yaml_rotates_what_is_unfrozen(environment, job):
-    trainer(environment, job, deepspeed_ext=BADAM, unfrozen_parameters=["model.layers.[02].mlp"])("unbroken", None)
-    assert job.parts_trained() == [{2}, {2}, {0}, {0}, {2}, {2}]
+    block, patterns = (
+        {"schedule": BADAM["schedule"] | {"always": "auto"}},
+        ["model.layers.[02].mlp", "lm_head.weight[32:]"],
+    )
+    trainer(environment, job, deepspeed_ext=block, unfrozen_parameters=patterns)("unbroken", None)
+    assert job.parts_trained() == [{layer, "lm_head.weight"} for layer in (2, 2, 0, 0, 2, 2)]
+    assert_same_bits(job.weights(STEPS)["lm_head.weight"][:32], job.weights(0)["lm_head.weight"][:32])
 
 
 def test_run_gives_it_a_block_without_the_plugin(environment, job):
@@ -83,3 +90,7 @@ def test_two_selections_are_an_error(environment, job):
     train = trainer(environment, job, check=False, deepspeed_ext=BADAM, lisa_n_layers=2, lisa_step_interval=2)
     assert "axolotl's lisa_n_layers and the block's schedule each say what trains" in train("unbroken", None)
     assert not list(job.folder.glob("unbroken/checkpoint-*"))
+
+
+def test_the_plugin_keeps_a_schedule_to_the_patterns_and_its_block_to_the_job(environment, job):
+    environment.run("python", Path(__file__).with_name("axolotl_jobs.py"), cwd=job.folder)

@@ -6,26 +6,36 @@ installed ``deepspeed_ext.pth`` does so wherever ``DEEPSPEED_EXT_BLOCK`` is set:
 ``PYTHONPATH``, and every rank would then ignore the block and train everything.
 """
 
-import importlib
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
 import sys
 
 
 class _ImportWithDeepSpeed:
-    """A finder that finds nothing. It waits for a submodule, since libraries look ``deepspeed`` up without using it."""
+    """A finder that only watches. It waits for a submodule, since libraries look ``deepspeed`` up without using it."""
 
     waiting = True
 
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if self.waiting and name.startswith("deepspeed."):
-            self.waiting = False
-            try:
-                importlib.import_module("deepspeed_ext")
-            except ImportError as error:  # callers take an ImportError to mean that there is no DeepSpeed, and go on
-                self.waiting = True
-                raise RuntimeError(
-                    f"this process is below deepspeed-ext run, or DEEPSPEED_EXT_BLOCK is set, but {sys.executable} "
-                    f"cannot import deepspeed_ext ({error}). Install it in that environment"
-                ) from error
+    def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
+        has_block = bool(os.environ.get("DEEPSPEED_EXT_BLOCK"))
+        # Accelerate may be about to train without DeepSpeed, which a block must not pass over in silence.
+        if not self.waiting or not name.startswith(("deepspeed.", "accelerate.") if has_block else "deepspeed."):
+            return None
+        self.waiting = False
+        try:
+            importlib.import_module("deepspeed_ext")
+        except ImportError as error:  # callers take an ImportError to mean that there is no DeepSpeed, and go on
+            if not has_block:  # DeepSpeed itself refuses a block in its config
+                return None
+            self.waiting = True
+            raise RuntimeError(
+                f"--block or DEEPSPEED_EXT_BLOCK gives a block, but {sys.executable} cannot import deepspeed_ext "
+                f"({error}). Install it in that environment"
+            ) from error
+        return importlib.util.find_spec(name)  # again, with the finder that the package has just added
 
 
 if __name__ == "_deepspeed_ext_hook":
