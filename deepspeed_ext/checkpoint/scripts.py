@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from ..errors import DeepSpeedExtError, name_some, warn
+from ..errors import CheckpointError, DeepSpeedExtError, name_some, warn
 from . import files
 from .directory import StrPath, check_tag, latest_tag, read_manifest
 from .dtypes import FLOAT_NAMES, requested_dtype
@@ -80,9 +80,13 @@ def convert_zero_checkpoint_to_state_dict(
     exclude_frozen_parameters: bool = False,
 ) -> None:
     if converter := _deepspeed_converter(checkpoint_dir, tag):
-        converter.convert_zero_checkpoint_to_state_dict(
-            checkpoint_dir, output_dir, dtype, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
-        )
+        options = (max_shard_size, safe_serialization, tag, exclude_frozen_parameters)
+        if hasattr(converter, "convert_zero_checkpoint_to_state_dict"):
+            converter.convert_zero_checkpoint_to_state_dict(checkpoint_dir, output_dir, dtype, *options)
+        elif requested_dtype(dtype) == torch.float32:
+            converter.convert_zero_checkpoint_to_fp32_state_dict(checkpoint_dir, output_dir, *options)
+        else:
+            raise CheckpointError("this DeepSpeed converts its own checkpoints only to fp32; use zero_to_fp32.py")
         return
     limit = math.inf if max_shard_size is None else parse_size(max_shard_size)
     items = _items(checkpoint_dir, tag, requested_dtype(dtype), exclude_frozen_parameters)

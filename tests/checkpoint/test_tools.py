@@ -142,8 +142,8 @@ def test_the_scripts_take_deepspeeds_arguments_and_give_its_output(launch, tmp_p
             run_script(monkeypatch, tmp_path / name / script, tmp_path / name, tmp_path / f"{name}-out", *arguments)
         outputs = [tmp_path / "ours-out", tmp_path / "plain-out"]
         ours, theirs = map(read_output, outputs)
-        if is_before("0.20.2") and "--dtype" not in arguments:  # its script may leave frozen weights in 16 bits
-            theirs = {name: tensor.float() for name, tensor in theirs.items()}
+        if is_before("0.20.2") and "--dtype" not in arguments and "-t" not in arguments:
+            theirs = {name: tensor.float() for name, tensor in theirs.items()}  # it may leave frozen ones in 16 bits
         assert_identical(ours, theirs)
         ours, theirs = ({path.name for path in folder.iterdir() if "-of-" not in path.name} for folder in outputs)
         assert ours == theirs

@@ -22,6 +22,7 @@ def test_its_ranges_are_those_of_the_package():
 def test_a_release_of_deepspeed_is_judged(version, supported, monkeypatch, capsys):
     monkeypatch.setattr(report, "_version", {"deepspeed": version, "transformers": "4.57.6"}.get)
     monkeypatch.setenv("DEEPSPEED_EXT_KERNELS", "reference")
+    monkeypatch.setattr("deepspeed_ext.ops.backend._backends", {})  # or the choice would hold for all later tests
     monkeypatch.setenv("COLUMNS", "200")
     assert main(["report", "--json"]) == main(["report"]) == 0
     as_json, table = capsys.readouterr().out.split("\n", 1)

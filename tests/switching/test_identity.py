@@ -227,7 +227,7 @@ def test_float8_is_passed_over(dtype):
 
 
 @pytest.mark.ranks(1)
-@needs_deepspeed("0.19.2", "initialize casts float8 like any other float")
+@needs_deepspeed("0.19.8", "initialize casts float8 like any other float")
 def test_float8_is_passed_over_in_an_engine():
     model = WithCodes(torch.float8_e4m3fn)
     with our_warnings():
