@@ -47,7 +47,8 @@ OLDEST_HF := transformers==5.6.0 peft==0.18.1 accelerate==1.11.0
 # Parity and checkpoints on two ranks, without the cases that would compile DeepSpeed's ops once for each release.
 SHORT ?= tests/test_compat.py tests/zero/test_parity.py tests/save_load/test_resume.py \
 	tests/save_load/test_deepspeed_format.py tests/checkpoint/test_released.py \
-	-k 'not 1ranks and not 3ranks and not 4ranks and not offload and not FusedAdam'
+	-k 'not 1ranks and not 3ranks and not 4ranks and not offload and not FusedAdam' \
+	--deselect tests/save_load/test_resume.py::test_a_run_can_move_between_the_adams
 
 # Such a folder comes before the environment on Python's path, so torch is installed only once.
 $(VENV)/deepspeed-%/.installed: | $(VENV)/.installed
@@ -56,7 +57,8 @@ $(VENV)/deepspeed-%/.installed: | $(VENV)/.installed
 
 .PRECIOUS: $(VENV)/deepspeed-%/.installed
 test-deepspeed-%: $(VENV)/deepspeed-%/.installed
-	PYTHONPATH=$(abspath $(<D)) $(VENV)/bin/pytest $(SHORT) $(ARGS)
+	PYTHONPATH=$(abspath $(<D)) TORCH_EXTENSIONS_DIR=$(abspath $(<D))/ops DEEPSPEED_EXT_KERNELS=reference \
+		$(VENV)/bin/pytest $(SHORT) $(ARGS)
 
 test-oldest: test-deepspeed-$(OLDEST)
 
