@@ -10,6 +10,9 @@ import os
 import platform
 import shutil
 import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -18,6 +21,7 @@ from filelock import FileLock
 from deepspeed_ext.ops import toolchain
 
 _PREBUILT = Path(__file__).parent
+_ABANDONED_AFTER = 24 * 3600  # seconds; far above the time limit of a build, and any difference between clocks
 
 
 def directory() -> Path:
@@ -42,14 +46,21 @@ def build(device_type: str, *, force: bool = False) -> Path:
     prefix = f"{library.stem}.build-"
     with FileLock(library.with_suffix(".lock"), timeout=toolchain.BUILD_TIMEOUT_SECONDS):
         if force or not library.exists():
-            for abandoned in library.parent.glob(f"{prefix}*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
+            _delete_abandoned(library.parent.glob(f"{prefix}*"))
             with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent, ignore_cleanup_errors=True) as scratch:
                 built = toolchain.compile_library(device_type, Path(scratch), _architectures(device_type))
                 with built.open("rb") as file:
                     os.fsync(file.fileno())
                 built.replace(library)
     return library
+
+
+def _delete_abandoned(builds: Iterable[Path]) -> None:
+    """Only those that are too old to be running. A lock may hold on one node alone, as on Lustre with localflock."""
+    for build in builds:
+        with suppress(OSError):
+            if time.time() - build.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(build, ignore_errors=True)
 
 
 def _cached(device_type: str) -> Path:

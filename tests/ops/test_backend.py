@@ -111,7 +111,12 @@ def test_a_killed_build_does_not_block_the_next(compiler, monkeypatch, tmp_path)
     # Its ninja and compiler are still running, as they would be after a kill by the launcher.
     monkeypatch.setenv("CXX", shlex.join(["sh", str(FakeCompiler(tmp_path).script)]))
     assert cache.build("cpu").read_text() == "built\n"
-    assert not [path for path in cache.directory().iterdir() if path.is_dir()]
+
+    # Where a lock holds on one node alone, it could as well be another node's build that is still running.
+    (leftover,) = (path for path in cache.directory().iterdir() if path.is_dir())
+    os.utime(leftover, (0, 0))
+    cache.build("cpu", force=True)
+    assert not leftover.exists()
 
 
 def test_an_edit_of_the_sources_takes_effect(compiler, tmp_path, monkeypatch):
