@@ -27,9 +27,9 @@ from benchmarks import harness
 TOKENS = 4  # bf16 products are slow on most CPUs, and the steps are here to change the state
 
 
-def build(name: str, block: dict[str, Any] | None) -> Any:
+def build(name: str, block: dict[str, Any] | None, layers: int | None = None) -> Any:
     if name in harness.SHAPES:
-        model = harness.llama(name, torch.bfloat16)
+        model = harness.llama(name, torch.bfloat16, layers)
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     return harness.initialize(harness.only_layer(model, 1), harness.config(block, bf16=True))
@@ -117,6 +117,33 @@ def measure(name: str, root: Path, repeats: int) -> dict[str, Any]:
     }
 
 
+def measure_depth(name: str, root: Path, repeats: int) -> dict[str, Any]:
+    """A repeat save with ten times the frozen layers. Beside it, the time just to read the weights once."""
+    layers = harness.SHAPES[name]["num_hidden_layers"]
+    engines = {"shallow": build(name, {}), "deep": build(name, {}, 1 + 10 * (layers - 1))}  # type: ignore[operator]
+    save, read = defaultdict(list), defaultdict(list)
+    for repeat in range(repeats + 1):
+        for depth, engine in engines.items():
+            harness.train_step(engine, TOKENS)
+            os.sync()
+            save[depth].append(harness.timed(partial(engine.save_checkpoint, root / f"{depth}-{repeat}")))
+            read[depth].append(harness.timed(partial(read_weights, engine)))
+    remove(root)
+    for engine in engines.values():
+        engine.destroy()
+    saves = harness.medians({depth: times[1:] for depth, times in save.items()})
+    return {
+        "save_ms": saves,
+        "times_slower": round(saves["deep"] / saves["shallow"], 2),
+        "read_ms": harness.medians(read),
+    }
+
+
+def read_weights(engine: Any) -> None:
+    for param in engine.module.parameters():
+        param.ds_tensor.view(torch.int32).max()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["135M"], help="135M, 1.1B or pretrained Llama models")
@@ -125,7 +152,10 @@ def main() -> None:
     args = harness.start("checkpoint", parser)
     root = args.scratch / "checkpoint-benchmark"
     remove(root)
-    harness.report(args.output, {name: measure(name, root, args.repeats) for name in args.models})
+    results = {name: measure(name, root, args.repeats) for name in args.models}
+    for name in results.keys() & {"135M"}:
+        results[name]["ten_times_the_frozen_layers"] = measure_depth(name, root, args.repeats)
+    harness.report(args.output, results)
 
 
 if __name__ == "__main__":

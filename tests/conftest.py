@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import secrets
 import sys
 import zlib
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 from tests.support import ranks
+from tests.support.file_systems import mounted_bucket
 from tests.support.ranks import Pool, available_ranks
 
 _pools = {}
@@ -100,6 +102,24 @@ def _pool(size, simulated):
     if key not in _pools or not _pools[key].alive:
         _pools[key] = Pool(size, simulated)
     return _pools[key]
+
+
+@pytest.fixture(scope="session")
+def _mounted_bucket(tmp_path_factory):
+    with mounted_bucket(tmp_path_factory.mktemp("bucket")) as root:
+        yield root
+
+
+@pytest.fixture
+def bucket(_mounted_bucket):
+    """As ``tmp_path``, on a mounted bucket."""
+    (folder := _mounted_bucket / secrets.token_hex(4)).mkdir()
+    return folder
+
+
+@pytest.fixture(params=["tmp_path", "bucket"], ids=["disk", "bucket"])
+def storage(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

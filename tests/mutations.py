@@ -69,16 +69,25 @@ MUTATIONS = {
         "zero12/test_rounds.py",
     ),
     "a changed shard counts as unchanged": Mutation(
-        "checkpoint/writer.py", "for c in a.checksums)", "for c in [])", "save_load/test_links.py"
+        "checkpoint/earlier.py", "entry.checksums == array.checksums", "True", "save_load/test_links.py"
+    ),
+    "a shard that has changed on the device keeps its checksums": Mutation(
+        "save_load/unchanged.py", "before == digest", "before", "save_load/test_links.py"
     ),
     "a file is linked unread": Mutation(
-        "checkpoint/writer.py", "or content.is_in(path)", "or True", "save_load/test_links.py"
+        "checkpoint/earlier.py", "checksum(buffer[:length]) != expected", "False", "save_load/test_links.py"
     ),
     "a modified file is still trusted": Mutation(
-        "checkpoint/writer.py",
-        "_stamp(path) == sound.get(content.name)",
-        "content.name in sound",
+        "checkpoint/earlier.py",
+        "stamp_of(path) == self._stamps.get(name)",
+        "name in self._stamps",
         "save_load/test_links.py",
+    ),
+    "a cancelled save commits": Mutation(
+        "checkpoint/commit.py", "not self._marker.exists()", "False", "save_load/test_storage.py"
+    ),
+    "a name that NFS has missed stays missing": Mutation(
+        "checkpoint/files.py", "reversed(path.absolute().parents)", "()", "save_load/test_storage.py"
     ),
     "an index tensor is left on the host": Mutation(
         "state/rounding.py",

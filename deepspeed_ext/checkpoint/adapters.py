@@ -13,13 +13,12 @@ from ..selection.catalog import TORCH_WRAPPERS
 
 def adapter_names(model: nn.Module) -> set[str]:
     """Names the parameters that PEFT added, whether or not they train. No base model has them."""
-    roots = {
-        f"{path}.{child}" if path else child
-        for path, module in model.named_modules()
-        for child in vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
-    }
-    names = (name for name, _ in model.named_parameters())
-    return {name for name in names if "prompt_encoder" in name.split(".") or not roots.isdisjoint(_ancestors(name))}
+    roots = set()
+    for path, module in model.named_modules():
+        children = vars(module).get("adapter_layer_names", getattr(type(module), "adapter_layer_names", ()))
+        for child in (*children, "prompt_encoder") if "prompt_encoder" in module._modules else children:
+            roots.add(f"{path}.{child}" if path else child)
+    return {name for name, _ in model.named_parameters() if not roots.isdisjoint(_ancestors(name))} if roots else set()
 
 
 def active_adapters(model: nn.Module) -> dict[str, list[str]]:

@@ -19,13 +19,13 @@ def stored_bytes(reader: Reader) -> int:
     total = 0
     for rank in range(reader.manifest.world_size):
         with _collecting_errors({}):
-            files = reader.index(rank).files.values()
-            total += sum(file.size - file.header_size for file in files)
+            sizes = {(e.file, e.offset): e.count * e.dtype.itemsize for e in reader.index(rank).arrays.values()}
+            total += sum(sizes.values())
     return total
 
 
 def find_damage(reader: Reader) -> list[str]:
-    """Reads every byte, and returns a message for each damaged file and for anything missing that a load needs."""
+    """Reads every array, and returns a message for each damaged file and for anything missing that a load needs."""
     problems: dict[str, None] = {}
     manifest = reader.manifest
     for rank in range(manifest.world_size):

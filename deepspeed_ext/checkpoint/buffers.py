@@ -13,8 +13,8 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 
 def other_state(model: nn.Module) -> dict[str, Any]:
-    params = {id(param) for param in model.parameters()}
-    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    names = dict(model.named_parameters(remove_duplicate=False))
+    params = set(map(id, names.values()))
     entries = model.state_dict(keep_vars=True).items()
     return {name: value for name, value in entries if id(value) not in params and name not in names}
 

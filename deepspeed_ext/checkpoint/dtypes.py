@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from ..errors import CheckpointError
@@ -36,6 +38,7 @@ FLOAT_NAMES = {
 """The dtype names that a user may give."""
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointError, name_some, warn
+from .companions import GENERATION_CONFIG, Companions, has_tokenizer
 from .dtypes import dtype_name
-from .hugging_face import exported_name, with_dtype
+from .hugging_face import exported_name, untied, with_dtype
+from .merge import BY_HAND, Merge
 from .output_files import SAFETENSORS, Item, output_folder, write_json, write_shards
 from .provenance import rewrites_base
 from .reader import Advance
@@ -33,16 +35,21 @@ def items_of(weights: Weights, parameters: Iterable[Parameter], dtype: torch.dty
 class Export:
     """Owns the list of tensors for each output file. The constructor checks that the export is possible.
 
-    A PEFT model's adapters are written beside the model, as PEFT does.
+    A PEFT model's adapters are written beside the model, as PEFT does, unless they are merged into it.
     """
 
-    def __init__(self, weights: Weights, dtype: torch.dtype | None) -> None:
+    def __init__(self, weights: Weights, dtype: torch.dtype | None, merge: bool = False) -> None:
         manifest = weights.reader.manifest
         self._weights = weights
         self._model = model = manifest.hugging_face
         self._files: dict[str | None, list[Item]] = defaultdict(list)  # by adapter
         _check_adapters(model)
-        for item in items_of(weights, manifest.parameters, dtype):
+        self._unties = False
+        if merge:
+            merged = Merge(weights, dtype)
+            self._unties = merged.unties
+            self._files[None] = [self._without_tied_names(item) for item in merged.items]
+        for item in () if merge else items_of(weights, manifest.parameters, dtype):
             self._add(item)
         for items in self._files.values():
             _check_names(items)
@@ -52,7 +59,7 @@ class Export:
         if omitted and weights.base is None:
             # An adapter brings its own copy in place of each original_module.
             needed = [p.name for p in weights.available() if not any(".original_module." in name for name in p.names)]
-            if any(exported_name(name, model)[0] is None for name in needed):
+            if merge or any(exported_name(name, model)[0] is None for name in needed):
                 raise CheckpointError(
                     f"{weights.reader.path} leaves out {name_some(omitted)}; give the base model's folder with --base"
                 )
@@ -66,7 +73,8 @@ class Export:
     def nbytes(self) -> int:
         return sum(item.nbytes * len(item.names) for items in self._files.values() for item in items)
 
-    def write(self, output: Path, max_shard_size: int, advance: Advance = lambda _: None) -> None:
+    def write(self, output: Path, max_shard_size: int, advance: Advance = lambda _: None) -> Path | None:
+        """Returns the folder that the tokenizer came from, which is ``output`` if that had one, or None."""
         base, model = self._weights.base, self._model
         if base is not None and output.resolve() == (base.path.parent if base.path.is_file() else base.path).resolve():
             raise CheckpointError(f"exporting to {output} would overwrite the base model; choose another folder")
@@ -92,10 +100,17 @@ class Export:
                     place.mkdir(exist_ok=True)
                     write_shards(items, place / "adapter_model.safetensors", math.inf)
                     write_json(place / "adapter_config.json", self._adapter_config(model.adapters[adapter]))
-            if model is not None and None in self._files:
-                write_json(folder / "config.json", {**with_dtype(model.config, self._dtype), "dtype": self._dtype})
-                if model.generation_config is not None:
-                    write_json(folder / "generation_config.json", model.generation_config)
+            if model is None:
+                return None
+            companions = Companions(self._weights.reader.path, None if base is None else base.path, model)
+            if None in self._files:
+                config = with_dtype(untied(model.config) if self._unties else model.config, self._dtype)
+                write_json(folder / "config.json", {**config, "dtype": self._dtype})
+                if model.generation_config is None:
+                    companions.copy_generation_config(folder)
+                else:
+                    write_json(folder / GENERATION_CONFIG, model.generation_config)
+            return output if has_tokenizer(output) else companions.copy_tokenizer(folder)
 
     def _adapter_config(self, saved: dict[str, Any]) -> dict[str, Any]:
         config = {**saved, "inference_mode": True}
@@ -111,11 +126,14 @@ class Export:
         for name in item.names:
             adapter, exported = exported_name(name, self._model)
             by_adapter[adapter].append(exported)
-        tied = self._model.tied if self._model else []
         for adapter, names in by_adapter.items():
-            # A tie that from_pretrained does not know of needs the tensor under each name.
-            needed = [name for name in dict.fromkeys(names) if name not in tied]
-            self._files[adapter].append(item._replace(names=needed or names[:1]))
+            self._files[adapter].append(self._without_tied_names(item._replace(names=names)))
+
+    def _without_tied_names(self, item: Item) -> Item:
+        """A tie that from_pretrained does not know of needs the tensor under each name."""
+        tied = self._model.tied if self._model and not self._unties else []
+        needed = [name for name in dict.fromkeys(item.names) if name not in tied]
+        return item._replace(names=needed or item.names[:1])
 
 
 def _check_names(items: list[Item]) -> None:
@@ -128,6 +146,6 @@ def _check_adapters(model: HuggingFace | None) -> None:
     for name, config in model.adapters.items() if model else ():
         if config.get("peft_type") != "LORA" or config.get("trainable_token_indices"):
             raise CheckpointError(
-                f"export writes LoRA adapters without trainable tokens, and {name!r} is not one. Build the PEFT model, "
-                "call deepspeed_ext.checkpoint.load_state_dict_from_zero_checkpoint on it, and then save_pretrained"
+                f"export writes LoRA adapters without trainable tokens, and {name!r} is not one. {BY_HAND} "
+                "save_pretrained"
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from typing import Any
 
 from torch import nn
@@ -25,12 +26,13 @@ def describe(model: nn.Module) -> HuggingFace | None:
     path = next(name for name, module in root.named_modules() if module is inner)
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
-    active = active_adapters(root).get("", [])
+    active = active_adapters(root).get("", []) if configs else []
     return HuggingFace(
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),
         tied=sorted(getattr(inner, "all_tied_weights_keys", None) or ()),
         prefix=f"{path}." if path else "",
+        name_or_path=_whereabouts(str(getattr(inner.config, "name_or_path", ""))),
         adapters={
             name: json.loads(json.dumps(configs[name].to_dict(), default=_plain))
             for name in sorted(configs, key=lambda name: name not in active)
@@ -57,6 +59,18 @@ def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         key: with_dtype(value, dtype) if isinstance(value, dict) else dtype if key == "dtype" and value else value
         for key, value in config.items()
     }
+
+
+def _whereabouts(name: str) -> str | None:
+    return os.path.abspath(name) if os.path.isdir(name) else name or None
+
+
+def untied(config: dict[str, Any]) -> dict[str, Any]:
+    """T5 and its kin would also stop scaling their output. They keep the flag, and still load a head that differs."""
+    if config.get("is_encoder_decoder"):
+        return config
+    parts = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}
+    return {**config, **parts, "tie_word_embeddings": False}
 
 
 def _plain(value: object) -> object:

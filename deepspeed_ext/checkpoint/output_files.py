@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from ..errors import CheckpointError
 from . import files
+from .dtypes import as_bytes
+from .safetensors_header import lay_out
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 
@@ -98,12 +98,11 @@ def _write_shard(shard: list[Item], path: Path) -> None:
         tensors.update(dict.fromkeys(item.names, item.read()))
     try:
         if path.suffix == ".safetensors":
-            # The library makes a file that only its owner can read, whatever the umask says.
-            path.touch()
-            mode = path.stat().st_mode
-            save_file(tensors, path, metadata={"format": "pt"})
-            path.chmod(mode)
+            header, offsets = lay_out({name: (t.dtype, t.shape) for name, t in tensors.items()}, {"format": "pt"})
+            with path.open("wb") as file:
+                file.write(header)
+                file.writelines(as_bytes(tensors[name].reshape(-1)) for name in offsets if tensors[name].numel())
         else:
             torch.save(tensors, path)
-    except (SafetensorError, RuntimeError) as error:  # the two libraries report a full disk this way
+    except RuntimeError as error:  # torch reports a full disk this way
         raise CheckpointError(f"cannot write {path}: {error}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -14,7 +15,7 @@ import torch
 from ..errors import CheckpointError
 from ..selection import Rows
 from . import files, values
-from .directory import INDEX, MANIFEST, StrPath, check_tag, latest_tag, rank_name, read_manifest
+from .directory import MANIFEST, StrPath, check_tag, index_name, latest_tag, rank_name, read_manifest
 from .dtypes import as_bytes, dtype_name
 from .schema import (
     MASTER,
@@ -130,9 +131,18 @@ class Reader(Source):
     def folder(self, rank: int) -> Path:
         return self.path.joinpath(self.manifest.data, rank_name(rank))
 
+    def index_path(self, rank: int) -> Path:
+        return self.folder(rank) / index_name(self.manifest.save)
+
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
-            path = self.folder(rank) / INDEX
+            path = self.index_path(rank)
+            if not files.exists(path) and self.manifest.hosts:
+                raise CheckpointError(
+                    f"{path} is not on this node, {socket.gethostname()}. The checkpoint was saved to node-local "
+                    f"storage by {self.manifest.world_size} ranks, with rank {rank} on {self.manifest.hosts[rank]}. "
+                    "Resume with the same ranks on the same nodes, or copy the nodes' folders into one that all can see"
+                )
             with files.io_errors("read", path):
                 files.refuse_link(path.parent.parent)
                 files.refuse_link(path.parent)
@@ -144,7 +154,7 @@ class Reader(Source):
 
     def value(self, rank: int, name: str) -> dict[Any, Any]:
         value = self._decode(rank, self.index(rank).values.get(name), f"its {name} state")
-        with decoding(self.folder(rank) / INDEX):
+        with decoding(self.index_path(rank)):
             for key in value if name == "module" else ():
                 if not isinstance(key, str):
                     raise ValueError("the name of a buffer is not a string")
@@ -155,7 +165,7 @@ class Reader(Source):
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
         state = self.index(rank).cohorts[cohort]
         if state is None:
-            raise damaged(self.folder(rank) / INDEX, f"it lacks the state of cohort {cohort}")
+            raise damaged(self.index_path(rank), f"it lacks the state of cohort {cohort}")
         return SavedState(state.moments, self._decode(rank, state.other, f"the state of cohort {cohort}"))
 
     def entry_point(self, rank: int) -> Path:
@@ -164,7 +174,7 @@ class Reader(Source):
     def entry(self, rank: int, key: str, count: int | None = None) -> Entry:
         entry = self.index(rank).arrays.get(key)
         if entry is None or count not in (None, entry.count):
-            raise damaged(self.folder(rank) / INDEX, f"it lacks the array {key}, or has it in another size")
+            raise damaged(self.index_path(rank), f"it lacks the array {key}, or has it in another size")
         return entry
 
     def check_present(self, field: str, parameter: Parameter, rows: Rows) -> None:
@@ -232,7 +242,7 @@ class Reader(Source):
                 offset += len(block)
             return flat
 
-        with decoding(self.folder(rank) / INDEX):
+        with decoding(self.index_path(rank)):
             value = values.decode(encoded, read_array)
             if not isinstance(value, dict):
                 raise ValueError(f"{what} is not a dict")

@@ -24,7 +24,7 @@ from ..selection import NO_ROWS, Rows
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
-VERSION = 1
+VERSION = 2
 BLOCK_SIZE = 1 << 20
 MAX_JSON_SIZE = 128 << 20
 MAX_RANKS = 100_000
@@ -89,8 +89,9 @@ Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
 SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
 # These names become paths, so their patterns must not let them point to any other file.
-DataName = Annotated[str, Field(pattern=r"^data-[0-9a-f]{16}$")]
-FileName = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{32}\.safetensors$")]
+DataName = Annotated[str, Field(pattern=r"^(ranks|data-[0-9a-f]{16})$")]
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+FileName = Annotated[str, Field(pattern=r"^[a-z]+-([0-9a-f]{32}|[0-9a-f]{16}-[0-9]{1,9})\.safetensors$")]
 AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
@@ -187,6 +188,8 @@ class HuggingFace(BaseModel):
     """The prefix that PEFT added to the parameter names."""
     adapters: dict[AdapterName, Config] = {}
     """PEFT configs, the active one first."""
+    name_or_path: str | None = None
+    """Where the model was loaded from, and so where its tokenizer may be."""
 
 
 class Manifest(BaseModel):
@@ -196,6 +199,10 @@ class Manifest(BaseModel):
     version: int = VERSION
     checksum: Checksum = _UNSEALED
     data: DataName
+    save: Token | None = None
+    """It tells this save's files from those of others in the same folders. Format 1 has a folder for each save."""
+    hosts: list[Name] | None = Field(default=None, max_length=MAX_RANKS)
+    """With node-local storage, the name of each rank's host."""
     world_size: int = Field(ge=1, le=MAX_RANKS)
     block_size: int = Field(default=BLOCK_SIZE, ge=8, le=1 << 26, multiple_of=8)
     indexes: list[Checksum] = Field(max_length=MAX_RANKS)
@@ -213,8 +220,8 @@ class Manifest(BaseModel):
         names = [name for parameter in self.parameters for name in parameter.names]
         if len(set(names)) != len(names):
             raise ValueError("a name belongs to two parameters")
-        if len(self.indexes) != self.world_size:
-            raise ValueError("there is not one index for each rank")
+        if len(self.indexes) != self.world_size or len(self.hosts or self.indexes) != self.world_size:
+            raise ValueError("there is not one index, and one host, for each rank")
         stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
         members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:
@@ -260,7 +267,7 @@ class CohortState(BaseModel):
 
 
 class Index(BaseModel):
-    """The content of one rank's ``index.json``: its files, arrays, optimizer state and values."""
+    """The content of one rank's index: its files, arrays, optimizer state and values."""
 
     files: dict[FileName, File]
     arrays: dict[str, Entry]

@@ -9,7 +9,7 @@ import argparse
 import importlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -48,12 +48,12 @@ if __name__ == "__main__":
 '''
 
 
-def install_scripts(directory: Path) -> None:
+def missing_scripts(directory: Path, token: str) -> Iterator[files.Replacement]:
     for name, asks_dtype in (("zero_to_fp32.py", False), ("zero_to_torch.py", True)):
         path, text = directory / name, _SCRIPT.format(asks_dtype=asks_dtype).encode()
         with files.io_errors("write", path):
             if not path.is_file() or path.read_bytes() != text:
-                files.replace(path, text, mode=0o777)
+                yield files.Replacement(path, text, token, mode=0o777)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(

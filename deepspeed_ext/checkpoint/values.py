@@ -18,9 +18,9 @@ import torch
 
 from ..compat import is_sharded
 from ..errors import CheckpointError
+from .array import Array
 from .dtypes import as_bytes, dtype_name, parse_dtype
 from .schema import MAX_DEPTH
-from .writer import Array
 
 _INLINE_SIZE = 64
 
@@ -89,7 +89,7 @@ class Encoder:
 
         if flat.nbytes <= _INLINE_SIZE:
             return {**described, "hex": as_bytes(fetch(0, len(flat)).cpu()).hex()}
-        self.arrays.append(Array(f"{self._prefix}/{len(self.arrays)}", flat.dtype, len(flat), fetch))
+        self.arrays.append(Array(f"{self._prefix}/{len(self.arrays)}", flat.dtype, len(flat), flat.device, fetch))
         return {**described, "array": self.arrays[-1].key}
 
 

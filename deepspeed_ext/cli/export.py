@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tag", help="which checkpoint (default: the latest)")
     parser.add_argument("--dtype", choices=FLOAT_NAMES, help="the dtype of the output (default: the model's)")
     parser.add_argument("--base", help="the safetensors file or folder that has the weights which the save excluded")
+    parser.add_argument("--merge-adapter", action="store_true", help="fold the active LoRA adapters into the weights")
     parser.add_argument(
         "--max-shard-size",
         default="5GB",
@@ -31,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     max_shard_size = parse_size(args.max_shard_size)
     reader = Reader.open(args.directory, args.tag)
-    export = Export(Weights(reader, None if args.base is None else BaseWeights(args.base)), requested_dtype(args.dtype))
+    weights = Weights(reader, None if args.base is None else BaseWeights(args.base))
+    export = Export(weights, requested_dtype(args.dtype), args.merge_adapter)
     with progress_bar("exporting", export.nbytes) as advance:
-        export.write(args.output, max_shard_size, advance)
-    print(f"wrote {args.output}")
+        tokenizer = export.write(args.output, max_shard_size, advance)
+    print(f"wrote {args.output}, " + (f"with the tokenizer of {tokenizer}" if tokenizer else "and found no tokenizer"))
     return 0

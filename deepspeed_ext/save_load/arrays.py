@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from .. import ops
+from ..checkpoint.array import Array
 from ..checkpoint.dtypes import convert
 from ..checkpoint.schema import WEIGHT, array_key
-from ..checkpoint.writer import Array
 from ..selection import Rows
 from ..state.runs import cut_runs
 from ..state.shard import Shard
@@ -48,13 +48,15 @@ class PackedRows:
 
 
 def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
+    if rows == shard.info.all_rows and dtype == shard.weights.dtype:
+        return Array.of(array_key(WEIGHT, shard.name, rows), shard.weights[: shard.stop - shard.start])
     table = shard.table(rows)
     packed = PackedRows(shard.weights, table)
 
     def fetch(start: int, stop: int) -> torch.Tensor:
         return convert(packed.get(start, stop), dtype, shard.name)
 
-    return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, fetch)
+    return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, shard.weights.device, fetch)
 
 
 def fill(flat: torch.Tensor, chunks: Chunks) -> None:

@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..checkpoint.array import Array
 from ..checkpoint.fingerprint import partial_fingerprint
 from ..checkpoint.schema import checksum
-from ..checkpoint.writer import Array
 from ..state.shard import Shard
 
 # Kept on the parameter, so that an edit made under one engine is not the next engine's base.
@@ -36,12 +36,9 @@ class BaseWeightTracker:
         vars(shard.param).pop(_DIGEST, None)
         self._fingerprints.pop(shard, None)
 
-    def holds(self, shard: Shard, arrays: list[Array]) -> bool:
-        """``arrays`` are what a save makes of the shard; their checksums are needed anyway, and used if they fit."""
-        if _DIGEST not in vars(shard.param):
-            return False
-        exact = len(arrays) == 1 and arrays[0].dtype == shard.weights.dtype
-        return _digest(shard, arrays[0].checksums if exact else None) == vars(shard.param)[_DIGEST]
+    def holds(self, shard: Shard, array: Array) -> bool:
+        """``array`` is the whole shard in its own dtype. A save needs its checksums anyway."""
+        return _DIGEST in vars(shard.param) and _digest(shard, array.checksums) == vars(shard.param)[_DIGEST]
 
     def fingerprint(self, shard: Shard) -> int:
         """This rank's share, for a shard for which ``holds`` has just returned true."""

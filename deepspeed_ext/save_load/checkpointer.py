@@ -9,7 +9,8 @@ from ..checkpoint.directory import StrPath
 from ..switching.job import TrainingJob
 from .context import CheckpointContext
 from .load import load
-from .save import SaveOptions, save
+from .save import save
+from .snapshot import SaveOptions
 from .weights import LoadOptions
 
 

@@ -6,12 +6,13 @@ import warnings
 
 import torch.distributed as dist
 
+from ..checkpoint.earlier import History
 from ..checkpoint.provenance import made_by_libraries
-from ..checkpoint.writer import History
 from ..errors import CheckpointError
 from ..switching.job import TrainingJob
 from ..switching.startup import configured_selection
 from .base_weights import BaseWeightTracker
+from .unchanged import KnownChecksums
 
 
 class CheckpointContext:
@@ -25,6 +26,7 @@ class CheckpointContext:
         self.first_groups = len(job.state.optimizer.param_groups)
         """How many param groups there were at ``initialize``."""
         self.history = History()
+        self.checksums = KnownChecksums()
         self.base = BaseWeightTracker()
         job.switcher.mark_non_base(made_by_libraries(job.engine.module))
         for name in job.state.shards.keys() - job.switcher.non_base:

@@ -37,7 +37,7 @@ def load_weights(
     """Call it on every rank. The model may be sharded or whole."""
     group, model = engine.seq_data_parallel_group, engine.module
     access = ModelAccess(model, compat.optimizer_of(model) or engine.optimizer)
-    found = locate(group, directory, tag, {})
+    found = locate(group, directory, tag, {}, engine.use_node_local_storage())
     if found is None:
         return None, None
     path, manifest = found

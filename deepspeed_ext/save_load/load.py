@@ -48,7 +48,7 @@ def load(
     }
     job.condition.require_running()
     job.switcher.follow_model()
-    found = locate(context.group, directory, tag, to_compare)
+    found = locate(context.group, directory, tag, to_compare, job.engine.use_node_local_storage())
     if found is None:
         return None, None
     path, manifest = found
@@ -163,7 +163,7 @@ class _Load:
             engine_state.restore_counters(job.engine, self.manifest.counters)
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:
-            self.context.history.add(self.source.folder(self.context.rank))
+            self.context.history.note_load(self.source.index_path(self.context.rank))
         # The all-gather stream does not wait for the one that wrote the shards.
         get_accelerator().synchronize()
 

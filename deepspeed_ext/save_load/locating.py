@@ -19,7 +19,7 @@ OPERATION = "load_checkpoint"
 
 
 def locate(
-    group: Group, directory: StrPath, tag: str | None, to_compare: ToCompare
+    group: Group, directory: StrPath, tag: str | None, to_compare: ToCompare, node_local: bool
 ) -> tuple[Path, bytes | None] | None:
     """The checkpoint's folder, and its manifest unless plain DeepSpeed wrote it. Call it on every rank."""
 
@@ -34,9 +34,20 @@ def locate(
 
     found = broadcast_object(group, agree(group, OPERATION, look, lambda _: {"the tag": str(tag), **to_compare}))
     if found is None:
+        if node_local:
+            agree(group, OPERATION, lambda: _refuse_checkpoint_on_other_node(Path(directory)))
         logger.warning(f"Nothing was loaded: there is no {Path(directory) / LATEST}, and no tag was given")
         return None
     return Path(directory).absolute() / found[0], found[1]
+
+
+def _refuse_checkpoint_on_other_node(directory: Path) -> None:
+    """If rank 0's node has been replaced, the job must not take the run for a new one and start again."""
+    if (tag := latest_tag(directory)) is not None:
+        raise CheckpointError(
+            f"this node has the checkpoint {directory / tag}, and rank 0's node has none. Resume with the same ranks "
+            "on the same nodes, or copy the nodes' folders into one that all can see"
+        )
 
 
 @contextmanager

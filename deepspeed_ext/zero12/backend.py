@@ -15,13 +15,13 @@ from ..distributed.agreement import agree
 from ..distributed.collectives import broadcast
 from ..errors import RankMismatchError, name_some, warn
 from ..selection import TensorInfo
+from ..state.checksums import Checksums
 from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
 from ..switching.job import TrainingJob
 from ..switching.model_changes import ModelChanges
-from ..zero.checksums import Checksums
 from ..zero.row_backward import RowBackward
 from .backward import Backward
 from .buckets import Entry

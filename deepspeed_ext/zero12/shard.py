@@ -10,8 +10,8 @@ from torch import nn
 
 from ..compat import Partition
 from ..selection import TensorInfo
+from ..state.checksums import Checksums
 from ..state.shard import Shard
-from ..zero.checksums import Checksums
 
 
 class WholeShard(Shard):

@@ -45,7 +45,7 @@ def replace_by_pipe(path):
 
 
 def make_newer(path):
-    path.write_text(json.dumps({"format": "deepspeed-ext-checkpoint", "version": 2, "parameters": "elsewhere"}))
+    path.write_text(json.dumps({"format": "deepspeed-ext-checkpoint", "version": 3, "parameters": "elsewhere"}))
 
 
 def truncate(path):
@@ -62,7 +62,7 @@ def test_damaged_files(tmp_path):
 
     keys = ["weight/0/head.weight", "state.exp_avg/0/layers.1.linear.weight", "buffer/0", "value/0"]
     frozen, moment, buffers, values = (file_of(whole, key, rank=1) for key in keys)
-    index, manifest = Reader.open(whole).folder(1) / "index.json", whole / "tag" / "manifest.json"
+    index, manifest = Reader.open(whole).index_path(1), whole / "tag" / "manifest.json"
     cases = [
         (frozen, os.unlink, "No such file"),
         (frozen, truncate, "bytes and should have"),
@@ -76,7 +76,7 @@ def test_damaged_files(tmp_path):
         (manifest, os.unlink, "No such file"),
         (manifest, truncate, "is damaged"),
         (manifest, lambda path: path.write_text(path.read_text().replace('"steps":1', '"steps":2')), "checksum"),
-        (manifest, make_newer, "format version 2, and this release reads up to 1; upgrade"),
+        (manifest, make_newer, "format version 3, and this release reads up to 2; upgrade"),
         (whole / "latest", lambda path: path.write_text("gone"), "names the tag 'gone', which does not exist"),
         (whole / "latest", lambda path: path.write_text(""), "names the tag ''"),
         (whole / "latest", lambda path: path.write_text("../whole/tag"), "does not name a checkpoint"),
@@ -91,6 +91,24 @@ def test_damaged_files(tmp_path):
         refused(engine, copy, f"{re.escape(str(path))}.*{problem}")
     refused(engine, whole, "there is no checkpoint at .*other", tag="other")
     engine.load_checkpoint(whole)
+    assert_identical(local_state(engine), local_state(saved))
+
+
+@pytest.mark.ranks(2)
+def test_a_flipped_bit_in_any_array_of_a_run_with_many_saves(storage):
+    saved, engine = start(), start(seed=1)
+    for until in (1, 2, 3):
+        advance(saved, until)
+        saved.save_checkpoint(storage, "tag")
+    reader = Reader.open(storage)
+    last_of_each_file = {entry.file: entry for entry in reader.index(1).arrays.values()}
+    assert len(last_of_each_file) > 2
+    places = [(reader.folder(1) / name, entry.offset) for name, entry in last_of_each_file.items()]
+    for path, position in [*places, (reader.index_path(0), 99), (reader.entry_point(0), 99)]:
+        on_first_rank(partial(flip_byte, path, position))
+        refused(engine, storage, f"{re.escape(str(path))} is damaged")
+        on_first_rank(partial(flip_byte, path, position))
+    engine.load_checkpoint(storage)
     assert_identical(local_state(engine), local_state(saved))
 
 

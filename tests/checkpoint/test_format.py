@@ -1,4 +1,4 @@
-"""The files themselves: the committed format-1 checkpoint, and the specification."""
+"""The files themselves: the committed checkpoints, and the specification."""
 
 import argparse
 import collections
@@ -18,8 +18,7 @@ from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.fingerprint import fingerprint_text, partial_fingerprint
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.values import Encoder, decode
-from deepspeed_ext.save_load.file_layout import file_numbers
-from tests.checkpoint import format_1
+from tests.checkpoint import format_1, format_2, released_run
 from tests.checkpoint.format_1 import FIXTURE
 from tests.support.engines import trainable_names
 from tests.support.runs import assert_identical
@@ -66,17 +65,22 @@ def specified_fingerprint(tensor):
     )
 
 
-def test_the_specification_is_enough_to_read_a_checkpoint():
+@pytest.mark.parametrize(
+    ("tag", "record"), [(TAG, FIXTURE), (format_2.FIXTURE / "last", released_run.FIXTURE)], ids=["1", "2"]
+)
+def test_the_specification_is_enough_to_read_a_checkpoint(tag, record):
     """Follows docs/checkpoint-format.md, and uses nothing of the package."""
-    text = (TAG / "manifest.json").read_bytes()
+    text = (tag / "manifest.json").read_bytes()
     manifest = json.loads(text)
     assert xxhash.xxh3_128_hexdigest(text.replace(manifest["checksum"].encode(), b"0" * 32, 1)) == manifest["checksum"]
-    folders = [TAG / manifest["data"] / f"rank-{rank:05d}" for rank in range(manifest["world_size"])]
-    indexes = [json.loads((folder / "index.json").read_bytes()) for folder in folders]
+    folders = [tag / manifest["data"] / f"rank-{rank:05d}" for rank in range(manifest["world_size"])]
+    index_name = f"index-{manifest['save']}.json" if manifest["version"] > 1 else "index.json"
+    indexes = [json.loads((folder / index_name).read_bytes()) for folder in folders]
     for parameter in manifest["parameters"]:
         name = parameter["names"][0]
-        expected = EXPECTED[f"weight/{name}"]
-        assert parameter["fingerprint"] == (specified_fingerprint(expected) if name.startswith("base") else None)
+        expected = load_file(record / "expected.safetensors")[f"weight/{name}"]
+        is_left_out = tag == TAG and name.startswith("base")
+        assert parameter["fingerprint"] == (specified_fingerprint(expected) if is_left_out else None)
         for part in parameter["parts"]:
             key, edges = f"weight/{part['rows'][0]}/{name}", part["rows"]
             entries = [(folder, index["arrays"].get(key)) for folder, index in zip(folders, indexes, strict=True)]
@@ -151,15 +155,6 @@ def test_an_oversized_or_deeply_nested_manifest_is_refused(tmp_path):
         file.truncate(schema.MAX_JSON_SIZE + 1)
     with pytest.raises(dsx.CheckpointError, match="the limit is"):
         read_state_dict(tmp_path)
-
-
-def test_files_end_where_layers_do_and_stay_few():
-    def numbers(layers):
-        sizes = {f"model.layers.{layer}.experts.{n}.weight": 1_000 for layer in range(layers) for n in range(3)}
-        return list(file_numbers(sizes).values())
-
-    assert numbers(80) == [layer for layer in range(80) for _ in range(3)]
-    assert 128 <= len(set(numbers(5_000))) <= 256
 
 
 def test_the_engine_free_package_imports_nothing_of_the_engines():

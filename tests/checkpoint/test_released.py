@@ -1,5 +1,7 @@
 """Checkpoints that earlier code wrote still resume exactly, and the scripts that were saved with them still run."""
 
+import os
+import shutil
 import subprocess
 import sys
 
@@ -8,15 +10,47 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from tests.checkpoint import format_1, released_run
+from deepspeed_ext.checkpoint.audit import find_damage
+from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.cli import main
+from tests.checkpoint import format_1, format_2, released_run
+from tests.support.runs import on_first_rank
 
 pytestmark = pytest.mark.every_stage
 
 
 @pytest.mark.ranks(1, 2)
-def test_a_released_checkpoint_continues_as_the_unbroken_run_did():
+@pytest.mark.parametrize("fixture", [released_run.FIXTURE, format_2.FIXTURE], ids=lambda path: path.name)
+def test_a_released_checkpoint_continues_as_the_unbroken_run_did(fixture):
+    assert_continues(fixture)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("tag", ["global_step4", "other"])
+def test_a_repeat_save_into_a_directory_of_format_1(tmp_path, tag):
+    on_first_rank(lambda: shutil.copytree(released_run.FIXTURE, tmp_path, dirs_exist_ok=True))
+    on_first_rank(lambda: (tmp_path / ".saving-0123456789abcdef/data").mkdir(parents=True))  # of a killed save
+    old = {path.stat().st_ino for path in tmp_path.rglob("frozen-*")}
     engine = released_run.start()
-    _, client_state = engine.load_checkpoint(released_run.FIXTURE)
+    engine.load_checkpoint(tmp_path)
+    engine.save_checkpoint(tmp_path, tag, client_state=released_run.CLIENT_STATE)
+    engine.destroy()
+    assert sorted(os.listdir(tmp_path / tag)) == ["manifest.json", "ranks"] and not any(tmp_path.glob(".*"))
+    assert old & {path.stat().st_ino for path in (tmp_path / tag).rglob("*")}
+    assert find_damage(Reader.open(tmp_path, "global_step4")) == []
+    assert_continues(tmp_path)
+
+
+@pytest.mark.parametrize("fixture", [released_run.FIXTURE, format_2.FIXTURE], ids=lambda path: path.name)
+def test_a_released_checkpoint_exports(fixture, tmp_path):
+    assert main(["export", str(fixture), str(tmp_path), "--dtype", "fp32"]) == 0
+    expected = saved_weights(released_run.FIXTURE, torch.float32)
+    assert_close(load_file(tmp_path / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+def assert_continues(directory):
+    engine = released_run.start()
+    _, client_state = engine.load_checkpoint(directory)
     assert (engine.global_steps, client_state) == (released_run.SAVED_AT, released_run.CLIENT_STATE)
     released_run.train(engine, released_run.LAST_STEP)
     state = released_run.whole_state(engine)

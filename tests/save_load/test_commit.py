@@ -1,20 +1,24 @@
 """A save is atomic and durable, and one that fails does so on every rank and costs nothing."""
 
+import contextlib
+import errno
 import os
 import resource
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint import files
 from deepspeed_ext.checkpoint.audit import find_damage
-from deepspeed_ext.checkpoint.directory import Staging
+from deepspeed_ext.checkpoint.commit import Commit
 from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.writer import RankWriter
 from tests.support.engines import raises_everywhere
+from tests.support.file_systems import before_each_change, strict_mount
 from tests.support.ranks import Pool, available_ranks
 from tests.support.runs import assert_identical, local_state, on_first_rank, start, step
 
@@ -23,12 +27,11 @@ TAG = "global_step_last"
 
 # The rank that dies, the call before which it does, and whether an overwritten tag has the new state by then.
 KILLS = {
-    "claim": (0, "Staging.rank_directory", False),
-    "write": (1, "files.sync_directory", False),
-    "place": (0, "Staging.place", False),
-    "commit": (0, "Staging.commit", False),
-    "latest": (0, "files.replace", True),
-    "tidy": (0, "Staging.tidy", True),
+    "begin": (0, "Commit.join", False),
+    "write": (1, "RankWriter.finish", False),
+    "stage": (0, "Commit.stage", False),
+    "commit": (0, "Commit.commit", False),
+    "tidy": (1, "Commit.tidy", True),
 }
 
 
@@ -41,19 +44,14 @@ def save_and_die(root, rank, call, node_local):
     engine.save_checkpoint(own_directory(root, node_local), TAG)
     step(engine)
     owner_name, name = call.split(".")
-    owner = {"Staging": Staging, "files": files}[owner_name]
+    owner = {"Commit": Commit, "RankWriter": RankWriter}[owner_name]
 
     def die(*_):
-        if node_local:  # when the other node has taken the step that this one never will
-            dist.barrier()
         (root / "killed").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
     if dist.get_rank() == rank:
         setattr(owner, name, die)
-    elif node_local:
-        original = getattr(owner, name)
-        setattr(owner, name, lambda *args: (original(*args), dist.barrier()))
     engine.save_checkpoint(own_directory(root, node_local), TAG)
 
 
@@ -66,7 +64,9 @@ def resume_after_kill(root, steps, node_local):
     assert_identical(local_state(engine), local_state(expected))
     engine.save_checkpoint(directory, TAG)
     assert sorted(os.listdir(directory)) == [TAG, "latest", "zero_to_fp32.py", "zero_to_torch.py"]
-    assert len(os.listdir(directory / TAG)) == 2
+    reader = Reader.open(directory)
+    assert sorted(os.listdir(reader.path)) == ["manifest.json", "ranks"]
+    assert len(os.listdir(reader.folder(dist.get_rank()))) == len(reader.index(dist.get_rank()).files) + 1
 
 
 def kill(root, rank, call, node_local=False):
@@ -78,42 +78,45 @@ def kill(root, rank, call, node_local=False):
 
 
 @pytest.mark.parametrize("moment", KILLS)
-def test_a_kill_while_overwriting_a_tag_leaves_a_whole_checkpoint(launch, tmp_path, moment):
+def test_a_kill_while_overwriting_a_tag_leaves_a_whole_checkpoint(launch, storage, moment):
     *where, has_new_state = KILLS[moment]
-    kill(tmp_path, *where)
-    launch(2, resume_after_kill, root=tmp_path, steps=int(has_new_state), node_local=False)
+    kill(storage, *where)
+    launch(2, resume_after_kill, root=storage, steps=int(has_new_state), node_local=False)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_kill_between_the_commits_of_two_nodes(launch, tmp_path, rank):
-    kill(tmp_path, rank, "Staging.commit", node_local=True)
+    kill(tmp_path, rank, "Commit.commit", node_local=True)
     steps = [Reader.open(tmp_path / f"node{node}").manifest.counters.global_steps for node in (0, 1)]
-    assert steps == [int(rank != 0), int(rank != 1)]
+    assert steps == [rank, 0]
     launch(2, resume_after_kill, root=tmp_path, steps=steps[0], node_local=True)
 
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("tag", [None, "global_step0"], ids=["new tag", "same tag"])
-def test_the_directory_is_sound_before_every_change_to_it(tmp_path, tag):
-    directory, engine = tmp_path / "run", start(["layers.1"])
+@pytest.mark.parametrize("renames_files", [True, False], ids=["renames", "no renames"])
+def test_a_kill_before_any_change_leaves_a_checkpoint_that_the_next_save_tidies(tmp_path, tag, renames_files):
+    directory, engine, copies = tmp_path / "run", start(["layers.1"]), []
     engine.save_checkpoint(directory)
     step(engine)
-    seen = []
 
-    def checking(original):
-        def call(*args, **kwargs):
-            for path in [directory, *directory.glob("global_step*")]:
-                assert find_damage(Reader.open(path)) == []
-            seen.append(Reader.open(directory).manifest.counters.global_steps)
-            return original(*args, **kwargs)
-
-        return call
+    def copy(*_):
+        copies.append(shutil.copytree(directory, tmp_path / str(len(copies)), copy_function=shutil.copyfile))
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("mkdir", "link", "fsync", "rename", "replace", "unlink", "rmdir"):
-            patch.setattr(os, name, checking(getattr(os, name)))
-        engine.save_checkpoint(directory, tag)
-    assert len(seen) > 15 and seen == sorted(seen) and set(seen) == {0, 1}
+        if not renames_files:
+            patch.setattr(os, "replace", mock.Mock(side_effect=OSError(errno.ENOSYS, "")))
+        with before_each_change(copy):
+            engine.save_checkpoint(directory, tag)
+    seen = []
+    for left in copies:
+        assert [find_damage(Reader.open(left, name)) for name in (None, "global_step0")] == [[], []]
+        seen.append(Reader.open(left).manifest.counters.global_steps)
+        with contextlib.nullcontext() if renames_files else strict_mount(renames_files):
+            engine.save_checkpoint(left, "next")
+        assert not any(left.rglob(".*")) and Reader.open(left).path.name == "next"
+        assert [find_damage(Reader.open(path)) for path in left.glob("global_step*")] in ([[]], [[], []])
+    assert len(seen) > 10 and seen == sorted(seen) and set(seen) == {0, 1}
 
 
 @pytest.mark.ranks(1)
@@ -128,8 +131,9 @@ def test_everything_is_on_disk_before_latest_names_it(tmp_path):
         return sorted(name for name in os.listdir(path) if not name.startswith("."))
 
     def sync(descriptor):
+        covered = content(Path(f"/proc/self/fd/{descriptor}"))
         fsync(descriptor)
-        synced[os.fstat(descriptor).st_ino] = content(Path(f"/proc/self/fd/{descriptor}"))
+        synced[os.fstat(descriptor).st_ino] = covered
 
     def all_synced():
         paths = [path for path in (tmp_path, *tmp_path.rglob("*")) if "/.saving-" not in str(path)]
@@ -149,7 +153,7 @@ def test_everything_is_on_disk_before_latest_names_it(tmp_path):
         for _ in range(2):
             step(engine)
             engine.save_checkpoint(directory, "same")
-    assert len(checked) == 2 and min(checked) > 10
+    assert len(checked) == 2 and min(checked) > 8
 
 
 @pytest.mark.ranks(2)

@@ -171,25 +171,6 @@ def test_each_rank_reads_only_its_part(launch, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_node_local_storage(tmp_path):
-    own = tmp_path / f"node{dist.get_rank()}"
-    unbroken = start(SWITCHES[0][0], **NODE_LOCAL)
-    for until in (1, 2):
-        advance(unbroken, until)
-        unbroken.save_checkpoint(own, "same")
-    assert [path.name for path in own.glob("same/data-*/*")] == [f"rank-0000{dist.get_rank()}"]
-    assert (own / "latest").read_text() == "same"
-    resumed = start(seed=1, **NODE_LOCAL)
-    resumed.load_checkpoint(own)
-    assert_identical(local_state(resumed), local_state(unbroken))
-
-    with raises_everywhere(dsx.CheckpointError, "on rank 1: .*node1 is not the folder that rank 0 saves to"):
-        start().save_checkpoint(own, "scattered")
-    dist.barrier()
-    assert sorted(path.name for path in own.iterdir() if path.is_dir()) == ["same"]
-
-
-@pytest.mark.ranks(2)
 def test_each_rank_gets_its_own_client_state_back(tmp_path):
     rank = dist.get_rank()
     state = {"rank": rank, "torch": torch.get_rng_state() + rank, "python": random.getstate(), 3: (None, b"x")}

@@ -10,21 +10,13 @@ import deepspeed_ext as dsx
 from deepspeed_ext import ops
 from deepspeed_ext.checkpoint.reader import SavedState
 from deepspeed_ext.compat import Partition
-from deepspeed_ext.save_load.arrays import PackedRows
+from deepspeed_ext.save_load.arrays import PackedRows, weight_array
 from deepspeed_ext.save_load.base_weights import BaseWeightTracker
-from deepspeed_ext.save_load.file_layout import file_numbers
 from deepspeed_ext.save_load.optimizer_state import OptimizerFit
 from deepspeed_ext.selection import Catalog
 from tests.support.whole_weights import WholeShard
 
 pytestmark = pytest.mark.every_stage
-
-
-def test_files_end_where_layers_do():
-    sizes = {f"layers.{layer}.{part}.weight": 100 for layer in range(300) for part in "abc"}
-    numbers = file_numbers(sizes)
-    assert all(len({numbers[f"layers.{layer}.{part}.weight"] for part in "abc"}) == 1 for layer in range(300))
-    assert len(set(numbers.values())) == 150
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 4, 6])
@@ -41,10 +33,10 @@ def test_an_edit_that_leaves_no_trace_ends_the_base_weights_of_its_rank_only():
     shard = WholeShard(Catalog.of(model).tensors["weight"], model.weight, Partition(0, 2))
     tracker.begin(shard)
     model.weight.data[3] += 1
-    assert tracker.holds(shard, [])
+    assert tracker.holds(shard, weight_array(shard, shard.info.all_rows, torch.float32))
     model.weight.data[0] += 1
     BaseWeightTracker().begin(shard)  # a later engine does not take the edit for its base
-    assert not tracker.holds(shard, [])
+    assert not tracker.holds(shard, weight_array(shard, shard.info.all_rows, torch.float32))
 
 
 def fit(saved_class, optimizer, groups=None):

@@ -49,7 +49,7 @@ def test_a_run_changes_its_stage_and_size_at_every_step(launch, tmp_path):
 def test_a_rank_writes_only_its_share_of_whole_weights(tmp_path):
     def sizes(number):
         start(zero={"stage": number}).save_checkpoint(tmp_path / str(number))
-        files = (tmp_path / str(number)).rglob("frozen*")
+        files = (tmp_path / str(number)).rglob("other*")
         return sorted((file.parent.name, file.stat().st_size) for file in files)
 
     assert sizes(2) == sizes(3) != []

@@ -1,7 +1,6 @@
 """A run with switches and rows whose result does not depend on the world size, and ways to look at its state."""
 
 import copy
-from pathlib import Path
 
 import deepspeed
 import torch
@@ -178,9 +177,11 @@ def file_of(directory, key, rank=0, tag=None):
 
 
 def flip_byte(path, position=-1):
-    """In place, as a failing disk would, and so in every checkpoint that shares the file."""
-    with open(path, "r+b") as file:
-        file.seek(position % Path(path).stat().st_size)
-        (byte,) = file.read(1)
-        file.seek(-1, 1)
-        file.write(bytes([byte ^ 1]))
+    """As a failing disk would, and so in every checkpoint that shares the file. A bucket takes only whole files."""
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+def flip_byte_of(directory, key, rank=0):
+    flip_byte(file_of(directory, key, rank), Reader.open(directory).entry(rank, key).offset)

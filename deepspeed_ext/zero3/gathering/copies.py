@@ -18,7 +18,7 @@ from torch import nn
 
 from ... import compat
 from ...distributed.collectives import is_alone
-from ...zero.checksums import Checksums
+from ...state.checksums import Checksums
 from ..collective_log import CollectiveLog
 
 

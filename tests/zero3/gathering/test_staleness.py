@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import deepspeed_ext as dsx
 from benchmarks.traffic import Traffic
 from deepspeed_ext import compat
-from deepspeed_ext.zero.checksums import Checksums
+from deepspeed_ext.state.checksums import Checksums
 from tests.support.engines import BF16, OFFLOAD_PARAM, device, initialize, make_config, train_step, weights
 from tests.support.failures import attempt_switch
 from tests.support.models import Net, build, own_batch, seeded

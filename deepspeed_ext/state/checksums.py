@@ -28,7 +28,7 @@ class Checksums(Generic[K]):
         return key in self._recorded
 
     def record(self, key: K, tensor: torch.Tensor) -> None:
-        self._recorded[key] = _hash(tensor) if tensor.is_cpu else torch.cat(_sums(tensor))
+        self._recorded[key] = _hash(tensor) if tensor.is_cpu else torch.cat(grid_sums(tensor))
 
     def forget(self, key: K) -> None:
         self._recorded.pop(key, None)
@@ -42,7 +42,7 @@ class Checksums(Generic[K]):
         for key, tensor in tensors.items():
             before = self._recorded.get(key)
             if isinstance(before, torch.Tensor) and not tensor.is_cpu:
-                on_device[key] = (before, _sums(tensor))
+                on_device[key] = (before, grid_sums(tensor))
             elif not (isinstance(before, int) and tensor.is_cpu and before == _hash(tensor)):
                 changed.add(key)
         pairs = on_device.values()
@@ -61,7 +61,7 @@ def _hash(tensor: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest((_bytes(tensor) if tensor.itemsize < 4 else tensor.detach()).numpy().data)
 
 
-def _sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+def grid_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The row and column sums of the bytes as a grid of 64-bit integers, and the bytes that are left over.
 
     Integer sums are exact, so the result does not depend on their order. A change goes unseen only if it cancels in

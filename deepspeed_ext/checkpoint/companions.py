@@ -1,0 +1,86 @@
+"""Finds the tokenizer and the generation config that an exported model needs to generate as it is."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import warn
+from .directory import LATEST
+from .schema import HuggingFace
+
+GENERATION_CONFIG = "generation_config.json"
+
+_SIGNS_OF_A_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
+_TOKENIZER_FILES = (
+    *("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "*vocab.*", "merges.txt"),
+    *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*", "*processor_config.json"),
+)
+
+
+class Companions:
+    """Owns the folders to look in. The run's come before the base model's, since the run may have added tokens."""
+
+    def __init__(self, checkpoint: Path, base: Path | None, model: HuggingFace) -> None:
+        self._model = model
+        self._of_run = list(_folders_of_run(checkpoint.absolute()))
+        given = [] if base is None else [base if base.is_dir() else base.parent]
+        self._folders = [*self._of_run, *given, *_folders_of_base(model)]
+
+    def copy_generation_config(self, destination: Path) -> None:
+        if source := next((f for f in self._folders if (f / GENERATION_CONFIG).is_file()), None):
+            shutil.copyfile(source / GENERATION_CONFIG, destination / GENERATION_CONFIG)
+
+    def copy_tokenizer(self, destination: Path) -> Path | None:
+        """Returns the folder that it came from."""
+        source = next(filter(has_tokenizer, self._folders), None)
+        if source is None:
+            return None
+        for path in {path for pattern in _TOKENIZER_FILES for path in source.glob(pattern) if path.is_file()}:
+            copy = destination / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+        with suppress(OSError, ValueError):
+            sizes = [_vocabulary(json.loads((source / "config.json").read_bytes())), _vocabulary(self._model.config)]
+            if source not in self._of_run and sizes[0] != sizes[1]:
+                warn(
+                    f"the tokenizer is that of {source}, whose vocabulary has {sizes[0]} entries, and the model's has "
+                    f"{sizes[1]}. If the run has added tokens, save its own tokenizer into the exported folder"
+                )
+        return source
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _SIGNS_OF_A_TOKENIZER)
+
+
+def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
+    """The tag, its save directory, and Trainer's ``output_dir`` above that."""
+    yield checkpoint
+    directory = checkpoint if (checkpoint / LATEST).exists() else checkpoint.parent
+    if (directory / "zero_to_fp32.py").exists():  # or the tag has been moved, and lies beside who knows what
+        yield directory
+        if re.fullmatch(r"checkpoint-\d+", directory.name):
+            yield directory.parent
+
+
+def _folders_of_base(model: HuggingFace) -> Iterator[Path]:
+    """A name on the hub is looked up in the local cache alone."""
+    names = [model.name_or_path, *(config.get("base_model_name_or_path") for config in model.adapters.values())]
+    for name in (name for name in names if name and isinstance(name, str)):
+        with suppress(ImportError, OSError, ValueError):
+            if Path(name).is_dir():
+                yield Path(name)
+                continue
+            from huggingface_hub import try_to_load_from_cache
+
+            if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+                yield Path(config).parent
+
+
+def _vocabulary(config: dict) -> object:
+    return config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")

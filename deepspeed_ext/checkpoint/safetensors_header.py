@@ -1,0 +1,31 @@
+"""The header of a safetensors file, for writing one from start to end.
+
+The library's own writer needs all tensors in memory, and sets the file's size and mode, which a bucket refuses.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .dtypes import SAFETENSORS_NAMES
+
+
+def lay_out(
+    tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: dict[str, str] | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """From each name's dtype and shape. Returns the header, and the offsets in the file in ascending order."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # Putting the widest dtypes first aligns every tensor.
+    for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": SAFETENSORS_NAMES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(entries | ({"__metadata__": metadata} if metadata else {}), separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
