@@ -107,6 +107,10 @@ class Forecast:
         info = self.catalog.tensors[name]
         return len(rows) * info.row_size if is_packed(info, rows) else info.numel
 
+    def saved_state_size(self, name: str) -> int:
+        """The bytes of optimizer state in a checkpoint for each element. A master in its weight's dtype takes none."""
+        return self._state_size - self._master_size * (self._master_size == self.element_size[name])
+
     def _local_gradient_bytes(self, name: str, rows: Rows) -> int:
         """At stages 0 and 1 every rank adds up a window's gradients itself."""
         if self.stage == 0:

@@ -71,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
         from deepspeed_ext.refusals import check_version
 
         check_version()
+        from deepspeed_ext.cli.checkpoint_forecast import checkpoint_cost
         from deepspeed_ext.cli.forecast import Forecast
         from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
     try:
@@ -103,6 +104,7 @@ def run(args: argparse.Namespace) -> int:
         "peak_bytes": asdict(forecast.peak(steps)),
         "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
         "micro_batches": forecast.micro_batches,
+        "checkpoints": asdict(checkpoint_cost(forecast, steps)),
         **_budgets(forecast, traffic, args),
     }
     if args.json:
@@ -180,6 +182,17 @@ def _show(plan: dict[str, Any], blocks: list[str]) -> None:
     memory.caption = "Activations and communication buffers are not included."
     console.print(memory)
     _show_budgets(console, plan)
+    _show_checkpoints(console, plan["checkpoints"])
+
+
+def _show_checkpoints(console: Console, cost: dict[str, int]) -> None:
+    table = _table(f"Checkpoints over {cost['saves']:,} saves, all ranks together", "", "", "")
+    table.show_header = False
+    table.add_row("files in a tag, at most", f"{cost['most_files']:,}", f"{cost['most_files_of_a_rank']} of a rank")
+    table.add_row("first save", decimal(cost["content_bytes"]), "and every save, without hard links")
+    table.add_row("repeat save, on average", decimal(cost["new_bytes"]), f"{decimal(cost['changed_bytes'])} changed")
+    table.add_row("a tag, at most", decimal(cost["most_bytes_of_a_tag"]), "mostly shared with other tags")
+    console.print(table)
 
 
 def _show_budgets(console: Console, plan: dict[str, Any]) -> None:

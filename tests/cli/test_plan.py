@@ -7,6 +7,7 @@ from torch.optim import AdamW
 
 import deepspeed_ext as dsx
 from benchmarks.traffic import AGREEMENT, Traffic
+from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
 from tests.support.transformers import FAMILIES, collate, samples
@@ -148,10 +149,41 @@ def test_a_70b_model(plan):
         num_key_value_heads=8,
     )
     config = make_config({"schedule": {"type": "badam"}}, bf16={"enabled": "auto"})
-    planned = plan(config, "--json", "--world-size", "64", model=model)
+    planned = plan(config, "--json", "--world-size", "512", model=model)
     assert planned["total_elements"] == 70_553_706_496
-    assert planned["peak_bytes"]["optimizer"] == 12 * 855_654_400 // 64
+    assert planned["peak_bytes"]["optimizer"] == 12 * 855_654_400 // 512
     assert sorted(block for entry in planned["timeline"] for block in entry["blocks"]) == list(range(80))
+    saves, layer = planned["checkpoints"], 14 * 855_654_400
+    assert (saves["saves"], saves["most_files"], saves["changed_bytes"]) == (80, 16 * 512 + 1, layer)
+    assert saves["content_bytes"] == 2 * 70_553_706_496 + 12 * 855_654_400 and layer < saves["new_bytes"] < 1.3 * layer
+
+
+def files_and_new_bytes(config, directory, steps):
+    engine, found = initialize(deep_llama(), config, AdamW), []
+    for step in range(steps):
+        engine.backward(engine(**collate(samples("llama", 2), device())).loss)
+        engine.step()
+        engine.save_checkpoint(directory, step)
+        reader = Reader.open(directory)
+        files = {reader.folder(r) / name: file for r in range(3) for name, file in reader.index(r).files.items()}
+        new = [file.size - file.header_size for path, file in files.items() if path.stat().st_nlink == 1]
+        found.append((len(files) + 3 + 1, sum(new)))
+    return found
+
+
+def deep_llama():
+    config = FAMILIES["llama"]().config.to_dict() | {"num_hidden_layers": 16}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+
+
+def test_the_forecast_of_checkpoints_is_what_a_run_saves(plan, launch, tmp_path):
+    config = make_config({"schedule": {"type": "badam", "every": 1}})
+    planned = plan(config, "--json", model=deep_llama().config)["checkpoints"]
+    counts, new = zip(
+        *launch(3, files_and_new_bytes, config=config, directory=tmp_path / "run", steps=16)[0], strict=True
+    )
+    assert (planned["most_files"], planned["content_bytes"]) == (max(counts), new[0])
+    assert planned["new_bytes"] == sum(new[1:]) // 15 > planned["changed_bytes"]
 
 
 CLEAN = '{\n"zero_optimization": {"stage": 3, "deepspeed_ext": {"trainable": ["model.norm"]}}\n}'
