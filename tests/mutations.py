@@ -84,7 +84,7 @@ MUTATIONS = {
         "save_load/test_links.py",
     ),
     "a cancelled save commits": Mutation(
-        "checkpoint/commit.py", "not self._marker.exists()", "False", "save_load/test_storage.py"
+        "checkpoint/commit.py", "self._marker.read_bytes()", "pass", "save_load/test_storage.py"
     ),
     "a name that NFS has missed stays missing": Mutation(
         "checkpoint/files.py", "reversed(path.absolute().parents)", "()", "save_load/test_storage.py"

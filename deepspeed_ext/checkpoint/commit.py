@@ -12,20 +12,20 @@ Note [Commit]
 
 Note [Other saves]
     A marker may belong to a job that was killed, or to one that is still saving. Both are cancelled alike: the marker
-    goes, then the staged manifest, and only then is the tag's manifest read to see whether that save has committed. A
+    goes, then the staged manifest, and only then is the tag's manifest read to see which files are needed. A
     save looks for its marker between staging and renaming, so after that it either has committed or never will.
 
-    What step 5 deletes is listed in step 2. A save that began before that listing would have cancelled this one, so a
-    save that commits deletes nothing of a later one.
+    Only files with that save's token go at once. All else that step 5 deletes is listed in step 2. A save that
+    began before that listing would have cancelled this one, so a save that commits deletes nothing of a later one.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +43,7 @@ _DATA_FOLDER = re.compile(rf"{RANKS}|data-[0-9a-f]{{16}}")
 _RANK_FOLDER = re.compile(r"rank-(\d{5})")
 _OUR_FILE = re.compile(r"index(-[0-9a-f]{16})?\.json|[a-z]+-[0-9a-f-]+\.safetensors")
 _STAGED = re.compile(r"\.(manifest\.json|latest|zero_to_\w+\.py)\.[0-9a-f]{16}")
-_LEFTOVERS = (MARKER, ".discarded-")  # markers, or the folders in which format 1 was written
+_LEFTOVER = re.compile(r"\.(?:saving|discarded)-([0-9a-f]{16})")  # a marker, or a folder in which format 1 was written
 
 
 class _Committed(BaseModel):
@@ -68,8 +68,8 @@ class Survey(NamedTuple):
     token: str
     own: Tag
     latest: Tag | None
-    cancelled: dict[str, Tag]
-    """By token, the tags of the saves that will never commit."""
+    unfinished: dict[str, Tag]
+    """By token, the tags of the saves that have been cancelled, before their commit or after it."""
 
 
 class Commit:
@@ -112,9 +112,13 @@ class Commit:
                     "a minute, or set checkpoint.use_node_local_storage in the DeepSpeed config"
                 )
             self._make(self.folder)
-        for token, tag in survey.cancelled.items():
-            files.delete(path for path in self._files_in(tag) if token in path.name)
-        self._earlier_files = list(self._files_in(survey.own))
+        for token, tag in survey.unfinished.items():
+            leftovers = self._unneeded_in(tag)
+            files.delete(path for path in leftovers if token in path.name)
+            self._earlier_files += leftovers
+        self._earlier_files += self._files_in(survey.own)
+        of_deepspeed = sorted(self._checkpoint.glob(DEEPSPEED_FILES))
+        self._earlier_files += of_deepspeed if node_local else of_deepspeed[self._rank :: self._world_size]
         for folder in (self._checkpoint, self._directory) if node_local else ():
             self._earlier_files += [path for path in folder.iterdir() if _STAGED.fullmatch(path.name)]
 
@@ -137,8 +141,11 @@ class Commit:
         for replacement in self._replacements:
             replacement.stage(self._syncs)
         self._syncs.wait()
-        if self._rank == 0 and not self._marker.exists():
-            raise CheckpointError(f"another job has begun to save to {self._directory}, which cancels this save")
+        try:
+            if self._rank == 0:
+                self._marker.read_bytes()  # a mount may answer a mere look from its cache
+        except OSError:
+            raise CheckpointError(f"another job has begun to save to {self._directory}, which cancels this") from None
 
     def commit(self) -> None:
         for replacement in self._replacements:
@@ -146,12 +153,11 @@ class Commit:
             with files.io_errors("write", replacement.path):
                 files.sync_directory(replacement.path.parent)
 
-    def tidy(self, needed: Container[str], leads: bool) -> None:
+    def tidy(self, needed: Container[str]) -> None:
         """The checkpoint is complete already, so whatever cannot be deleted is left for the tag's next save."""
         files.delete(path for path in self._earlier_files if path.parent != self.folder or path.name not in needed)
-        if leads:
-            with suppress(OSError):
-                files.delete([self._marker, *self._checkpoint.glob(DEEPSPEED_FILES)])
+        if self._rank == 0:
+            files.delete([self._marker])
         self._remove_empty_folders()
 
     def abandon(self) -> None:
@@ -171,25 +177,26 @@ class Commit:
     def _cancel_others(self) -> Iterator[tuple[str, Tag]]:
         """See Note [Other saves]."""
         for path in list(self._directory.iterdir()):
-            if path == self._marker or not path.name.startswith(_LEFTOVERS):
+            if path == self._marker or not (found := _LEFTOVER.fullmatch(path.name)):
                 continue
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-                continue
-            token = path.name.removeprefix(MARKER)
-            with suppress(FileNotFoundError):  # its save has ended just now
-                name = check_tag(path.read_text(encoding="utf-8", errors="surrogateescape"))
-                path.unlink()
-                files.Replacement(self._directory / name / MANIFEST, b"", token).staged.unlink(missing_ok=True)
-                files.delete(self._directory.glob(f".*.{token}"))
+            token, name = found[1], path.name
+            with suppress(FileNotFoundError, CheckpointError):  # its save has just ended, or a power cut has garbled it
+                if path.is_dir():
+                    (path / MANIFEST).unlink(missing_ok=True)
+                else:
+                    name = path.read_text(encoding="utf-8", errors="surrogateescape")
+                    path.unlink()
+                    staged = files.Replacement(self._directory / check_tag(name) / MANIFEST, b"", token).staged
+                    staged.unlink(missing_ok=True)
+                    files.delete(self._directory.glob(f".*.{token}"))
                 tag = self._survey(name)
-                if tag.committed is None or tag.committed.save != token:
+                if tag.committed is not None or not files.current(self._directory / name / MANIFEST).exists():
                     yield token, tag
 
     def _survey(self, name: str) -> Tag:
         checkpoint, committed, folders = self._directory / name, None, {}
         manifest = files.current(checkpoint / MANIFEST)
-        # An error of the disk must not be taken for "never committed". A manifest that is damaged names no files.
+        # An error of the disk must not be taken for "never committed".
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
             committed = _Committed.model_validate(json.loads(manifest.read_bytes()))
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -197,6 +204,20 @@ class Commit:
                 ranks = filter(None, map(_RANK_FOLDER.fullmatch, os.listdir(checkpoint / data)))
                 folders[data] = max([self._world_size, *(int(found[1]) + 1 for found in ranks)])
         return Tag(name, committed, folders)
+
+    def _unneeded_in(self, tag: Tag) -> list[Path]:
+        """A token proves nothing, since a later save may have kept the file. Only the committed index can tell."""
+        unneeded = []
+        for folder, paths in itertools.groupby(self._files_in(tag), lambda path: path.parent):
+            needed = set()
+            if tag.committed is not None and folder.parent.name == tag.committed.data:
+                index = folder / index_name(tag.committed.save)
+                try:
+                    needed = {index.name, *json.loads(files.read_small(index))["files"]}
+                except (CheckpointError, ValueError, LookupError, TypeError, RecursionError):
+                    continue
+            unneeded += [path for path in paths if path.name not in needed]
+        return unneeded
 
     def _files_in(self, tag: Tag) -> Iterator[Path]:
         """This rank's share: its own folder, and some of those that a larger job has left."""

@@ -1,4 +1,4 @@
-"""Finds the tokenizer and the generation config that an exported model needs to generate as it is."""
+"""Finds the tokenizer, the generation config and the code that an exported model needs to generate as it is."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import warn
-from .directory import LATEST
+from ..errors import name_some, warn
 from .schema import HuggingFace
 
 GENERATION_CONFIG = "generation_config.json"
@@ -34,6 +33,21 @@ class Companions:
     def copy_generation_config(self, destination: Path) -> None:
         if source := next((f for f in self._folders if (f / GENERATION_CONFIG).is_file()), None):
             shutil.copyfile(source / GENERATION_CONFIG, destination / GENERATION_CONFIG)
+
+    def copy_model_code(self, destination: Path) -> None:
+        """A model that is loaded with ``trust_remote_code`` names Python files beside its config."""
+        classes = [name for name in (self._model.config.get("auto_map") or {}).values() if isinstance(name, str)]
+        # A name with two dashes is that of another repository's file.
+        modules = sorted({f"{name.rpartition('.')[0]}.py" for name in classes if "--" not in name})
+        if not modules:
+            return
+        source = next((f for f in self._folders if all((f / module).is_file() for module in modules)), None)
+        if source is None:
+            warn(f"the model's config names {name_some(modules)}, which was not found; copy it to the exported folder")
+            return
+        for path in source.glob("*.py"):  # they may import each other
+            if not path.name.startswith("zero_to_"):
+                shutil.copyfile(path, destination / path.name)
 
     def copy_tokenizer(self, destination: Path) -> Path | None:
         """Returns the folder that it came from."""
@@ -61,8 +75,8 @@ def has_tokenizer(folder: Path) -> bool:
 def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
     """The tag, its save directory, and Trainer's ``output_dir`` above that."""
     yield checkpoint
-    directory = checkpoint if (checkpoint / LATEST).exists() else checkpoint.parent
-    if (directory / "zero_to_fp32.py").exists():  # or the tag has been moved, and lies beside who knows what
+    # A tag may have slashes. One that has been moved lies beside who knows what.
+    if directory := next((f for f in (checkpoint, *checkpoint.parents) if (f / "zero_to_fp32.py").exists()), None):
         yield directory
         if re.fullmatch(r"checkpoint-\d+", directory.name):
             yield directory.parent

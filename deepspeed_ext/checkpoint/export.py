@@ -106,6 +106,7 @@ class Export:
             if None in self._files:
                 config = with_dtype(untied(model.config) if self._unties else model.config, self._dtype)
                 write_json(folder / "config.json", {**config, "dtype": self._dtype})
+                companions.copy_model_code(folder)
                 if model.generation_config is None:
                     companions.copy_generation_config(folder)
                 else:

@@ -27,7 +27,10 @@ def describe(model: nn.Module) -> HuggingFace | None:
     generation = getattr(inner, "generation_config", None)
     configs = dict(getattr(root, "peft_config", None) or {})
     active = active_adapters(root).get("", []) if configs else []
+    layers = {name: vars(module) for name, module in root.named_modules()} if configs else {}
     return HuggingFace(
+        transposed=[unwrapped(name) for name, layer in layers.items() if layer.get("fan_in_fan_out")],
+        merged=any(layer.get("merged_adapters") for layer in layers.values()),
         config={**json.loads(inner.config.to_json_string()), "architectures": [type(inner).__name__]},
         generation_config=None if generation is None else json.loads(generation.to_json_string()),
         tied=sorted(getattr(inner, "all_tied_weights_keys", None) or ()),
@@ -42,15 +45,18 @@ def describe(model: nn.Module) -> HuggingFace | None:
 
 def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str]:
     """Returns the adapter that a tensor belongs to, or None, and its name in that adapter's or the model's file."""
-    parts = [part for part in name.split(".") if part not in TORCH_WRAPPERS]
     if model is None or not model.adapters:
-        return None, ".".join(parts)
-    parts = ".".join(parts).removeprefix(model.prefix).split(".")
+        return None, unwrapped(name)
+    parts = unwrapped(name).removeprefix(model.prefix).split(".")
     for index, (holder, adapter) in enumerate(itertools.pairwise(parts)):
         if adapter in model.adapters and (holder.startswith("lora_") or holder == "modules_to_save"):
             kept = parts[: index + (holder != "modules_to_save")] + parts[index + 2 :]
             return adapter, ".".join(["base_model", "model", *kept])
     return None, ".".join(part for part in parts if part not in _PEFT_WRAPPERS)
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in TORCH_WRAPPERS)
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

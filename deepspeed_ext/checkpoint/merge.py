@@ -12,9 +12,8 @@ import regex
 import torch
 
 from ..errors import CheckpointError, name_some
-from ..selection.catalog import TORCH_WRAPPERS
 from .dtypes import convert
-from .hugging_face import exported_name
+from .hugging_face import exported_name, unwrapped
 from .output_files import Item
 from .schema import HuggingFace, Parameter
 from .weights import Weights
@@ -25,7 +24,7 @@ BY_HAND = "Build the PEFT model, call deepspeed_ext.checkpoint.load_state_dict_f
 _VARIANT = regex.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|target_parameters")
 _KNOWN = {"use_dora", "use_rslora", "loftq_config", "eva_config", "corda_config", "lora_ga_config"}
 # The models of transformers whose linear layers store their weights transposed.
-_TRANSPOSING = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
+_TRANSPOSING = {"gpt2", "openai-gpt", "imagegpt"}
 
 
 class _Update(NamedTuple):
@@ -48,14 +47,14 @@ class Merge:
             raise CheckpointError(f"{weights.reader.path} has no adapter to merge")
         self._weights, self._dtype, self._model = weights, dtype, manifest.hugging_face
         self._active = _active_adapters(self._model, manifest.active_adapters)
-        self._parameters = {_unwrapped(name): p for p in manifest.parameters for name in p.names}
+        self._parameters = {unwrapped(name): p for p in manifest.parameters for name in p.names}
         self._unused = {name for name in self._parameters if exported_name(name, self._model)[0] in self._active}
         self.unties = False
         """Whether tensors that the model ties have come to differ."""
         self.items = [item for parameter in manifest.parameters for item in self._items_of(parameter)]
         if self._unused:
             raise _cannot_merge(f"{name_some(sorted(self._unused))} is not plain LoRA or DoRA")
-        buffers = {_unwrapped(name): buffer for name, buffer in weights.buffers(dtype).items()}
+        buffers = {unwrapped(name): buffer for name, buffer in weights.buffers(dtype).items()}
         for name, buffer in buffers.items():
             if target := self._target(name, buffers):
                 self.items.append(Item([target], buffer.nbytes, buffer.clone))
@@ -64,7 +63,7 @@ class Merge:
         """An adapter on one of two tied layers has changed that one alone, so the names may go separate ways."""
         by_updates: dict[tuple[_Update, ...], list[str]] = defaultdict(list)
         replaced = False
-        for name in map(_unwrapped, parameter.names):
+        for name in map(unwrapped, parameter.names):
             if target := self._target(name, self._parameters):
                 self._unused.discard(name)
                 by_updates[tuple(self._updates(name, parameter))].append(target)
@@ -102,13 +101,23 @@ class Merge:
                 shape = [self._parameters[up].shape[0], *inputs]
                 if parameter.shape not in (shape, shape[::-1]) or not parameter.dtype.is_floating_point:
                     raise _cannot_merge(f"{name} is quantized, or is a grouped convolution")
-                transposed = is_table or parameter.shape != shape or (shape == shape[::-1] and self._transposes(config))
+                transposed = (
+                    is_table or parameter.shape != shape or (shape == shape[::-1] and self._transposes(layer, config))
+                )
                 self._unused -= {down, up, magnitude}
                 yield _Update(up, down, scale, transposed, magnitude if magnitude in self._parameters else None)
 
-    def _transposes(self, config: dict[str, Any]) -> bool:
-        """For a square weight. PEFT's one flag is that of the last layer that it has wrapped, such as a plain head."""
-        return bool(config.get("fan_in_fan_out")) or self._model.config.get("model_type") in _TRANSPOSING
+    def _transposes(self, layer: str, config: dict[str, Any]) -> bool:
+        """For a square weight, whose shape does not tell."""
+        if self._model.transposed is not None:
+            return layer in self._model.transposed
+        if self._model.config.get("model_type") in _TRANSPOSING:
+            return True
+        # PEFT's one flag is only that of the last layer that it has wrapped.
+        parts = {part.get("model_type") for part in self._model.config.values() if isinstance(part, dict)}
+        if config.get("fan_in_fan_out") or parts & {*_TRANSPOSING, "clvp_decoder"}:
+            raise _cannot_merge(f"a checkpoint of format 1 does not say whether {layer} is transposed")
+        return False
 
     def _read(self, parameter: Parameter, updates: tuple[_Update, ...]) -> torch.Tensor:
         if not updates:
@@ -137,6 +146,8 @@ def _active_adapters(model: HuggingFace, recorded: dict[str, list[str]]) -> list
             raise _cannot_merge(f"the adapter {name!r} has {name_some(options)}")
         if config.get("use_dora") and len(active) > 1:
             raise _cannot_merge(f"the DoRA adapter {name!r} is active together with another")
+    if model.merged:
+        raise _cannot_merge("the checkpoint was saved between merge_adapter and unmerge_adapter")
     if model.config.get("quantization_config"):
         raise _cannot_merge("the base model is quantized")
     return active
@@ -148,10 +159,6 @@ def _alpha(config: dict[str, Any], layer: str) -> float:
         if regex.fullmatch(rf"(?:.*\.)?(?:{pattern})", layer, timeout=10):
             return float(alpha)
     return float(config["lora_alpha"])
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in TORCH_WRAPPERS)
 
 
 def _cannot_merge(reason: str) -> CheckpointError:

@@ -190,6 +190,10 @@ class HuggingFace(BaseModel):
     """PEFT configs, the active one first."""
     name_or_path: str | None = None
     """Where the model was loaded from, and so where its tokenizer may be."""
+    transposed: list[str] | None = None
+    """The adapted layers that store their weights transposed, as GPT-2's do. Format 1 does not record them."""
+    merged: bool = False
+    """Whether the weights held an adapter already, as after PEFT's ``merge_adapter``."""
 
 
 class Manifest(BaseModel):

@@ -85,7 +85,7 @@ class _Save:
             self._agree(commit.commit, only_if=leads and not is_first)
         self._context.history.add(written)
         # No rank returns before the folder has stopped changing. Each has a few files to delete, so none waits long.
-        self._agree(lambda: commit.tidy(written.index.files, leads))
+        self._agree(lambda: commit.tidy(written.index.files))
 
     def _write(self) -> tuple[RankWriter, str]:
         context, commit, snapshot = self._context, self._commit, self._snapshot

@@ -85,6 +85,45 @@ def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(launch, tmp_path):
     assert_close(logits(exported(tmp_path)), expected, **TIGHT)
 
 
+def reader_and_writer():
+    """An encoder of linear layers, and a decoder that stores its weights transposed."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 19, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = transformers.BertConfig(intermediate_size=12, **sizes), transformers.GPT2Config(**sizes)
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*parts)
+    config.decoder_start_token_id = config.pad_token_id = 0
+    lora = peft.LoraConfig(r=2, target_modules=["query", "c_proj"], init_lora_weights=False)
+    return peft.get_peft_model(transformers.EncoderDecoderModel(config), lora)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_each_square_weight_is_merged_in_its_own_layout(launch, tmp_path):
+    expected, _ = launch(2, train, directory=tmp_path / "run", make=reader_and_writer)
+    assert export(tmp_path, "--merge-adapter") == 0
+    model = transformers.EncoderDecoderModel.from_pretrained(tmp_path / "out")
+    assert_close(logits(model), torch.tensor(expected), **TIGHT)
+
+
+def merged_already(base):
+    (model := with_lora(base)).merge_adapter()
+    return model.requires_grad_()
+
+
+def with_own_code(base):
+    model = transformers.LlamaForCausalLM.from_pretrained(base)
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling_own.Own"}
+    return model
+
+
+def test_a_models_own_code_is_copied(launch, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    for name in ("modeling_own.py", "helpers.py"):
+        (tmp_path / "base" / name).touch()
+    launch(2, train, directory=tmp_path / "run", make=partial(with_own_code, tmp_path / "base"))
+    assert export(tmp_path) == 0
+    assert sorted(path.name for path in tmp_path.glob("out/*.py")) == ["helpers.py", "modeling_own.py"]
+
+
 def test_what_cannot_be_merged_is_refused(launch, tmp_path, capsys):
     trained(launch, tmp_path, llama)
     assert export(tmp_path, "--merge-adapter") == 1
@@ -92,6 +131,9 @@ def test_what_cannot_be_merged_is_refused(launch, tmp_path, capsys):
     trained(launch, tmp_path, llama, target_modules=[], target_parameters=["up_proj.weight"], spare=False)
     assert export(tmp_path, "--merge-adapter", "--base", tmp_path / "base") == 1
     assert "has target_parameters" in capsys.readouterr().err
+    launch(2, train, directory=tmp_path / "run", make=partial(merged_already, tmp_path / "base"))
+    assert export(tmp_path, "--merge-adapter") == 1
+    assert "between merge_adapter and" in capsys.readouterr().err
     launch(2, train, directory=tmp_path / "run", make=llama)
     assert export(tmp_path, "--merge-adapter") == 1
     assert "no adapter to merge" in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -29,7 +29,8 @@ def test_a_released_checkpoint_continues_as_the_unbroken_run_did(fixture):
 @pytest.mark.parametrize("tag", ["global_step4", "other"])
 def test_a_repeat_save_into_a_directory_of_format_1(tmp_path, tag):
     on_first_rank(lambda: shutil.copytree(released_run.FIXTURE, tmp_path, dirs_exist_ok=True))
-    on_first_rank(lambda: (tmp_path / ".saving-0123456789abcdef/data").mkdir(parents=True))  # of a killed save
+    of_a_killed_save = tmp_path / ".saving-0123456789abcdef"
+    on_first_rank(lambda: shutil.copytree(released_run.FIXTURE / "global_step4", of_a_killed_save))
     old = {path.stat().st_ino for path in tmp_path.rglob("frozen-*")}
     engine = released_run.start()
     engine.load_checkpoint(tmp_path)

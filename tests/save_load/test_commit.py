@@ -116,6 +116,8 @@ def test_a_kill_before_any_change_leaves_a_checkpoint_that_the_next_save_tidies(
             engine.save_checkpoint(left, "next")
         assert not any(left.rglob(".*")) and Reader.open(left).path.name == "next"
         assert [find_damage(Reader.open(path)) for path in left.glob("global_step*")] in ([[]], [[], []])
+        for reader in map(Reader.open, left.glob("global_step*")):
+            assert len(os.listdir(reader.folder(0))) == len(reader.index(0).files) + 1
     assert len(seen) > 10 and seen == sorted(seen) and set(seen) == {0, 1}
 
 

@@ -134,6 +134,20 @@ def test_another_job_that_saves_at_any_point_of_a_save(tmp_path, other_tag):
 
 
 @pytest.mark.ranks(2)
+def test_a_stale_or_garbled_marker_costs_no_checkpoint(tmp_path):
+    """A copy that never deletes, as by rsync, keeps the marker of a save whose files the next one has kept."""
+    engine = start(["layers.1"])
+    engine.save_checkpoint(tmp_path, "best")
+    token = Reader.open(tmp_path).manifest.save
+    step(engine)
+    engine.save_checkpoint(tmp_path, "best")
+    on_first_rank(lambda: (tmp_path / f".saving-{token}").write_text("best"))
+    on_first_rank(lambda: (tmp_path / f".saving-{0:016x}").write_text("\0\0"))
+    engine.save_checkpoint(tmp_path, "last")
+    assert find_damage(Reader.open(tmp_path, "best")) == [] and not any(tmp_path.glob(".*"))
+
+
+@pytest.mark.ranks(2)
 def test_a_save_from_a_signal_handler_inside_a_save_is_refused(tmp_path):
     engine, refusals = start(["layers.1"]), []
 
