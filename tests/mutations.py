@@ -45,7 +45,7 @@ MUTATIONS = {
         "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero/test_parity.py"
     ),
     "a write to a shard goes unseen": Mutation(
-        "zero/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
+        "state/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
     ),
     "a kept weight outlasts its update": Mutation(
         "zero3/optimizer.py",

@@ -101,7 +101,11 @@ def _write_shard(shard: list[Item], path: Path) -> None:
             header, offsets = lay_out({name: (t.dtype, t.shape) for name, t in tensors.items()}, {"format": "pt"})
             with path.open("wb") as file:
                 file.write(header)
-                file.writelines(as_bytes(tensors[name].reshape(-1)) for name in offsets if tensors[name].numel())
+                file.writelines(
+                    as_bytes(flat)
+                    for name in offsets
+                    if len(flat := tensors[name].detach().cpu().flatten().contiguous())
+                )
         else:
             torch.save(tensors, path)
     except RuntimeError as error:  # torch reports a full disk this way

@@ -16,6 +16,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict, schema
 from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.fingerprint import fingerprint_text, partial_fingerprint
+from deepspeed_ext.checkpoint.output_files import Item, write_shards
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.values import Encoder, decode
 from tests.checkpoint import format_1, format_2, released_run
@@ -155,6 +156,16 @@ def test_an_oversized_or_deeply_nested_manifest_is_refused(tmp_path):
         file.truncate(schema.MAX_JSON_SIZE + 1)
     with pytest.raises(dsx.CheckpointError, match="the limit is"):
         read_state_dict(tmp_path)
+
+
+def test_exported_files_are_what_the_library_reads_in_any_dtype(tmp_path):
+    bits = torch.arange(24, dtype=torch.uint8).view(3, 8)
+    dtypes = [torch.float64, torch.bfloat16, torch.int8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
+    tensors = {str(dtype): bits.view(dtype) for dtype in dtypes}
+    tensors |= {"scalar": torch.tensor(2.0), "empty": torch.empty(0, 3), "strided": bits.T, "every other": bits[0, ::2]}
+    items = [Item([name], tensor.nbytes, lambda tensor=tensor: tensor) for name, tensor in tensors.items()]
+    write_shards(items, tmp_path / "model.safetensors", 1000)
+    assert_identical(dict(load_file(tmp_path / "model.safetensors")), tensors)
 
 
 def test_the_engine_free_package_imports_nothing_of_the_engines():

@@ -140,7 +140,7 @@ def test_a_failed_save_reaches_every_rank_and_keeps_the_old_files(saved, tmp_pat
     model, plain = zoo.load_both(tf.LlamaForCausalLM, saved / "llama")
     assert_saves_alike(model, plain, tmp_path)
     files = sorted((tmp_path / "ours").iterdir())
-    full_disk = mock.patch.object(shards, "save_file", side_effect=[None, OSError(28, "No space left on device")])
+    full_disk = mock.patch.object(shards, "lay_out", side_effect=[(b"", {}), OSError(28, "No space left on device")])
     with full_disk, raises_everywhere(dsx.CheckpointError, "on rank 0: .*No space left"):
         dsx.hf.save_pretrained(model, tmp_path / "ours", max_shard_size=1000)
     with raises_everywhere(dsx.CheckpointError, "is a file"):

@@ -160,7 +160,7 @@ def test_twenty_switches_of_eighty_layers_keep_files_few_and_saves_small(tmp_pat
     block = {"schedule": {"type": "badam", "every": 1}}
     engine, new, counts = initialize(build(Deep), make_config(block, **options)), [], []
     for number in range(21):
-        engine.backward(engine(torch.ones(64, dtype=engine.module[0].weight.dtype, device=device())).sum())
+        engine.backward(engine(torch.ones(1, 64, dtype=engine.module[0].weight.dtype, device=device())).sum())
         engine.step()
         engine.save_checkpoint(tmp_path / str(number))
         own = list(Reader.open(tmp_path / str(number)).folder(dist.get_rank()).iterdir())
