@@ -17,6 +17,7 @@ PACKAGE = Path(dsx.__file__).parent
 MAY_NAME_THEM = {"compat.py", "zero3/optimizer.py", "zero12/optimizer.py", "zero3/gathering/borrowing.py"}
 # torch and the standard library have attributes of the same names.
 NOT_ONLY_DEEPSPEED = {"_parameters", "_modules", "_version", "_forward_hooks", "_forward_pre_hooks"}
+NOT_ONLY_DEEPSPEED |= {"_gradient_checkpointing_func"}  # transformers' own
 
 
 def private_names():

@@ -62,12 +62,12 @@ OF_OLDER_RELEASES = "is_gradient_accumulation_boundary zeropp_loco_param"
 HARMLESS = {
     "__init__": "finds the lists empty",
     "destroy": "finds the hook lists empty",
+    "has_overflow": "gets only the calls that look at param.grad",
     "independent_gradient_partition_epilogue": "resets an empty params_already_reduced",
     "_apply_all_deferred_grad_scales": "finds no deferred scale",
     "set_grad_positions": "runs in the constructor, with no sub-group",
 }
 HARMLESS_IN_OLDER_RELEASES = {
-    "has_overflow": "gets only the calls that look at param.grad",
     "_apply_distributed_muon_update": "returns at once without Muon",
     "_create_momentum_buffer": "serves Muon",
     "_get_sub_group_process_group": "serves Muon",
