@@ -37,6 +37,7 @@ LOG_CONFIG = "deepspeed.runtime.config:DeepSpeedConfig.print_user_config"
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
 ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"
+ENGINE_BROADCAST_MODEL = f"{ENGINE}._broadcast_model"
 ENGINE_16BIT_STATE_DICT = f"{ENGINE}._zero3_consolidated_16bit_state_dict"
 ENGINE_FLUSH_COALESCED = f"{ENGINE}._flush_coalesced_reduction_zero12"
 ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
@@ -433,6 +434,11 @@ def build_stage3_optimizer(engine: Engine, optimizer: torch.optim.Optimizer, sub
         raise
     zero.torch_autocast_enabled = _engine(engine).torch_autocast_enabled()
     return zero
+
+
+def broadcasts_scalars() -> bool:
+    """One release views each parameter as bytes for that, which torch refuses for one without dimensions."""
+    return is_before("0.19.8") or not is_before("0.19.9")
 
 
 def is_given_an_optimizer(engine: Engine) -> bool:

@@ -41,6 +41,17 @@ def check_features(original: Callable, engine: compat.Engine) -> None:
     original(engine)
 
 
+def broadcast_model(original: Callable, engine: compat.Engine) -> None:
+    scalars = [] if compat.broadcasts_scalars() else [param for param in engine.module.parameters() if not param.dim()]
+    for param in scalars:
+        param.data = param.data.view(1)
+    try:
+        original(engine)
+    finally:
+        for param in scalars:
+            param.data = param.data.view(())
+
+
 def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, model_parameters: list[Any]) -> None:
     block = block_of(compat.config_of(engine))
     rivals, retired = live_engines.rivals_of(engine.module, plain_ones_too=block is not None), False

@@ -31,6 +31,7 @@ PATCHES = (
     Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
     Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
+    Patch(compat.ENGINE_BROADCAST_MODEL, "deepspeed_startup:broadcast_model"),
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
     Patch(f"{compat.ENGINE}.backward", "deepspeed_engine:backward"),
     Patch(f"{compat.ENGINE}.step", "deepspeed_engine:step"),
