@@ -44,6 +44,7 @@ ZERO3_LINEAR = "deepspeed.runtime.zero.linear:LinearFunctionForZeroStage3.apply"
 GATHERED_PARAMETERS = "deepspeed.runtime.zero.partition_parameters:GatheredParameters"
 ZERO_INIT = "deepspeed.runtime.zero.partition_parameters:Init"
 READ_HOSTFILE = "deepspeed.launcher.runner:fetch_hostfile"
+SHARD_PARAMETER = f"{ZERO_INIT}._zero_init_param"
 GATHER_LIST = f"{ZERO_INIT}._allgather_params_coalesced"
 
 # What DeepSpeed's own checkpoints hold beside the client's state.
@@ -759,6 +760,10 @@ def fp32_setting_of_init(init: ZeroInit) -> str | list[str] | None:
 def shard_with_init(init: ZeroInit, param: nn.Parameter) -> None:
     """Broadcast the first rank's values, and shard them. Call it on every rank."""
     cast(Any, init)._convert_to_zero_parameters([param])
+
+
+def record_as_scalar(param: nn.Parameter) -> None:
+    _param(param).ds_shape = torch.Size()
 
 
 def finish_init(init: ZeroInit) -> None:

@@ -31,6 +31,15 @@ def begin_zero_init(original: Callable, init: compat.ZeroInit, *args: Any, **kwa
     sign_in()  # it may also have been the one to start torch.distributed
 
 
+def shard_parameter(original: Callable, init: compat.ZeroInit, param: nn.Parameter, *args: Any, **kwargs: Any) -> None:
+    is_disguised = not param.dim() and not compat.broadcasts_scalars()
+    if is_disguised:
+        param.data = param.data.view(1)
+    original(init, param, *args, **kwargs)
+    if is_disguised:
+        compat.record_as_scalar(param)
+
+
 def check_features(original: Callable, engine: compat.Engine) -> None:
     sign_in()
     if compat.is_given_an_optimizer(engine):

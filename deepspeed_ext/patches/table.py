@@ -30,6 +30,7 @@ PATCHES = (
     Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
     Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
     Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
+    Patch(compat.SHARD_PARAMETER, "deepspeed_startup:shard_parameter"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
     Patch(compat.ENGINE_BROADCAST_MODEL, "deepspeed_startup:broadcast_model"),
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),

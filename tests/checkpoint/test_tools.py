@@ -135,7 +135,7 @@ def test_the_scripts_take_deepspeeds_arguments_and_give_its_output(launch, tmp_p
         ("zero_to_torch.py", "--dtype", "fp16", "--safe_serialization"),
         ("zero_to_fp32.py", "-t", "from-plain", "--exclude_frozen_parameters"),
     ]:
-        if is_before("0.19.9") and script == "zero_to_torch.py":  # DeepSpeed's is missing, or fails on tied weights
+        if is_before("0.20.3") and script == "zero_to_torch.py":  # DeepSpeed's is missing, or fails on tied weights
             continue
         shutil.rmtree(tmp_path / "plain-out", ignore_errors=True)  # in older releases an earlier index would stay
         for name in ("plain", "ours"):
