@@ -2,16 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 FROM ?= wheel
-PINS ?=
+RELEASES := 0.18.9 0.19.0 0.19.1 0.19.2 0.19.3 0.19.4 0.19.5 0.19.6 0.19.7 0.19.8 0.19.9 0.20.2 0.20.3 0.20.4
+# The suite has lists that are exact for one release, so a newer one is tried apart, by test-newest.
+PINS ?= deepspeed==$(lastword $(RELEASES))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
 .PHONY: demo test test-simulated test-stages test-budgets test-oldest test-releases test-versions test-frameworks \
-	test-compile stress mutations lint examples benchmarks check-install ci-beside-test
+	test-newest test-compile stress mutations lint examples benchmarks check-install ci-beside-test
 
 # torch comes first and alone, so that no other package's range chooses its version.
-$(VENV)/.installed: pyproject.toml setup.py
+$(VENV)/.installed: pyproject.toml setup.py Makefile
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(TORCH)
 	$(VENV)/bin/pip install --quiet --editable '.[hf,dev]' $(PINS)
@@ -40,7 +42,6 @@ test-budgets: $(VENV)/.installed
 		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/zero/test_parity.py tests/stress $(ARGS) || exit; \
 	done; done
 
-RELEASES := 0.18.9 0.19.0 0.19.1 0.19.2 0.19.3 0.19.4 0.19.5 0.19.6 0.19.7 0.19.8 0.19.9 0.20.2 0.20.3
 OLDEST := $(firstword $(RELEASES))
 OLDEST_HF := transformers==5.6.0 peft==0.18.1 accelerate==1.11.0
 
@@ -67,6 +68,9 @@ test-releases: $(RELEASES:%=test-deepspeed-%)
 test-versions:
 	$(MAKE) test VENV=$(VENV)/oldest PINS='deepspeed==$(OLDEST) $(OLDEST_HF)'
 	$(MAKE) test VENV=$(VENV)/middle PINS=deepspeed==0.19.6
+
+test-newest:
+	$(MAKE) test VENV=$(VENV)/newest PINS=
 
 test-frameworks: $(VENV)/.installed
 	TORCH=$(TORCH) $(VENV)/bin/pytest --timeout 0 tests/commands $(ARGS)

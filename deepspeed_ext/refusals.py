@@ -97,6 +97,11 @@ def _features(config: Config) -> Iterator[tuple[object, str, str]]:
     yield config.optimizer_name == "muon", "Muon", "use AdamW"
     yield config.compile_config.deepcompile, "DeepCompile", "remove compile.deepcompile"
     yield setting("quantization_config.subchannel.enabled"), "subchannel quantization", "remove quantization.subchannel"
+    yield (
+        setting("quantization_config.torchao.enabled"),
+        "8-bit training by torchao",
+        "remove its quantization settings",
+    )
     yield config.tensor_parallel_config.autotp_size > 1, "AutoTP", "remove tensor_parallel.autotp_size"
     yield setting("expert_parallel_config.enabled"), "AutoEP", "remove expert_parallel; ZeRO-3 shards experts as well"
     yield config.hybrid_engine.enabled, "the hybrid engine", "remove hybrid_engine and call generate on the model"

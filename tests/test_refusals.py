@@ -129,6 +129,7 @@ REFUSED = {
     "quantized frozen weights": {"zero": {"zero_quantized_nontrainable_weights": True}},
     "quantized all-gathers": {"zero": {"zero_quantized_weights": True}},
     "quantized gradients": {"zero": {"zero_quantized_gradients": True}},
+    "torchao": {"quantization": {"torchao": {"fp8": {"enabled": True, "module_name_patterns": ["*"]}}}},
     "AutoEP": {"expert_parallel": {"enabled": True}},
     "hybrid engine": {"hybrid_engine": {"enabled": True}},
     "elastic_checkpoint": {"zero": {"elastic_checkpoint": True}},
@@ -142,7 +143,7 @@ REFUSED = {
     "sparse_gradients": {"sparse_gradients": True},
     "AutoTP": {"tensor_parallel": {"autotp_size": 2}},  # last, since DeepSpeed remembers having seen it
 }
-_SINCE = {"AutoEP": "0.19.2", "Reflow": "0.20.2"}
+_SINCE = {"AutoEP": "0.19.2", "Reflow": "0.20.2", "torchao": "0.20.4"}
 _UNTIL = dict.fromkeys(
     ["Apex AMP", "progressive_layer_drop", "sparse_gradients"],
     "0.19.8",

@@ -31,7 +31,15 @@ jobs:
       fail-fast: false
       matrix:
         target:
-          [stress, mutations, test-stages, test-budgets, test-versions, test-releases, test-frameworks, test-compile]
+          - stress
+          - mutations
+          - test-stages
+          - test-budgets
+          - test-versions
+          - test-releases
+          - test-newest
+          - test-frameworks
+          - test-compile
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -41,8 +41,8 @@ OF_REFUSED_FEATURES = """
     backup_optimizer elastic_checkpoint max_params_in_cpu model_parallel_group model_parallel_rank muon_beta
     muon_momentum_buffer_partitioned_groups_flat muon_ns_method offload_optimizer_fast_init offloaded_states
     optimizer_swapper params_in_nvme_and_cpu partial_offload save_muon_momentum_buffer_in_memory
-    sub_groups_lacking_loss_scale sub_groups_using_muon swap_optimizer torch_autocast_gradscaler use_muon
-    zero_quantized_nontrainable_weights
+    sub_groups_lacking_loss_scale sub_groups_using_muon swap_optimizer torch_autocast_gradscaler
+    universal_param_group_order universal_saved_param_group_count use_muon zero_quantized_nontrainable_weights
 """
 INDEPENDENT = """
     _cpu_adam_copy_piece_numel _global_grad_norm all_reduce_print clip_grad communication_data_type
@@ -56,7 +56,7 @@ INDEPENDENT = """
     zero_hpz_partition_size
 """
 # The lists are exact for the newest release. An older one may lack any of their names, and have these.
-IS_NEWEST = not compat.is_before("0.20.3")
+IS_NEWEST = not compat.is_before("0.20.4")
 OF_OLDER_RELEASES = "is_gradient_accumulation_boundary zeropp_loco_param"
 # DeepSpeed's code that can run with our optimizer and reads something unused, with why that does no harm.
 HARMLESS = {
