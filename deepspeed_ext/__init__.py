@@ -23,6 +23,7 @@ from .patches.table import install as _install
 
 if TYPE_CHECKING:
     from .api.full_state import full_state_dict, load_full_state_dict, num_parameters
+    from .api.gradient_norms import gradient_norms
     from .api.summary import Summary, TensorSummary, summary
     from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
     from .switching.plan import Change
@@ -45,6 +46,7 @@ __all__ = [
     "UnsupportedError",
     "full_shape",
     "full_state_dict",
+    "gradient_norms",
     "load_full_state_dict",
     "num_parameters",
     "reset_optimizer_state",
@@ -59,6 +61,7 @@ _MODULE_OF = {
     **dict.fromkeys(["full_state_dict", "load_full_state_dict", "num_parameters"], "api.full_state"),
     **dict.fromkeys(["Summary", "TensorSummary", "summary"], "api.summary"),
     **dict.fromkeys(["reset_optimizer_state", "set_schedule", "set_trainable"], "api.trainable"),
+    "gradient_norms": "api.gradient_norms",
     "Change": "switching.plan",
     "DynamicStage3Optimizer": "zero3.optimizer",
     "DynamicZeroOptimizer": "zero12.optimizer",

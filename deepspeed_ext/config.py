@@ -20,10 +20,11 @@ from pydantic import (
     model_validator,
 )
 
-from .errors import ConfigError
+from .errors import ConfigError, SelectionError
 from .messages import clip, quote
 from .schedules import ScheduleConfig, ScheduleSource
-from .schedules.config import BAdamConfig, LisaConfig, Stage, selection
+from .schedules.config import BAdamConfig, ImportanceConfig, LisaConfig, Stage, Step, Weight, selection
+from .selection.patterns import parse_pattern, pattern_list
 
 BLOCK_KEY = "deepspeed_ext"
 SELECTION_KEYS = ("trainable", "unfrozen_parameters", "schedule")
@@ -50,6 +51,8 @@ class ExtConfig(BaseModel):
     trainable: Any = None
     unfrozen_parameters: Any = None
     schedule: ScheduleConfig | None = None
+    lr_scale: dict[str, Weight] = {}
+    thaw_warmup_steps: Step = 0
     on_freeze: OnFreeze = "drop"
     drop_rounding: Literal["nearest", "stochastic"] = "nearest"
     auto_refresh: bool = True
@@ -72,6 +75,21 @@ class ExtConfig(BaseModel):
         if info.field_name == "unfrozen_parameters" and isinstance(value, Mapping):
             raise ValueError("it is a list of patterns or a file's path, not a mapping; 'trainable' takes one")
         return None if value is None else selection(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+    @field_validator("lr_scale", mode="before")
+    @classmethod
+    def _maps_patterns(cls, value: Any) -> Any:
+        if value is None:  # YAML reads a key whose items are commented out as null
+            return {}
+        if not isinstance(value, Mapping):
+            raise ValueError(f"it maps patterns to factors, as in {{'model.layers.0': 0.5}}, and is not {quote(value)}")
+        try:
+            removals = [pattern for pattern in pattern_list(value) if parse_pattern(pattern)[0]]
+        except SelectionError as error:
+            raise ValueError(error) from None
+        if removals:
+            raise ValueError(f"{quote(removals[0])} cannot take rows away here; give those rows the factor 1")
+        return value
 
     @model_validator(mode="after")
     def _selects_once(self) -> ExtConfig:
@@ -128,9 +146,8 @@ def _explain(problem: dict[str, Any]) -> str:
         location = location[:1] + location[2:]  # pydantic puts the schedule's type in between
     path = ".".join([BLOCK_PATH, *(clip(str(key), 80) for key in location)])
     if problem["type"] == "extra_forbidden":
-        keys = {
-            key for model in (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, Stage) for key in model.model_fields
-        }
+        models = (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, ImportanceConfig, Stage)
+        keys = {key for model in models for key in model.model_fields}
         near = [key for key in difflib.get_close_matches(str(problem["loc"][-1]), keys) if key != problem["loc"][-1]]
         return f"{path} is not a known key" + (f" (did you mean {near[0]!r}?)" if near else "")
     if problem["type"] == "missing":

@@ -36,7 +36,10 @@ MUTATIONS = {
         "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero/test_parity.py"
     ),
     "a split cohort loses our step count": Mutation(
-        "state/cohort.py", "source.steps\n        if not self.", "0\n        if not self.", "api/test_trainable.py"
+        "state/cohort.py",
+        "source.steps, source.warming_up\n        if not self.",
+        "0, source.warming_up\n        if not self.",
+        "api/test_trainable.py",
     ),
     "frozen rows are not masked": Mutation(
         "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero/test_parity.py"

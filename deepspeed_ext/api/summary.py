@@ -109,7 +109,9 @@ def summary(target: Any) -> Summary:
     module, job = found.module, found.job()
     if job is None:
         catalog, weights = Catalog.of(module), map(local_weights, module.parameters())
-        return Summary(_tensors(catalog, RecordedSelection.of(module).read(), None), _total(catalog), _bytes(weights))
+        return Summary(
+            _tensors(catalog, RecordedSelection.of(module).read(), None), catalog.total_elements, _bytes(weights)
+        )
     switcher, state = job.switcher, job.state
     catalog, kept = switcher.catalog, job.backend.kept_weights
     masters: dict[Status, int] = defaultdict(int)
@@ -120,7 +122,7 @@ def summary(target: Any) -> Summary:
     gathered = {name: kept[shard.param] for name, shard in state.shards.items() if shard.param in kept}
     return Summary(
         trainable=_tensors(catalog, state.active, state),
-        total_elements=_total(catalog),
+        total_elements=catalog.total_elements,
         weight_bytes=_bytes(shard.storage for shard in state.shards.values()),
         gradient_bytes=_bytes([*state.slots.buffers.values(), state.host_gradients and state.host_gradients.buffer]),
         master_bytes=masters[Status.ACTIVE],
@@ -151,10 +153,6 @@ def _tensors(catalog: Catalog, selected: RowsByName, state: TrainableState | Non
         )
         for name, rows in selected.items()
     )
-
-
-def _total(catalog: Catalog) -> int:
-    return sum(tensor.numel for tensor in catalog.tensors.values())
 
 
 def _bytes(tensors: Iterable[Any]) -> int:

@@ -84,6 +84,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
             }
             for parameter in manifest.parameters
         ],
+        "history": None if manifest.history is None else manifest.history.model_dump(),
         "state": [
             {
                 "name": name,

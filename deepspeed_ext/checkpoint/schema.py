@@ -165,6 +165,30 @@ class Cohort(BaseModel):
     dtype: DType
     """The dtype of the master weights."""
     rows: dict[str, SomeRows] = Field(min_length=1)
+    warming_up: bool = False
+
+
+class Layer(BaseModel):
+    """The steps in which any part of a layer trained, and the same for those of its tensors that ever did."""
+
+    name: Name
+    steps: Count
+    tensors: dict[Name, Count]
+
+
+class History(BaseModel):
+    """What trained in the last ``steps`` steps that were applied: all of them, unless a load had no record."""
+
+    steps: Count
+    layers: list[Layer] = Field(max_length=_MAX_ITEMS)
+
+
+class Importance(BaseModel):
+    """The state of the ``importance`` schedule."""
+
+    averages: dict[str, Annotated[float, Field(ge=0, lt=1e200)]] = {}
+    drawn: list[str] = []
+    drawn_at: Count | None = None
 
 
 class Counters(BaseModel):
@@ -218,6 +242,8 @@ class Manifest(BaseModel):
     cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
+    history: History | None = None
+    importance: Importance = Importance()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Manifest:

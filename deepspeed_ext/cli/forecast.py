@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from deepspeed_ext.distributed.shard_math import shard_size
 from deepspeed_ext.errors import ConfigError, DeepSpeedExtError, SelectionError, UnsupportedError
 from deepspeed_ext.messages import clip, quote
 from deepspeed_ext.refusals import check_config
-from deepspeed_ext.schedules import Phase, bind
-from deepspeed_ext.selection import Catalog, Rows, RowsByName, subtract, unite
+from deepspeed_ext.schedules import Importance, Phase, bind
+from deepspeed_ext.selection import NO_ROWS, Catalog, Factors, Rows, RowsByName, subtract, unite
 from deepspeed_ext.state.gradient_slots import is_packed
 from deepspeed_ext.switching.row_restrictions import RecordedSelection
 from deepspeed_ext.switching.startup import configured_selection
@@ -61,7 +60,8 @@ class Forecast:
         self._fixed = self.everything if selected is None else selected
         if not self._fixed:
             raise SelectionError("the config selects nothing to train")
-        self._check_row_support(config)
+        self._check_optimizer(config)
+        Factors(self.block.lr_scale, self.catalog)
         self.dtype = _dtype(config, auto_dtype)
         self.world_size = world_size
         self._offloads = _section(zero, "offload_optimizer").get("device", "none") != "none"
@@ -71,15 +71,21 @@ class Forecast:
         """Yields the phases of the first ``steps`` steps."""
         if self.schedule is None:
             yield range(steps), Phase("the whole run", self._fixed)
-            return
-        starts = [*self.schedule.starts(steps), steps]
-        yield from ((range(start, stop), self.schedule.at(start)) for start, stop in pairwise(starts))
+        else:
+            yield from self.schedule.preview(steps)
+
+    @property
+    def depends_on_gradients(self) -> bool:
+        """If so, the timeline is an example, and the peak is a bound for every draw."""
+        return isinstance(self.schedule, Importance)
 
     def elements(self, selected: RowsByName) -> int:
         return self.catalog.elements(selected)
 
     def peak(self, steps: int) -> Cost:
         """Returns the peak of each kind of memory over the first ``steps`` steps."""
+        if isinstance(self.schedule, Importance):
+            return self._worst_case(self.schedule)
         costs, trained = [], RowsByName()
         for _, phase in self.timeline(steps):
             if self.block.on_freeze != "drop":
@@ -111,6 +117,27 @@ class Forecast:
         """The bytes of optimizer state in a checkpoint for each element. A master in its weight's dtype takes none."""
         return self._state_size - self._master_size * (self._master_size == self.element_size[name])
 
+    def _worst_case(self, schedule: Importance) -> Cost:
+        """Fills the budget with the tensors that cost the most bytes for each element, and a part of the last one."""
+        reach, least = dict(schedule.always), {}
+        for block in schedule.candidates:
+            for name, rows in subtract(block.selected, schedule.always).items():
+                reach[name] = rows | reach.get(name, NO_ROWS)
+                least[name] = min(self.elements({name: rows}), least.get(name, schedule.room))
+        costs = {name: self.cost({name: reach[name]}, {}) for name in least}
+        fixed, everything = self.cost(schedule.always, {}), self.cost({}, reach)
+
+        def bound(kind: str) -> int:
+            total, room = getattr(fixed, kind), schedule.room
+            for name in sorted(costs, key=lambda name: -getattr(costs[name], kind) / least[name]):
+                taken = min(room, least[name])
+                total, room = total + getattr(costs[name], kind) * taken // least[name], room - taken
+            return total
+
+        # Sooner or later every block has trained, and its state stays unless it is dropped.
+        optimizer = everything.optimizer if self.block.on_freeze == "keep" else bound("optimizer")
+        return Cost(fixed.weights, bound("gradients"), optimizer, everything.parked)
+
     def _local_gradient_bytes(self, name: str, rows: Rows) -> int:
         """At stages 0 and 1 every rank adds up a window's gradients itself."""
         if self.stage == 0:
@@ -119,8 +146,12 @@ class Forecast:
             return self.sent_elements(name, rows) * self._gradient_size[name]
         return 0
 
-    def _check_row_support(self, config: Mapping[str, Any]) -> None:
+    def _check_optimizer(self, config: Mapping[str, Any]) -> None:
         if str(_section(config, "optimizer").get("type")).lower() == "lamb":
+            if self.block.lr_scale or self.block.thaw_warmup_steps:
+                raise UnsupportedError(
+                    "lr_scale and thaw_warmup_steps need an optimizer such as AdamW or SGD, not LAMB"
+                )
             for selected in [part.selected for part in self.schedule.parts()] if self.schedule else [self._fixed]:
                 if partial := {
                     name: rows for name, rows in selected.items() if rows != self.catalog.tensors[name].all_rows

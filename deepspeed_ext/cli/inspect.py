@@ -5,6 +5,7 @@ It reads only the manifest, so it is quick at any size.
 
 import argparse
 import json
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -12,6 +13,8 @@ from rich.table import Column, Table
 
 from deepspeed_ext.checkpoint.audit import summarize
 from deepspeed_ext.checkpoint.reader import Reader
+
+_BAR_WIDTH = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,5 +46,21 @@ def run(args: argparse.Namespace) -> int:
     for entry in summary["state"]:
         state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
     # Markup is off because rows are written in square brackets.
-    Console(markup=False).print(overview, "", state)
+    Console(markup=False).print(overview, "", state, "", _chart(summary["history"]))
     return 0
+
+
+def _chart(history: dict[str, Any] | None) -> Table | str:
+    if not history or not history["steps"]:
+        return "The checkpoint has no record of any step that a layer has trained."
+    total = history["steps"]
+    columns = (
+        Column("layer", overflow="fold"),
+        Column("steps trained", justify="right"),
+        Column(f"of {total:,}", no_wrap=True),
+    )
+    chart = Table(*columns, box=None)
+    for layer in history["layers"]:
+        filled = min(-(-layer["steps"] * _BAR_WIDTH // total), _BAR_WIDTH)  # rounded up, so that one step shows
+        chart.add_row(layer["name"], f"{layer['steps']:,}", "█" * filled + "·" * (_BAR_WIDTH - filled))
+    return chart

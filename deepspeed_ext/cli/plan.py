@@ -101,6 +101,7 @@ def run(args: argparse.Namespace) -> int:
             | {"elements": forecast.elements(phase.selected)}
             for span, phase in forecast.timeline(steps)
         ],
+        "depends_on_gradients": forecast.depends_on_gradients,
         "peak_bytes": asdict(forecast.peak(steps)),
         "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
         "micro_batches": forecast.micro_batches,
@@ -167,12 +168,14 @@ def _show(plan: dict[str, Any], blocks: list[str]) -> None:
             for index in entry["blocks"]:
                 bars[index][first : last + 1] = "█" * (last + 1 - first)
                 totals[index] += entry["stop"] - entry["start"]
-        timeline = _table("Timeline", "Block", "Steps", f"0 to {steps:,}")
+        title = "An example: the real draws depend on the gradients" if plan["depends_on_gradients"] else "Timeline"
+        timeline = _table(title, "Block", "Steps", f"0 to {steps:,}")
         for block, bar, total in zip(blocks, bars, totals, strict=True):
             timeline.add_row(Text(block), f"{total:,}", "".join(bar))
         console.print(timeline)
 
-    memory = _table("Peak bytes on a rank", "", "This config", "Full fine-tuning")
+    title = "Peak bytes on a rank" + ", in the worst case" * plan["depends_on_gradients"]
+    memory = _table(title, "", "This config", "Full fine-tuning")
     ours, full = plan["peak_bytes"], plan["full_fine_tuning_bytes"]
     for kind in filter(ours.get, ours):
         memory.add_row(kind, decimal(ours[kind]), decimal(full[kind]) if full[kind] else "")

@@ -28,7 +28,7 @@ class Lockstep:
         self._group = group
         self._operation = ""
         self._reported = False
-        self._sums = torch.zeros(3, dtype=norm_dtype(), device=get_accelerator().current_device_name())
+        self._sums = torch.zeros(2, dtype=norm_dtype(), device=get_accelerator().current_device_name())
 
     @contextmanager
     def together(self, operation: str) -> Iterator[None]:
@@ -51,12 +51,18 @@ class Lockstep:
             self._reported = True
             raise
 
-    def add_up(self, compute: Callable[[], Sequence[torch.Tensor]]) -> list[float]:
-        """Sums one or two scalars over the ranks. Nothing that can fail may come between this and the last check."""
-        sums, failure = self._sums.zero_(), None
+    def reserve(self, count: int) -> None:
+        """Make room for ``add_up``, which must not run out of memory before it can report that."""
+        if len(self._sums) <= count:
+            self._sums = self._sums.new_zeros(count + 1)
+
+    def add_up(self, count: int, compute: Callable[[], Sequence[torch.Tensor]]) -> list[float]:
+        """Sums vectors of ``count`` numbers in all. Nothing that can fail may come between this and the last check."""
+        sums, failure = self._sums[: count + 1].zero_(), None
         try:
-            for index, value in enumerate(compute()):
-                sums[index].copy_(value)
+            vectors = compute()
+            for place, vector in zip(sums[:count].split(list(map(len, vectors))), vectors, strict=True):
+                place.copy_(vector)
         except Exception as error:
             failure = error
             sums[-1].fill_(1)

@@ -34,7 +34,10 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
         return original(engine, *args, **kwargs)
     updates = job.updates
     try:
-        return original(engine, *args, **kwargs)
+        result = original(engine, *args, **kwargs)
+        if job.updates != updates:
+            job.report_step()
+        return result
     except BaseException as error:
         if job.updates != updates:  # a scheduler has raised, say, and a second call would step again
             job.condition.damage = f"engine.step() failed after the update with {error!r}"

@@ -19,6 +19,7 @@ from ..checkpoint.schema import MASTER, WEIGHT, moment_field
 from ..distributed.agreement import ToCompare, agree
 from ..distributed.collectives import sum_unsigned
 from ..errors import name_some, warn
+from ..schedules import ScheduleState
 from ..selection import Rows, RowsByName
 from ..state.cohort import Cohort
 from ..state.cohort_store import Status
@@ -161,6 +162,9 @@ class _Load:
                 engine_state.load_member(member, saved)
         if options.progress:
             engine_state.restore_counters(job.engine, self.manifest.counters)
+            names = {name: shard.name for name, shard in self.shards.items()}
+            job.switcher.restore_progress(self.manifest.history, ScheduleState(**dict(self.manifest.importance)), names)
+        job.gradient_norms = {}
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:
             self.context.history.note_load(self.source.index_path(self.context.rank))
@@ -226,6 +230,7 @@ class _Load:
                 Status[saved.status.upper()],
                 saved.steps,
                 partial(self._fill_cohort, fit, saved, saved_state),
+                saved.warming_up,
             )
             for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True)
         ]

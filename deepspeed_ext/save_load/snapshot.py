@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -166,6 +166,7 @@ class Snapshot:
                 steps=cohort.steps,
                 dtype=cohort.master.dtype,
                 rows={shard.name: rows for shard, rows in cohort.rows.items()},
+                warming_up=cohort.warming_up,
             )
             for cohort, status in self._store.cohorts.items()
         ]
@@ -183,6 +184,8 @@ class Snapshot:
             cohorts=cohorts,
             active_adapters=adapters.active_adapters(job.engine.module),
             hugging_face=_describe_for_export(job.engine.module),
+            history=switcher.history.record(),
+            importance=schema.Importance(**asdict(switcher.schedule_state)),
         )
 
     def _omits(self, name: str) -> bool:

@@ -1,9 +1,12 @@
 """Schedules map a step count to a selection. This package is internal.
 
-A schedule is a pure function with no state, so all ranks agree and a resumed run continues in the right place.
+All ranks agree, and a resumed run continues in the right place, because a schedule is a pure function. The one
+exception is ``importance``, whose state is the same on all ranks and goes into checkpoints.
 """
 
+from .binding import ScheduleSource, bind
 from .config import ScheduleConfig
-from .schedule import Phase, Schedule, ScheduleSource, bind
+from .importance import Importance, ScheduleState
+from .schedule import Phase, Schedule
 
-__all__ = ["Phase", "Schedule", "ScheduleConfig", "ScheduleSource", "bind"]
+__all__ = ["Importance", "Phase", "Schedule", "ScheduleConfig", "ScheduleSource", "ScheduleState", "bind"]

@@ -35,7 +35,7 @@ def _number(value: Any) -> Any:
 
 def _has_type(value: Any) -> Any:
     if isinstance(value, dict) and not isinstance(value.get("type"), str):
-        raise ValueError("it needs a 'type': 'badam', 'lisa' or 'stages'")
+        raise ValueError("it needs a 'type': 'badam', 'lisa', 'stages' or 'importance'")
     return value
 
 
@@ -76,6 +76,18 @@ class LisaConfig(_Strict):
     seed: Seed = 0
 
 
+class ImportanceConfig(_Strict):
+    """The keys of an ``importance`` schedule, which fills a budget with blocks that it draws by their gradients."""
+
+    type: Literal["importance"]
+    every: Count = 50
+    fraction: Annotated[Weight, Field(gt=0, le=1)] = 0.03
+    blocks: Blocks = "auto"
+    always: Always = []
+    temperature: Annotated[Weight, Field(ge=1e-6)] = 1.0
+    seed: Seed = 0
+
+
 class Stage(_Strict):
     """One stage: the step at which it begins, and what it trains."""
 
@@ -101,5 +113,5 @@ class StagesConfig(_Strict):
 
 
 ScheduleConfig = Annotated[
-    BAdamConfig | LisaConfig | StagesConfig, Field(discriminator="type"), BeforeValidator(_has_type)
+    BAdamConfig | LisaConfig | StagesConfig | ImportanceConfig, Field(discriminator="type"), BeforeValidator(_has_type)
 ]

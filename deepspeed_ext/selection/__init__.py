@@ -2,12 +2,14 @@
 
 from .axolotl import resolve_axolotl
 from .catalog import Catalog, TensorInfo
+from .factors import Factors
 from .patterns import Selection, resolve
 from .rows import NO_ROWS, Rows, RowsByName, intersect, subtract, unite
 
 __all__ = [
     "NO_ROWS",
     "Catalog",
+    "Factors",
     "Rows",
     "RowsByName",
     "Selection",

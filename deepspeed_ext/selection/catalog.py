@@ -119,12 +119,16 @@ class Catalog:
     def ordered(self, selected: RowsByName) -> RowsByName:
         return {name: selected[name] for name in sorted(selected, key=self._position.__getitem__)}
 
+    @cached_property
+    def total_elements(self) -> int:
+        return sum(tensor.numel for tensor in self.tensors.values())
+
     def elements(self, selected: RowsByName) -> int:
         return sum(len(rows) * self.tensors[name].row_size for name, rows in selected.items())
 
     def share(self, selected: RowsByName) -> float:
         """Returns the part of the model's elements that is selected, from 0 to 1."""
-        return self.elements(selected) / max(sum(tensor.numel for tensor in self.tensors.values()), 1)
+        return self.elements(selected) / max(self.total_elements, 1)
 
     def labels(self, selected: RowsByName) -> list[str]:
         return [self.tensors[name].label(rows) for name, rows in selected.items()]

@@ -25,7 +25,7 @@ def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
     edits = Edits()
     for pattern, rows in _entries(selection):
         try:
-            removes, name, rows = _split(pattern, rows)
+            removes, name, rows = parse_pattern(pattern, rows)
             if rows is not None and catalog.names_a_list(name):
                 raise SelectionError(
                     f"brackets pick rows of tensors, not members of a list. Write '{name}.3' for a member, "
@@ -90,7 +90,7 @@ def _entries(selection: Selection) -> list[tuple[str, object]]:
     return [(pattern, rows.get(pattern)) for pattern in pattern_list(selection)]
 
 
-def _split(pattern: str, rows: object) -> tuple[bool, str, object]:
+def parse_pattern(pattern: str, rows: object = None) -> tuple[bool, str, object]:
     """Returns whether the pattern removes rows (``!``), its name part, and its rows."""
     text = pattern.strip()
     name, bracket, rest = text.removeprefix("!").partition("[")

@@ -67,6 +67,8 @@ class Cohort:
         self.param = torch.nn.Parameter(master)
         self.steps = 0
         """The step count. The optimizer has it too, but not on a rank where the cohort is empty."""
+        self.warming_up = False
+        """Whether it joined after step 0, and has yet to reach its full rate."""
 
     @property
     def master(self) -> torch.Tensor:
@@ -113,7 +115,7 @@ class Cohort:
 
     def copy_from(self, source: Cohort) -> None:
         """Take over the master, moments and step count of our rows, which are a subset of the source's."""
-        self.steps = source.steps
+        self.steps, self.warming_up = source.steps, source.warming_up
         if not self.master.numel():
             return
         moments = source.moments()
@@ -127,7 +129,7 @@ class Cohort:
 
     def absorb(self, source: Cohort) -> None:
         """Take over the master, moments and step count of the source's rows, which are a subset of ours."""
-        self.steps = source.steps
+        self.steps, self.warming_up = source.steps, source.warming_up
         if not source.master.numel():
             return
         moments = source.moments()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum, auto
 
@@ -14,6 +14,7 @@ from ..selection import NO_ROWS, Rows, RowsByName
 from .cohort import Cohort, Piece, RowsByShard, lay_out
 from .memory import StateMemory
 from .optimizer_traits import can_merge_state
+from .rates import Rates
 from .shard import Shard
 
 
@@ -38,6 +39,7 @@ class CohortStore:
         memory: StateMemory,
         master_dtype: torch.dtype,
         size_limit: int,
+        rates: Rates,
         confirm: Callable[[], None],
     ) -> None:
         """A new cohort is closed once its shards reach ``size_limit`` elements; 0 gives each tensor its own."""
@@ -45,6 +47,7 @@ class CohortStore:
         self.memory = memory
         self.master_dtype = master_dtype
         self.size_limit = size_limit
+        self.rates = rates
         self.confirm = confirm
         self.cohorts: dict[Cohort, Status] = {}
 
@@ -65,20 +68,13 @@ class CohortStore:
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
 
-    def join(self, rows: RowsByShard, groups: Mapping[str, int]) -> None:
-        """Give fresh state to rows that have none."""
-        batches: dict[int, list[dict[Shard, Rows]]] = defaultdict(list)
-        room: dict[int, int] = defaultdict(int)
-        for shard, picked in rows.items():
-            group = groups[shard.name]
-            if room[group] <= 0:
-                batches[group].append({})
-                room[group] = self.size_limit
-            batches[group][-1][shard] = picked
-            room[group] -= _size({shard: picked})
-        for group, batch in batches.items():
-            for members in batch:
-                self.add(members, group, Status.ACTIVE).read_weights()
+    def join(self, rows: RowsByShard, groups: Mapping[str, int], late: bool) -> None:
+        """Give fresh state to rows that have none. ``late`` says that step 0 is over, so that they warm up."""
+        for part in self.rates.split(rows):
+            for group, members in self._in_batches(part, groups):
+                cohort = self.add(members, group, Status.ACTIVE)
+                cohort.warming_up = late and self.rates.warmup_steps > 1
+                cohort.read_weights()
 
     def leave(self, rows: RowsByShard, on_freeze: OnFreeze) -> None:
         """The weights already hold the rounded masters, so they are not touched."""
@@ -98,10 +94,19 @@ class CohortStore:
             for piece in cohort.pieces.values():
                 cohort.follow_weights(piece)
 
-    def reset(self, rows: RowsByShard) -> None:
-        """Forget moments and step counts, and keep the masters."""
+    def reset(self, rows: RowsByShard, late: bool) -> None:
+        """Forget moments and step counts, and keep the masters. ``late`` is as for ``join``."""
         for cohort in self._isolate(rows):
             cohort.forget_state()
+            cohort.warming_up = late and self.rates.warmup_steps > 1
+
+    def split_by_rate(self) -> None:
+        """For cohorts that were made under another ``lr_scale``, or before a change to the model."""
+        for cohort, status in list(self.cohorts.items()):
+            if len(parts := self.rates.split(cohort.rows)) > 1:
+                with self._replacing([cohort]):
+                    for rows in parts:
+                        self.add(rows, cohort.group, status).copy_from(cohort)
 
     def regroup(self, groups: Mapping[Shard, int]) -> None:
         """Move these tensors to other param groups, with all their state."""
@@ -147,16 +152,29 @@ class CohortStore:
         self.cohorts[cohort] = status
         return cohort
 
+    def _in_batches(self, rows: RowsByShard, groups: Mapping[str, int]) -> list[tuple[int, RowsByShard]]:
+        """The members of each new cohort, with their param group."""
+        batches: dict[int, list[dict[Shard, Rows]]] = defaultdict(list)
+        room: dict[int, int] = defaultdict(int)
+        for shard, picked in rows.items():
+            group = groups[shard.name]
+            if room[group] <= 0:
+                batches[group].append({})
+                room[group] = self.size_limit
+            batches[group][-1][shard] = picked
+            room[group] -= _size({shard: picked})
+        return [(group, members) for group, batch in batches.items() for members in batch]
+
     def _mergeable(self) -> Iterable[list[Cohort]]:
-        """Batches of cohorts that share a tensor, a param group, a status and a step count, within the size limit."""
-        keys = {
-            cohort: [(cohort.group, status, cohort.steps, shard) for shard in cohort.pieces]
-            for cohort, status in self.cohorts.items()
-        }
+        """Batches of cohorts that share a tensor, a rate, a status and a step count, within the size limit."""
+        keys: dict[Cohort, list[Hashable]] = {}
+        for cohort, status in self.cohorts.items():
+            kind = (cohort.group, self.rates.scale(cohort), cohort.warming_up, status, cohort.steps)
+            keys[cohort] = [(kind, shard) for shard in cohort.pieces]
         owners = Counter(key for own in keys.values() for key in own)
         batches: dict[Cohort, list[Cohort]] = {}  # each by its first member, like the next two
         room: dict[Cohort, int] = {}
-        latest: dict[tuple[int, Status, int, Shard], Cohort] = {}
+        latest: dict[Hashable, Cohort] = {}
         for cohort, own in keys.items():
             # Sizing walks a cohort's rows, so one that has nothing to merge with is not sized.
             if shared := [key for key in own if owners[key] > 1]:

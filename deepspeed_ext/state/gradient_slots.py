@@ -132,6 +132,10 @@ def is_packed(info: TensorInfo, rows: Rows) -> bool:
     return 2 * len(rows) <= len(info.all_rows)
 
 
-def squared_norm(flat: torch.Tensor) -> torch.Tensor:
+def norm(flat: torch.Tensor) -> torch.Tensor:
     parts = flat.split(_NORM_CHUNK_HOST if flat.is_cpu else _NORM_CHUNK_DEVICE)
-    return torch.stack([torch.linalg.vector_norm(part, dtype=compat.norm_dtype()) for part in parts]).square().sum()
+    return joint_norm([torch.linalg.vector_norm(part, dtype=compat.norm_dtype()) for part in parts])
+
+
+def joint_norm(norms: list[torch.Tensor]) -> torch.Tensor:
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))

@@ -9,7 +9,7 @@ import torch
 from .. import ops
 from .cohort import Cohort, Piece
 from .cohort_store import CohortStore
-from .gradient_slots import GradientSlots, squared_norm
+from .gradient_slots import GradientSlots, joint_norm, norm
 from .shard import Shard
 
 
@@ -40,7 +40,7 @@ class HostGradients:
         """The active cohorts are about to be split or merged."""
         self._gradients: dict[Cohort, torch.Tensor] = {}
         self._places: dict[Shard, list[tuple[Piece, torch.Tensor]]] = defaultdict(list)
-        self._norms: dict[Shard, list[torch.Tensor]] = {}
+        self._norms: dict[Shard, torch.Tensor] = {}
 
     def stage(self, shard: Shard, gradient: torch.Tensor) -> None:
         """``gradient`` equals the shard's slot. Synchronize its stream before the step."""
@@ -49,25 +49,25 @@ class HostGradients:
         for piece, target in self._places[shard]:
             packed = target if gradient.device == target.device else torch.empty_like(target, device=gradient.device)
             ops.gather(gradient, self._slots.table_of(piece), packed)
-            norms.append(squared_norm(packed))
+            norms.append(norm(packed))
             if packed is not target:
                 target.copy_(packed, non_blocking=True)
-        self._norms[shard] = norms
+        self._norms[shard] = joint_norm(norms) if norms else norm(gradient[:0])
 
     def unstage(self, shard: Shard) -> None:
         """The shard's slot has changed, or is about to."""
         self._norms.pop(shard, None)
 
-    def squared_norms(self) -> list[torch.Tensor]:
-        """Completes the buffer. The parts of this rank's squared norm may be on the host or on the device."""
+    def norms(self) -> dict[Shard, torch.Tensor]:
+        """Completes the buffer. The norm of this rank's part of a tensor may be on the host or on the device."""
         for shard, slot in self._slots.by_shard.items():
             if shard not in self._norms:
                 self.stage(shard, slot)
-        return [norm for shard in self._slots.by_shard for norm in self._norms[shard]]
+        return self._norms
 
     def take(self) -> dict[Cohort, torch.Tensor]:
         """The caller may overwrite the gradients, so nothing counts as staged afterwards."""
-        self.squared_norms()
+        self.norms()
         self._norms = {}
         return self._gradients
 

@@ -38,6 +38,17 @@ def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
     return is_known(optimizer)
 
 
+def has_stateless_groups(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a param group that is made for one step, with a rate of its own, acts like one that was always there."""
+    declared = getattr(optimizer, "stateless_groups", None)
+    return is_known(optimizer) if declared is None else bool(declared)
+
+
+def reads_rate_once(optimizer: torch.optim.Optimizer) -> bool:
+    """Rprop takes the rate only for its first step size."""
+    return _known_name(optimizer) == "Rprop"
+
+
 def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether elements of one param group and step count are sure to share all the state that is not their own."""
     # NAdam and ASGD remember past hyperparameters, and with dampening a missing momentum is not one of zero.

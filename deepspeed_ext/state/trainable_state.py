@@ -17,6 +17,7 @@ from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
 from .memory import StateMemory
 from .optimizer_traits import is_elementwise
+from .rates import Rates
 from .rounding import round_into_weights
 from .runs import pack
 from .shard import Shard
@@ -48,6 +49,7 @@ class NewCohort(NamedTuple):
     steps: int
     fill: Callable[[Cohort], None]
     """Writes the master and the optimizer's state, once the cohort is allocated."""
+    warming_up: bool = False
 
 
 class TrainableState:
@@ -61,6 +63,7 @@ class TrainableState:
         optimizer: torch.optim.Optimizer,
         options: StateOptions,
         shards: Iterable[Shard],
+        rates: Rates | None = None,
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
         """``confirm`` raises unless the switch has worked on every rank so far."""
@@ -69,7 +72,7 @@ class TrainableState:
         self.memory = StateMemory(options.device, options.pinned)
         # State that is not element-wise cannot be split, so such an optimizer gets a cohort for each tensor.
         size_limit = options.cohort_size if is_elementwise(optimizer) else 0
-        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit, confirm)
+        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit, rates or Rates(), confirm)
         self.slots = GradientSlots(self.memory, options.gradient_dtype)
         self.host_gradients = HostGradients(self.store, self.slots) if options.offloaded else None
         self.updater = Updater(self.store, self.slots, self.host_gradients)
@@ -86,6 +89,10 @@ class TrainableState:
         for cohort, piece in self.store.pieces_of(shard):
             pack(values.to(self.store.master_dtype), piece.table, piece.of(cohort.master))
 
+    def squared_norms(self, device: torch.device) -> torch.Tensor:
+        """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""
+        return self.updater.squared_norms(self.by_shard(self.active), device)
+
     def likely_rounded_away(self, leaving: RowsByName) -> list[str]:
         """The leaving tensors that have moved so little that rounding to the nearest weight loses most of it."""
         names = []
@@ -93,6 +100,7 @@ class TrainableState:
             group = self.optimizer.param_groups[cohort.group]
             # Adam moves a weight by at most about the learning rate in a step.
             distance = cohort.steps * max(float(group.get(key) or 0) for key in ("lr", "initial_lr"))
+            distance *= self.store.rates.scale(cohort)
             for shard in filter(self._loses_bits, cohort.pieces):
                 if shard.name in leaving and 0 < distance < _TYPICAL_WEIGHT * torch.finfo(shard.weights.dtype).eps:
                     names.append(shard.name)
@@ -141,19 +149,19 @@ class TrainableState:
 
     def add(self, new: NewCohort) -> None:
         cohort = self.store.add(self.by_shard(new.rows), new.group, new.status)
-        cohort.steps = new.steps
+        cohort.steps, cohort.warming_up = new.steps, new.warming_up
         new.fill(cohort)
 
-    def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int]) -> None:
+    def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int], late: bool) -> None:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
         self.store.resume(self.by_shard(resuming))
-        self.store.join(self.by_shard(joining), groups)
+        self.store.join(self.by_shard(joining), groups, late)
         for name in (resuming.keys() | joining.keys()) - self.active.keys():
             self.shards[name].mark_seen()
 
-    def cover(self, target: RowsByName, groups: Mapping[str, int]) -> None:
+    def cover(self, target: RowsByName, groups: Mapping[str, int], late: bool) -> None:
         """Give fresh state to the rows of ``target`` that no active cohort has."""
-        self.store.join(self.by_shard(subtract(target, self.store.active_rows())), groups)
+        self.store.join(self.by_shard(subtract(target, self.store.active_rows())), groups, late)
 
     def activate(self, target: RowsByName) -> None:
         """Give slots to ``target``, which the active cohorts must already cover."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,12 @@ from deepspeed.ops.adam import FusedAdam
 from .. import compat, ops
 from .cohort import Cohort
 from .cohort_store import CohortStore
-from .gradient_slots import GradientSlots, squared_norm
+from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
 from .inner_optimizer import nested_optimizers
 from .optimizer_traits import may_step_in_parts
+from .rates import Rates
+from .shard import Shard
 
 Gradients = Mapping[Cohort, torch.Tensor]
 
@@ -30,27 +32,27 @@ class Updater:
         self._slots = slots
         self._on_host = on_host
 
-    def squared_norm(self, device: torch.device) -> torch.Tensor:
-        """The squared norm of this rank's gradients of what trains. It is not finite if any of them is not."""
+    def squared_norms(self, shards: Collection[Shard], device: torch.device) -> torch.Tensor:
+        """That of this rank's part of each trainable tensor's gradient. It is not finite if any element is not."""
         if self._on_host:
-            parts = self._on_host.squared_norms()
+            norms = list(map(self._on_host.norms().__getitem__, shards))
         else:
             self._slots.mask()
-            parts = [squared_norm(buffer) for buffer in self._slots.buffers.values()]
-        by_device = defaultdict(list)
-        for part in parts:
-            by_device[part.device].append(part)
-        zero = torch.zeros((), dtype=compat.norm_dtype(), device=device)
-        return sum((torch.stack(those).sum().to(device) for those in by_device.values()), zero)
+            norms = [norm(self._slots[shard]) for shard in shards]
+        total = torch.zeros(len(norms), dtype=compat.norm_dtype(), device=device)
+        for place in {value.device for value in norms}:  # one copy from each, since a copy waits
+            zero = torch.zeros((), dtype=total.dtype, device=place)
+            total += torch.stack([value if value.device == place else zero for value in norms]).to(device)
+        return total.square_()
 
     def update(self, scale: float) -> None:
         """Step every active cohort with its gradient times ``scale``."""
         store = self._store
         store.follow_edits()
         for cohort in store.active:
-            cohort.steps += 1
+            store.rates.count_step(cohort)
         for gradients in self._batches():
-            _step(store.optimizer, gradients, scale)
+            _step(store.optimizer, store.rates, gradients, scale)
             for cohort, gradient in gradients.items():
                 cohort.write_weights(scratch=gradient)
         for cohort in store.active:
@@ -80,7 +82,7 @@ class Updater:
             yield gradients
 
 
-def _step(optimizer: Any, gradients: Gradients, scale: float) -> None:
+def _step(optimizer: Any, rates: Rates, gradients: Gradients, scale: float) -> None:
     options = {}
     if scale != 1.0:
         if compat.scales_in_kernel(optimizer) and all(value.dtype == torch.float32 for value in gradients.values()):
@@ -93,7 +95,7 @@ def _step(optimizer: Any, gradients: Gradients, scale: float) -> None:
             # The Adagrad of torch 2.10 makes state only in its constructor.
             settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
             cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
-    with _in_their_groups(optimizer, gradients):
+    with _in_their_groups(optimizer, rates, gradients):
         optimizer.step(**options)
     # Some optimizers keep the gradient itself as their first momentum, and its memory is about to be reused.
     for cohort, gradient in gradients.items():
@@ -103,10 +105,11 @@ def _step(optimizer: Any, gradients: Gradients, scale: float) -> None:
 
 
 @contextmanager
-def _in_their_groups(optimizer: torch.optim.Optimizer, gradients: Gradients) -> Iterator[None]:
+def _in_their_groups(optimizer: torch.optim.Optimizer, rates: Rates, gradients: Gradients) -> Iterator[None]:
     """Between steps the param groups are empty. Inside the block they hold these cohorts, with their gradients.
 
-    An optimizer that has one step count for a group gets a copy of the group for each further count.
+    Cohorts with a rate of their own get a copy of their group, so the scheduler never sees that rate. An optimizer that
+    has one step count for a group gets a copy of the group for each further count.
     """
     groups, count = optimizer.param_groups, len(optimizer.param_groups)
     # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
@@ -115,9 +118,12 @@ def _in_their_groups(optimizer: torch.optim.Optimizer, gradients: Gradients) -> 
     try:
         for cohort, gradient in gradients.items():
             group, own = groups[cohort.group], homes[cohort.group]
-            key = cohort if alone else cohort.steps if "step" in group else None
+            share = rates.share(cohort)
+            key = (share, cohort if alone else cohort.steps if "step" in group else None)
             if key not in own:
-                if own:
+                if share != 1:
+                    groups.append(group := {**group, "params": [], "lr": group["lr"] * share})
+                elif own:
                     groups.append(group := {**group, "params": []})
                 own[key] = group
                 if "step" in group:  # as in apex

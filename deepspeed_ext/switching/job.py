@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from torch import nn
 
 from ..compat import Engine
 from ..distributed.lockstep import Lockstep
 from ..errors import DeepSpeedExtError
 from ..state.offloaded_state import OffloadedState, Part
 from ..state.trainable_state import TrainableState
+from . import monitor
 from .advice import Advisor
 from .auto_refresh import AutoRefresh
 from .backend import Backend
@@ -39,8 +41,13 @@ class TrainingJob:
         self.window, self.condition, self.advisor = Window(), Condition(), Advisor()
         self.updates = 0
         """Counts completed calls of ``updating``, to tell whether an error came before or after one."""
+        self.gradient_norms: dict[nn.Parameter, float] = {}
+        """Those of the last step, for what trained in it."""
+        self._last_step: tuple[float, dict[str, float]] = (0.0, {})
         self._lockstep = Lockstep(backend.group)
-        self.state = TrainableState(backend.optimizer, backend.state_options, shards, self._lockstep.confirm)
+        self.state = TrainableState(
+            backend.optimizer, backend.state_options, shards, startup.rates, self._lockstep.confirm
+        )
         self._offloaded = OffloadedState(self.state)
         self._sequence = SwitchSequence(
             backend, self.state, self._offloaded, self.window, self._lockstep, self.condition
@@ -77,6 +84,23 @@ class TrainingJob:
             raise type(error)(f"{error}. Load a checkpoint before you train on") from error
         self.condition.damage = None
         self.updates += 1
+
+    def record_norms(self, norms: Iterable[float]) -> None:
+        """They are in the order of the trainable set."""
+        state = self.state
+        by_name = dict(zip(state.active, norms, strict=True))
+        self.gradient_norms = {state.shards[name].param: norm for name, norm in by_name.items()}
+        self._last_step = self.switcher.catalog.share(state.active), by_name
+
+    def after_step(self, applied: bool) -> None:
+        if applied:
+            self.switcher.count_step(self._last_step[1])
+        self.auto_refresh.after_step()
+
+    def report_step(self) -> None:
+        """Call it once the engine has counted the step's samples, so that these events line up with its own."""
+        if monitor.is_monitored(self.engine):
+            monitor.send_step(self.engine, *self._last_step)
 
     # These are local, and they are also called by whatever needs the state back.
 

@@ -1,15 +1,13 @@
-"""A schedule inside an engine: what it selects at a step, and its log lines."""
+"""A schedule inside an engine: what it selects at a step."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..compat import Engine
 from ..distributed.agreement import ToCompare, digest
-from ..schedules import Phase, Schedule, ScheduleSource, bind
+from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
 from ..selection import RowsByName, TensorInfo
-from .log import log_training
 from .plan import Planner
 
 
@@ -21,6 +19,7 @@ class RunningSchedule:
     baseline: RowsByName
     """What was trainable before the schedule applied."""
     planner: Planner
+    state: ScheduleState = field(default_factory=ScheduleState)
     may_train: set[str] = field(default_factory=set)
     """The tensors that the schedule may ever select."""
     _bound: Schedule | None = None
@@ -30,7 +29,7 @@ class RunningSchedule:
     def schedule(self) -> Schedule:
         """It is bound on first use, inside an agreement, so that an error is raised on every rank."""
         if self._bound is None:
-            schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline)
+            schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline, self.state)
             for part in schedule.parts():
                 self.planner.check(part.selected)
             self._bound, self.may_train = schedule, schedule.may_train()
@@ -51,6 +50,9 @@ class RunningSchedule:
         self.baseline = self.planner.catalog.ordered(baseline)
         self._bound = self._latest = None
 
+    def go_on_from(self, state: ScheduleState) -> None:
+        self.state, self._bound, self._latest = state, None, None
+
     def at(self, step: int) -> Phase:
         if self._latest is None or self._latest[0] != step:
             self._latest = (step, self.schedule.at(step))
@@ -62,16 +64,3 @@ class RunningSchedule:
         starts = [stage.step for stage in getattr(self.source, "stages", ())]
         blocks = digest((starts, [part.selected for part in self.schedule.parts()]))
         return {"the schedule": f"{settings} over blocks #{blocks}"}
-
-    def report(self, engine: Engine, step: int, seconds: float) -> None:
-        """Log one line and a few monitor events, on rank 0."""
-        if engine.global_rank != 0:
-            return
-        phase, catalog = self.at(step), self.planner.catalog
-        log_training(engine, step, phase.label, phase.selected, catalog, f"{seconds * 1e3:.1f} ms")
-        if engine.monitor.enabled:
-            values = {"elements": catalog.elements(phase.selected), "switch_ms": seconds * 1e3}
-            values |= {f"block_{position}": index for position, index in enumerate(phase.indices)}
-            engine.monitor.write_events(
-                [(f"Train/Trainable/{key}", value, engine.global_samples) for key, value in values.items()]
-            )

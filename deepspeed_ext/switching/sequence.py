@@ -46,35 +46,38 @@ class SwitchSequence:
         if any(rows != shards[name].info.all_rows for selected in selections for name, rows in selected.items()):
             prepare_kernels(self._state.memory.device)
 
-    def apply(self, plan: Plan, groups: Mapping[str, int], catalog: Catalog, rounding_step: int | None) -> None:
-        """If it raises ``SwitchError``, the previous set trains again, or the message says what does."""
+    def apply(self, plan: Plan, groups: Mapping[str, int], catalog: Catalog, step: int, rounds: bool) -> None:
+        """``step`` is the first that trains with the plan. ``rounds`` is whether what leaves is rounded stochastically.
+
+        If it raises ``SwitchError``, the previous set trains again, or the message says what does.
+        """
         state, previous = self._state, self._state.active
         parked = intersect(plan.resuming, state.store.parked_rows()) if plan.resuming else {}
         rounded = False
 
         def change() -> RowsByName:
             nonlocal rounded
-            if rounding_step is not None and plan.leaving:
+            if rounds and plan.leaving:
                 state.store.follow_edits()
                 rounded = True
-                changed = state.round_stochastically(plan.leaving, rounding_step)
+                changed = state.round_stochastically(plan.leaving, step)
                 self._lockstep.confirm()
                 self._backend.publish_weights(changed)
             state.freeze(plan.leaving, plan.on_freeze)
-            state.thaw(plan.resuming, plan.joining, plan.groups)
+            state.thaw(plan.resuming, plan.joining, plan.groups, late=step > 0)
             return plan.target
 
         def change_back() -> RowsByName:
             if rounded:
                 state.undo_rounding(plan.leaving)
-            if rounding_step is not None:
+            if rounds:
                 self._lockstep.confirm()
                 self._backend.publish_weights(state.by_shard(plan.leaving))
             resumed = intersect(plan.resuming, state.store.active_rows())
             state.freeze(intersect(resumed, parked), "offload")
             state.freeze(subtract(resumed, parked), "keep")
             missing = subtract(previous, state.store.active_rows())
-            state.thaw(subtract(missing, lost), lost, groups)
+            state.thaw(subtract(missing, lost), lost, groups, late=step > 0)
             return previous
 
         try:
@@ -139,7 +142,9 @@ class SwitchSequence:
             self._backend.suspend()
             # Inside a window a switch can only freeze, and what stays keeps its gradient.
             self._state.free_gradients(keep_slots=self._window.is_open)
-            self._state.activate(change_cohorts())
+            target = change_cohorts()
+            self._lockstep.reserve(len(target) + 1)  # for the step's norms, and one more number of the backend's
+            self._state.activate(target)
             self._backend.reduce_into(self._state.slots)
             self._lockstep.confirm()
 

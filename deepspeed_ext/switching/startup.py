@@ -13,8 +13,10 @@ from ..distributed.agreement import ToCompare, agree
 from ..errors import ConfigError, UnsupportedError, name_some, warn
 from ..refusals import check_optimizer
 from ..schedules import bind
-from ..selection import Catalog, RowsByName, resolve, resolve_axolotl
+from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl
 from ..state.inner_optimizer import has_own_state, own_state
+from ..state.optimizer_traits import has_stateless_groups, is_elementwise, reads_rate_once
+from ..state.rates import Rates
 from .pending_requests import Request, check_waiting_schedules, find_request
 from .plan import Plan, Planner
 from .row_restrictions import RecordedSelection
@@ -31,6 +33,7 @@ class Startup:
     recorded: RecordedSelection
     schedule: RunningSchedule | None
     plan: Plan
+    rates: Rates
 
 
 def plan_startup(
@@ -49,6 +52,7 @@ def plan_startup(
                 f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
             )
         planner = Planner(engine.module, optimizer)
+        rates = _rates(config, planner.catalog, optimizer)
         recorded = RecordedSelection(engine.module, planner.catalog, planner.params)
         schedule = None if source is None else RunningSchedule(source, recorded.read(), planner)
         target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
@@ -56,12 +60,15 @@ def plan_startup(
         selections = (
             [plan.target, *(part.selected for part in schedule.schedule.parts())] if schedule else [plan.target]
         )
-        if any(rows != planner.catalog.tensors[name].all_rows for part in selections for name, rows in part.items()):
+        tensors = planner.catalog.tensors
+        has_rows = any(rows != tensors[name].all_rows for part in selections for name, rows in part.items())
+        if has_rows or rates.factors.row_patterns:
             prepare_kernels(torch.device("cpu") if offloaded else None)
-        return Startup(config, planner, recorded, schedule, plan)
+        return Startup(config, planner, recorded, schedule, plan, rates)
 
     def to_compare(startup: Startup) -> ToCompare:
-        settings = config.model_dump_json(include={"on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"})
+        keys = {"lr_scale", "thaw_warmup_steps", "on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"}
+        settings = config.model_dump_json(include=keys)
         schedule = startup.schedule.to_compare() if startup.schedule else {}
         return {**startup.plan.to_compare(startup.planner.catalog), **schedule, "the settings": settings}
 
@@ -79,9 +86,12 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
     """The checks of ``plan_startup`` that can be made while an earlier engine still controls the model's flags."""
 
     def check() -> None:
+        catalog = Catalog.of(engine.module)
         if isinstance(optimizer, torch.optim.Optimizer):
             check_optimizer(optimizer)
-        catalog = Catalog.of(engine.module)
+            _rates(config, catalog, optimizer)
+        else:
+            Factors(config.lr_scale, catalog)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real start-up gives them
             configured_selection(config, catalog)
@@ -89,6 +99,28 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
             bind(config.schedule, engine.module, catalog, {})
 
     agree(engine.seq_data_parallel_group, "initialize", check)
+
+
+def _rates(config: ExtConfig, catalog: Catalog, optimizer: torch.optim.Optimizer) -> Rates:
+    """Raises unless the optimizer would take these rates as it takes those of its own param groups."""
+    rates, kind = Rates(Factors(config.lr_scale, catalog), config.thaw_warmup_steps), type(optimizer).__name__
+    keys = " and ".join(key for key in ("lr_scale", "thaw_warmup_steps") if getattr(config, key))
+    if keys and any(group.get("lr") is None for group in optimizer.param_groups):
+        raise UnsupportedError(f"{keys} would multiply the learning rate, and {kind} has none; give it one")
+    if keys and not has_stateless_groups(optimizer):
+        raise UnsupportedError(
+            f"{keys} would be exact only with an optimizer that reads its rate from each param group and keeps no "
+            f"state there, such as AdamW or SGD, and {kind} is not known to. If it does, give it the attribute "
+            "`stateless_groups = True`"
+        )
+    if rates.warmup_steps and reads_rate_once(optimizer):
+        raise UnsupportedError(f"under thaw_warmup_steps, {kind} would keep its first rate for good; remove that key")
+    if (patterns := rates.factors.row_patterns) and not is_elementwise(optimizer):
+        raise UnsupportedError(
+            f"lr_scale for rows ({name_some(patterns)}) needs an optimizer that updates each element on its own, and "
+            f"{kind} is not known to. If it does, give it the attribute `elementwise_update = True`"
+        )
+    return rates
 
 
 def _check_state_dict(optimizer: torch.optim.Optimizer) -> None:

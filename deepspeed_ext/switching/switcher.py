@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
@@ -10,17 +11,20 @@ from typing import Any
 
 from torch import nn
 
+from ..checkpoint import schema
 from ..checkpoint.provenance import created_names, mark_created
 from ..compat import Engine
 from ..config import OnFreeze, check_on_freeze
 from ..distributed.agreement import ToCompare, agree_and_ask
 from ..errors import SwitchError, name_some
-from ..schedules import ScheduleSource
+from ..schedules import ScheduleSource, ScheduleState
 from ..selection import Catalog, RowsByName, subtract
 from ..state.trainable_state import TrainableState
+from . import monitor
 from .advice import Advisor
 from .backend import Backend
 from .condition import Condition
+from .history import TrainingHistory
 from .log import log_training
 from .model_changes import ModelChanges, ModelWatcher
 from .new_state import NewState
@@ -86,6 +90,9 @@ class Switcher:
         self._planner = startup.planner
         self._recorded = startup.recorded
         self._schedule = startup.schedule
+        self._schedule_state = startup.schedule.state if startup.schedule else ScheduleState()
+        """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
+        self.history = TrainingHistory(self.model, self.catalog)
         self._watcher = ModelWatcher(self.model)
         self._group_watcher = GroupWatcher(state.optimizer)
         self._non_base = created_names(self.model, self.catalog)
@@ -151,6 +158,10 @@ class Switcher:
         return self._schedule is not None
 
     @property
+    def schedule_state(self) -> ScheduleState:
+        return self._schedule_state
+
+    @property
     def non_base(self) -> Set[str]:
         """The tensors that may differ from the base model's: ever trainable, in the schedule, rewritten or new."""
         return self._non_base
@@ -191,7 +202,7 @@ class Switcher:
             if (source := parse()) is None:
                 return self._no_switch()
             baseline = self._schedule.baseline if self._schedule else self.flagged()
-            schedule = RunningSchedule(source, baseline, self._planner)
+            schedule = RunningSchedule(source, baseline, self._planner, copy.deepcopy(self._schedule_state))
             target = schedule.at(self._engine.global_steps).selected
             return Proposal(self.plan(target), Choice(target), schedule.to_compare())
 
@@ -199,6 +210,7 @@ class Switcher:
             if schedule or self._schedule:
                 self._recorded.write(plan.target)
             self._schedule = schedule
+            self._schedule_state = schedule.state if schedule else self._schedule_state
 
         plan = self.agree_on("set_schedule", propose).plan
         return self.apply(plan, then=take_over)
@@ -212,8 +224,8 @@ class Switcher:
             return Proposal(Plan(self._state.active), choice, rows_to_compare(self.catalog, choice.selected, "reset"))
 
         selected = self.agree_on("reset_optimizer_state", propose).wanted.selected
-        rows = self._state.by_shard(selected)
-        self._sequence.rearrange("reset_optimizer_state", lambda: self._state.store.reset(rows))
+        rows, late = self._state.by_shard(selected), self._engine.global_steps > 0
+        self._sequence.rearrange("reset_optimizer_state", lambda: self._state.store.reset(rows, late))
 
     def add_group(self, group: dict[str, Any]) -> None:
         """It does not communicate. The ranks compare their groups in the next agreement."""
@@ -241,6 +253,7 @@ class Switcher:
                 self._reread_model()
             for cohort in new.cohorts:
                 state.add(cohort)
+            state.store.split_by_rate()
             if new.trainable is None:
                 return state.active
             if new.selection:
@@ -251,10 +264,17 @@ class Switcher:
                 self._group_watcher.accept()
                 self._advisor.expect_gradients(new.trainable)
                 self._window.close()
-            state.cover(new.trainable, self.groups)
+            state.cover(new.trainable, self.groups, late=self._engine.global_steps > 0)
             return new.trainable
 
         self._sequence.replace(change)
+
+    def restore_progress(self, history: schema.History | None, state: ScheduleState, names: Mapping[str, str]) -> None:
+        """Go on from these records. ``names`` gives the present name of each tensor in them."""
+        self.history.restore(history, names, self.catalog)
+        self._schedule_state = state.renamed(names)
+        if self._schedule:
+            self._schedule.go_on_from(self._schedule_state)
 
     def mark_non_base(self, names: Iterable[str]) -> None:
         new = set(names) - self._non_base
@@ -266,6 +286,12 @@ class Switcher:
     @property
     def modules(self) -> Sequence[nn.Module]:
         return self._watcher.modules
+
+    def count_step(self, norms: Mapping[str, float]) -> None:
+        """A step has been applied, to the tensors whose gradients had these norms."""
+        self.history.count_step(norms)
+        if self._schedule:
+            self._schedule.schedule.observe(self._engine.global_steps, norms)
 
     def model_needs_following(self) -> bool:
         return self._config.auto_refresh and self._watcher.changed()
@@ -357,7 +383,7 @@ class Switcher:
         drops, stochastic = plan.on_freeze == "drop", self._config.drop_rounding == "stochastic"
         rounded_away = self._state.likely_rounded_away(plan.leaving) if plan and drops and not stochastic else []
         if plan:
-            self._sequence.apply(plan, self.groups, self.catalog, first_step if drops and stochastic else None)
+            self._sequence.apply(plan, self.groups, self.catalog, first_step, rounds=drops and stochastic)
         then()
         if self._schedule:
             self.mark_non_base(self._schedule.may_train)
@@ -368,8 +394,13 @@ class Switcher:
         self.switch_seconds += seconds
         self._planner.groups.update(plan.groups)
         self.mark_non_base(plan.joining)
-        if self._schedule:
-            self._schedule.report(self._engine, first_step, seconds)
+        phase = self._schedule.at(first_step) if self._schedule else None
+        if phase:
+            log_training(self._engine, first_step, phase.label, phase.selected, self.catalog, f"{seconds * 1e3:.1f} ms")
+        if monitor.is_monitored(self._engine):
+            monitor.send_switch(
+                self._engine, self.catalog.elements(plan.target), seconds, phase.indices if phase else ()
+            )
         self._advisor.after_switch(plan, self.catalog, rounded_away, scheduled=self.has_schedule)
         return plan.change(self.catalog)
 
@@ -443,7 +474,9 @@ class Switcher:
     def _reread_model(self) -> None:
         """Read the model's names and shapes again. A parameter whose shape has changed must have no state."""
         before, state = self.catalog.tensors, self._state
-        renamed = self._planner.reread()
+        history, renamed = self.history.record(), self._planner.reread()
+        state.store.rates.factors.follow(self.catalog)
+        self.restore_progress(history, self._schedule_state, renamed)
         self._watcher.accept()
         self._recorded = RecordedSelection(self.model, self.catalog, self._planner.params)
         staying = {renamed[name]: shard for name, shard in state.shards.items() if name in renamed}

@@ -39,7 +39,7 @@ def resized_cohorts(state: TrainableState, name: str, shape: torch.Size) -> list
     for (cohort, piece), layouts in zip(pieces, zip(*everyones, strict=True), strict=True):
         layout = next((known for known in layouts if known.moments or known.scalars), layouts[0])
         rows, fill = {name: piece.rows & remaining}, partial(_fill, layout, fields)
-        cohorts.append(NewCohort(rows, cohort.group, store.cohorts[cohort], cohort.steps, fill))
+        cohorts.append(NewCohort(rows, cohort.group, store.cohorts[cohort], cohort.steps, fill, cohort.warming_up))
         dtypes.update(layout.moments.items())
     for key, dtype in dtypes.items():
         values = torch.zeros(shard.size, dtype=dtype, device=get_accelerator().current_device_name())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn, cast
 
@@ -60,9 +61,11 @@ class DynamicOptimizer:
     def get_param_comm_dtype(self, param: Any) -> torch.dtype:
         return compat.communication_dtype(cast(compat.ZeroOptimizer, self), param)
 
-    def _gradient_scale(self, squared_norm: float) -> float:
-        """The factor that unscales and clips. It records the norm, which doubles as the overflow check."""
-        scaled_norm = torch.tensor(squared_norm, dtype=compat.norm_dtype(), device="cpu").sqrt()
+    def _gradient_scale(self, squared_norms: list[float]) -> float:
+        """The factor that unscales and clips. It records the norms, which double as the overflow check."""
+        loss_scale = float(self.loss_scale)
+        self._job.record_norms(math.sqrt(square) / loss_scale for square in squared_norms)
+        scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
         self.overflow = not scaled_norm.isfinite().item()
         # Read before the loss scale is updated, since these gradients were made with the old one.
         norm, divisor = scaled_norm / self.loss_scale, self.loss_scale

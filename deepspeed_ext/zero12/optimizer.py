@@ -139,19 +139,20 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
             anything_trains = self._job.auto_refresh.before_step()
         gather = None
         with self._job.updating() as lockstep:
-            scale = self._gradient_scale(lockstep.add_up(lambda: [self._squared_norm()])[0])
+            scale = self._gradient_scale(lockstep.add_up(len(self._job.state.active), lambda: [self._squared_norms()]))
             backend.reduction.discard()
-            if anything_trains and not self.overflow:
+            updates = anything_trains and not self.overflow
+            if updates:
                 self._update(scale)
                 gather = backend.prepare_gather(backend.reduction.local.entries.values())
         if gather:
             self._post_step(gather)
-        self._job.auto_refresh.after_step()
+        self._job.after_step(applied=updates)
 
-    def _squared_norm(self) -> torch.Tensor:
+    def _squared_norms(self) -> torch.Tensor:
         self._job.reload_states()
         self._backend.wait_for_gradients()
-        return self._job.state.updater.squared_norm(torch.device(get_accelerator().current_device_name()))
+        return self._job.state.squared_norms(torch.device(get_accelerator().current_device_name()))
 
     def _post_step(self, gather: WeightGather) -> None:
         self.timers(compat.GATHER_TIMER).start()
@@ -164,7 +165,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
         if norm_type != 2:
             raise UnsupportedError(f"only the 2-norm is supported, as in DeepSpeed, and not {norm_type}")
         self.reduce_gradients()
-        squared = self._squared_norm()
+        squared = self._squared_norms().sum()
         torch.distributed.all_reduce(squared, group=self.dp_process_group)
         return squared.sqrt()
 

@@ -124,21 +124,21 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
             state.fill_slots()
             state.slots.written.clear()
             self._pre_step()
-            return state.updater.squared_norm(device), torch.tensor(self._gatherer.before_step(), device="cpu")
+            return state.squared_norms(device), torch.tensor([self._gatherer.before_step()], device="cpu")
 
         with self._job.updating() as lockstep:
-            # One reduction for all cohorts. The norm doubles as the overflow check.
-            squared_norm, stale = lockstep.add_up(measure)
+            # One reduction for all cohorts. The norms double as the overflow check.
+            *squared_norms, stale = lockstep.add_up(len(state.active) + 1, measure)
             if stale:
                 self._gatherer.drop_stale()
-            scale = self._gradient_scale(squared_norm)
+            scale = self._gradient_scale(squared_norms)
             updates = anything_trains and not self.overflow
             if updates:
                 self._gatherer.forget(shard.param for shard in state.slots.by_shard)
                 self._update(scale)
         if updates:
             self._post_step({compat.STEP_TIMER})
-        self._job.auto_refresh.after_step()
+        self._job.after_step(applied=updates)
 
     def _post_step(self, timer_names: set[str]) -> None:
         self._gatherer.gather_persistent()

@@ -53,6 +53,32 @@ def peaks_of_a_real_run(config, steps):
     return peaks
 
 
+@pytest.mark.parametrize(
+    ("keys", "on_freeze", "slack"),
+    [
+        ({"always": ["model.norm"]}, "drop", 1.1),
+        ({}, "keep", 1.1),
+        ({}, "offload", 1.25),
+        (
+            {"blocks": [f"model.embed_tokens[{row}:{row + 6}]" for row in (0, 4, 10, 16)] + ["*.0.mlp.up_proj"]},
+            "drop",
+            3,
+        ),
+    ],
+)
+def test_no_draw_of_importance_takes_more_than_the_worst_case(keys, on_freeze, slack, plan, launch):
+    schedule = {"type": "importance", "every": 1, "fraction": 0.15, **keys}
+    config = make_config({"schedule": schedule, "on_freeze": on_freeze}, **BF16)
+    ranks = launch(3, peaks_of_a_real_run, config=config, steps=10)
+    for kind, bound in plan(config, "--steps", "1", "--json")["peak_bytes"].items():
+        assert bound / slack <= max(peaks[kind] for peaks in ranks) <= bound, kind
+    assert "in the worst case" in plan(config) and "the real draws depend on the gradients" in plan(config)
+
+
+def test_a_pattern_of_lr_scale_is_checked(plan):
+    assert "lr_scale: pattern 'layers.0'" in plan(make_config({"lr_scale": {"layers.0": 0.5}}))
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_bytes_are_those_of_a_real_run(name, plan, launch):
     ranks = launch(3, peaks_of_a_real_run, config=CONFIGS[name], steps=4)

@@ -33,7 +33,7 @@ class Rank:
         state, target = self.state, resolve(patterns, self.catalog)
         thawing, frozen = subtract(target, state.active), state.store.frozen_rows()
         state.freeze(subtract(state.active, target), on_freeze)
-        state.thaw(intersect(thawing, frozen), subtract(thawing, frozen), dict.fromkeys(target, 0))
+        state.thaw(intersect(thawing, frozen), subtract(thawing, frozen), dict.fromkeys(target, 0), late=False)
         state.activate(target)
         state.store.merge_fragments()
 
@@ -41,7 +41,7 @@ class Rank:
     def step(self, gradients):
         for shard in self.state.slots.by_shard:
             self.state.slots.write(shard, gradients[shard.name].flatten()[shard.start : shard.stop])
-        squared_norm = self.state.updater.squared_norm(torch.device("cpu"))
+        squared_norm = self.state.squared_norms(torch.device("cpu")).sum()
         self.state.updater.update(1.0)
         return squared_norm
 

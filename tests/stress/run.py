@@ -5,6 +5,7 @@ selection is a list of (fragment of a name, rows); rows are None or indexes, whi
 """
 
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.stress.model import Model
 from tests.support import engines
 from tests.support.engines import adamw, assert_same_bits, device, raises_everywhere, weights
 from tests.support.failures import attempt_step, attempt_switch
+from tests.support.importance import ImportanceRules
 from tests.support.reference import as_rows, pick
 from tests.support.runs import assert_identical, local_state
 from tests.support.twin import Twin
@@ -36,6 +38,8 @@ OFFLOADS = {
     "optimizer": engines.OFFLOAD_OPTIMIZER,
     "both": engines.OFFLOAD_OPTIMIZER | engines.OFFLOAD_PARAM,
 }
+# No resize leaves fewer than two rows.
+LR_SCALE = {"layers": 0.5, "layers.1.linear": 2.0, "embed.weight[1::2]": 0.25, "head.bias[-1]": 0.0, "gain": 1.5}
 REFUSALS = ["unknown name", "empty set", "row outside", "on_freeze", "ranks differ", "size", "missing tag"]
 INTERRUPTIONS = ["switch", "reset", "resize"]
 
@@ -52,6 +56,8 @@ class Setup:
     reentrant: bool | None = None
     keep: str | None = None
     stage: int = 3
+    scaled: bool = False
+    warmup: int = 0
 
 
 class Groups:
@@ -72,7 +78,11 @@ class Run:
             partial(Model, setup.tied, setup.reentrant, seed),
             optimizer=adamw if setup.offload == "nothing" else partial(adamw, cls=DeepSpeedCPUAdam),
             reference_optimizer=adamw,
-            block={"on_freeze": setup.on_freeze},
+            block={
+                "on_freeze": setup.on_freeze,
+                "lr_scale": LR_SCALE if setup.scaled else {},
+                "thaw_warmup_steps": setup.warmup,
+            },
             zero={
                 **OFFLOADS[setup.offload],
                 "stage": setup.stage,
@@ -89,6 +99,7 @@ class Run:
         self.reference.group_of = Groups(self.reference)
         self.restricted = {}
         """The rows that a thaw by flag brings back, for each of the reference's parameters that has not all."""
+        self.importance = ImportanceRules()
         self.changes = []
         """What has been done to the model's structure, which a resumed script does again before it loads."""
 
@@ -121,6 +132,19 @@ class Run:
         for name, param in self.model.named_parameters():
             param.requires_grad_(name in names)
         self._follow_flags(then)
+
+    def draw(self, every, steps):
+        """A few steps under ``importance``, with room for one layer's matrix. Its averages outlast the schedule."""
+        params = self.reference.params
+        blocks = [name for name, param in params.items() if name.startswith("layers") and param.dim() > 1]
+        fraction = 60.5 / sum(param.numel() for param in params.values())
+        self.switch([("layers", None), ("gain", None)], None)
+        schedule = {"type": "importance", "every": every, "fraction": fraction, "always": ["gain"]}
+        dsx.set_schedule(self.engine, schedule)
+        for _ in range(steps):
+            self.importance.train(self.twin, fraction, blocks, ["gain"])
+        dsx.set_schedule(self.engine, None)
+        self._restrict_to(self.reference.active)
 
     def reset(self, selection):
         self.twin.reset(self._patterns(self._units(selection)))
@@ -279,18 +303,18 @@ class Run:
         for name in saved.keys() & whole.keys():
             assert_same_bits(saved[name], whole[name].cpu(), name)
         if dist.get_rank() == 0:
-            ours = (self.reference, self.twin.scheduler, self.restricted, self.changes, whole)
+            ours = (self.reference, self.twin.scheduler, self.restricted, self.importance, self.changes, whole)
             torch.save(ours, Path(folder, f"{tag}.reference"))
         dist.barrier()
 
     def load(self, folder, tag):
         saved = torch.load(Path(folder, f"{tag}.reference"), map_location=device(), weights_only=False)
-        reference, scheduler, restricted, changes, whole = saved
+        reference, scheduler, restricted, importance, changes, whole = saved
         for action, arguments in changes[len(self.changes) :]:
             getattr(self, action)(*arguments)
         _, client_state = self.engine.load_checkpoint(folder, tag)
         self.twin.reference, self.twin.scheduler, self.twin.steps = reference, scheduler, client_state["steps"]
-        self.restricted = restricted
+        self.restricted, self.importance = restricted, importance
         for name, weight in weights(self.model).items():
             assert_same_bits(weight, whole[name], name)
         self.twin.resync()
@@ -304,6 +328,12 @@ class Run:
         dist.all_reduce(held)
         assert_close(int(held), sum(master.numel() for master in self.reference.masters.values()), atol=0, rtol=0)
         assert set(self.engine.basic_optimizer.state) <= {cohort.param for cohort in cohorts}
+
+    def check_records(self):
+        layers = self.engine.optimizer._job.switcher.history.record().layers
+        trained = {name: self.reference.trained[param] for name, param in self.reference.params.items()}
+        assert {name: steps for layer in layers for name, steps in layer.tensors.items()} == +Counter(trained)
+        self.importance.check(self.twin)
 
     def _units(self, selection):
         units = set()
@@ -388,4 +418,5 @@ def act(action, arguments):
         if action not in ("step", "switch", "change_rows", "reset", "interrupt"):  # these end in the twin's check
             _run.twin.check(moved=False)
         _run.check_costs()
+        _run.check_records()
     return _run.changes

@@ -33,6 +33,8 @@ setups = st.builds(
     persistent=st.booleans(),
     clipping=st.sampled_from([0.0, 0.2]),
     reentrant=st.sampled_from([None, False, True]),
+    scaled=st.booleans(),
+    warmup=st.sampled_from([0, 3]),
     keep=st.none() if "TEST_KEEP" in os.environ else st.sampled_from(["none", "half", "all"]),
 )
 stages = st.just(3) if "TEST_KEEP" in os.environ else st.sampled_from([3, 3, 2, 1, 0])
@@ -95,6 +97,10 @@ class Machine(RuleBasedStateMachine):
     @rule(fragments=st.lists(fragments, min_size=1, max_size=3), then=followers, steps=steps)
     def flip(self, fragments, then, steps):
         self.act("flip", fragments, then, steps=steps)
+
+    @rule(every=st.integers(1, 2), steps=st.integers(1, 4))
+    def draw(self, every, steps):
+        self.act("draw", every, steps)
 
     @rule(selection=selections, steps=steps)
     def reset(self, selection, steps):

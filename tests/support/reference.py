@@ -1,5 +1,7 @@
 """The promise, written in plain PyTorch: every row is its own parameter, with its own state and step count."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 
@@ -32,6 +34,13 @@ class Reference:
         self.clip = clip
         self.masters = {}
         self.active = set()
+        self.lr_scale, self.warmup_steps = {}, 0
+        self.steps_taken = 0
+        """Skipped ones too."""
+        self.warming = {}
+        """The steps that each master has taken, if it got its fresh state after step 0."""
+        self.trained = Counter()
+        """The steps in which each parameter has trained."""
 
     def weight(self, unit):
         return as_rows(self.params[unit[0]].data)[unit[1]]
@@ -43,6 +52,7 @@ class Reference:
                 self.optimizer.state.pop(self.masters.pop(unit), None)
         for unit in target - self.masters.keys():
             self.masters[unit] = self.weight(unit).to(torch.float32, copy=True).requires_grad_()
+            self._start_afresh(unit)
         self.active = target
         for index, group in enumerate(self.optimizer.param_groups):
             group["params"] = [self.masters[unit] for unit in sorted(target) if self.group_of(unit[0]) == index]
@@ -57,13 +67,18 @@ class Reference:
 
     def reset(self, patterns):
         for unit in pick(self.model, patterns) & self.masters.keys():
-            self.optimizer.state.pop(self.masters[unit], None)
+            self._start_afresh(unit)
 
     def restart(self, units):
         """These rows were dropped, and at once became trainable again."""
         for unit in units:
-            self.optimizer.state.pop(self.masters[unit], None)
+            self._start_afresh(unit)
             self.masters[unit].data.copy_(self.weight(unit))
+
+    def _start_afresh(self, unit):
+        self.optimizer.state.pop(self.masters[unit], None)
+        if self.steps_taken:
+            self.warming[self.masters[unit]] = 0
 
     def edit(self, name, change):
         before = self.params[name].data.clone()
@@ -94,10 +109,25 @@ class Reference:
         for (name, row), master in zip(sorted(self.active), masters, strict=True):
             master.grad = as_rows(gradients[name])[row].clone()
         norm = torch.nn.utils.clip_grad_norm_(masters, self.clip or float("inf"))
-        self.optimizer.step()
+        self._step_with_a_group_for_each_row() if self.lr_scale or self.warmup_steps else self.optimizer.step()
+        self.steps_taken += 1
+        self.trained.update({self.params[name] for name, _ in self.active})
         for unit in self.active:
             self.weight(unit).copy_(self.masters[unit].data)
         return norm
+
+    def _step_with_a_group_for_each_row(self):
+        factors = {unit: factor for pattern, factor in self.lr_scale.items() for unit in pick(self.model, [pattern])}
+        groups, parts = self.optimizer.param_groups, []
+        for unit in sorted(self.active):
+            master, group, factor = self.masters[unit], groups[self.group_of(unit[0])], factors.get(unit, 1.0)
+            if master in self.warming and self.warmup_steps:
+                self.warming[master] += 1
+                factor *= min(1, self.warming[master] / self.warmup_steps)
+            parts.append({**group, "params": [master], "lr": group["lr"] * factor})
+        self.optimizer.param_groups = parts
+        self.optimizer.step()
+        self.optimizer.param_groups = groups
 
     def full(self, name, key=None):
         """The master, or a moment, in the parameter's shape. Frozen rows read as their weights, or as zeros."""

@@ -130,11 +130,21 @@ def local_state(engine):
             "other": {key: value for key, value in module.state_dict().items() if key in ("seen", "_extra_state")},
             "trainable": list(state.active.items()),
             "cohorts": [
-                [status, c.group, c.steps, [(s.name, rows) for s, rows in c.rows.items()], c.master, dict(c.state)]
+                [
+                    status,
+                    c.group,
+                    c.steps,
+                    c.warming_up,
+                    [(s.name, rows) for s, rows in c.rows.items()],
+                    c.master,
+                    dict(c.state),
+                ]
                 for c, status in state.store.cohorts.items()
             ],
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in zero.optimizer.param_groups],
             "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
+            "history": zero._job.switcher.history.record().model_dump(),
+            "schedule": vars(zero._job.switcher.schedule_state),
             "scaler": vars(zero.loss_scaler),
             "counters": [engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps],
         }

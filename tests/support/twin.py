@@ -84,6 +84,8 @@ class Twin:
             lambda name: by_dimension(name, self.params[name]),
             config["gradient_clipping"],
         )
+        self.reference.lr_scale = dict(block).get("lr_scale", {})
+        self.reference.warmup_steps = dict(block).get("thaw_warmup_steps", 0)
         self.reference.select(first)
         self.scheduler = scheduler and scheduler(self.reference.optimizer)
         self.steps = 0
@@ -157,6 +159,9 @@ class Twin:
                 expected[name] = actual
         self.engine.step()
         assert self.engine.was_step_applied()
+        self.norms = {name: float(expected[name].double().norm()) for name, _ in self.reference.active}
+        _close(dsx.gradient_norms(self.engine), self.norms, "gradient norms")
+        assert dsx.gradient_norms(self.engine).keys() == self.norms.keys()
         _close(self.engine.get_global_grad_norm().float(), self.reference.step(expected), "gradient norm")
         if self.scheduler:
             self.scheduler.step()
@@ -171,6 +176,7 @@ class Twin:
             self.engine.backward(self.engine(self.batch(micro)) * factor)
             self.engine.step()
         assert self.engine.skipped_steps == skipped + 1
+        self.reference.steps_taken += 1
         self.check(moved=False)
 
     def check(self, moved=True):

@@ -58,8 +58,19 @@ def cosine(optimizer):
 
 CPU_ADAM = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw}
 WINDOW = {"gradient_accumulation_steps": 2, "gradient_clipping": 0.3}
+RATES = {
+    "lr_scale": {
+        "layers": 0.5,
+        "layers.1.linear[1:3]": 3.0,
+        "embed.weight[::3]": 0.25,
+        "embed.weight[6]": 0,
+        "gain": 2,
+    },
+    "thaw_warmup_steps": 3,
+}
 EVERY_SIZE = {
     "fp32": {},
+    "rates": {"block": {**RATES, "on_freeze": "keep"}, "scheduler": cosine, **WINDOW},
     "bf16": {**BF16, "block": {"on_freeze": "keep"}},
     "fp16": {**FP16, **WINDOW},
     "accumulation and clipping": {**WINDOW, "block": {"on_freeze": "offload"}},
@@ -90,6 +101,9 @@ ONE_SIZE = {
     "no contiguous gradients": {"zero": {"contiguous_gradients": False, "overlap_comm": False}},
     "small sub-groups": {"zero": {"sub_group_size": 20}},
     "fp32 accumulation": {**BF16, **WINDOW, "data_types": {"grad_accum_dtype": "fp32"}},
+    "rates, FusedAdam": {"optimizer": partial(adamw, cls=FusedAdam), "reference_optimizer": adamw, "block": RATES},
+    "rates, SGD": {"optimizer": sgd, "block": {**RATES, "on_freeze": "offload"}, **BF16},
+    "rates, offload": {**CPU_ADAM, **FP16, "zero": OFFLOAD_OPTIMIZER, "block": RATES},
     "timers": {"wall_clock_breakdown": True},
 }
 

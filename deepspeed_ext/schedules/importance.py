@@ -1,0 +1,136 @@
+"""The ``importance`` schedule, which draws blocks by the size of their gradients. The idea is that of MISA."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ..errors import ConfigError, name_some, warn
+from ..selection import NO_ROWS, Catalog, RowsByName, subtract
+from .config import ImportanceConfig
+from .rotation import Rotation
+from .schedule import Phase
+
+# A running average remembers about the last ten steps in which its block trained.
+_DECAY = 0.9
+# This share of the mean average is added to each, so that a block with no gradient is still drawn now and then.
+_FLOOR = 0.01
+
+
+@dataclass
+class ScheduleState:
+    """What the schedule has learnt and drawn. ``auto`` blocks go by their tensors' names, others by their places."""
+
+    averages: dict[str, float] = field(default_factory=dict)
+    """The running average of each block's root mean square gradient. A block that has not trained yet has none."""
+    drawn: list[str] = field(default_factory=list)
+    drawn_at: int | None = None
+    """The first step of the interval for which those blocks were drawn."""
+
+    def renamed(self, names: Mapping[str, str]) -> ScheduleState:
+        averages = {names.get(key, key): average for key, average in self.averages.items()}
+        return ScheduleState(averages, [names.get(key, key) for key in self.drawn], self.drawn_at)
+
+
+class Importance(Rotation):
+    """Fills a budget of elements with blocks: first those that have not trained yet, then the others by their odds.
+
+    A draw depends on the steps before it, so it is made when its interval is first asked for, and kept in the state.
+    Every rank sees the same norms, and so draws the same blocks.
+    """
+
+    def __init__(
+        self, config: ImportanceConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName, state: ScheduleState
+    ) -> None:
+        super().__init__(config, model, catalog, baseline)
+        self._temperature, self._state = config.temperature, state
+        self._keys = [block.label if config.blocks == "auto" else f"block {i}" for i, block in enumerate(self._blocks)]
+        self._phase: Phase | None = None
+        total, fixed = catalog.total_elements, catalog.elements(self.always)
+        # A fraction that was computed as n / total must allow n elements, whichever way the product rounds.
+        budget = round(config.fraction * total)
+        self.room = budget - (budget / total > config.fraction) - fixed
+        """The elements that drawn blocks may take."""
+        sizes = {block.indices[0]: catalog.elements(subtract(block.selected, self.always)) for block in self._blocks}
+        sizes = {index: size for index, size in sizes.items() if size}
+        if not sizes:
+            raise ConfigError("schedule.always holds every block, which leaves nothing to draw")
+        self.candidates = [self._blocks[index] for index, size in sizes.items() if size <= self.room]
+        """The blocks that can be drawn."""
+        allows = f"schedule.fraction allows {self.room + fixed:,} of the model's {total:,} elements"
+        allows += f", of which schedule.always takes {fixed:,}" if fixed else ""
+        needed = f"{math.ceil((fixed + max(sizes.values())) / total * 1e6) / 1e6:g}"
+        if not self.candidates:
+            smallest = f"the smallest block has {min(sizes.values()):,}"
+            raise ConfigError(f"{allows}, and {smallest}. With a fraction of {needed}, each block would fit")
+        if large := [self._blocks[index].label for index, size in sizes.items() if size > self.room]:
+            warn(f"{allows}, so {name_some(large)} will never train. With a fraction of {needed}, each block would fit")
+
+    def at(self, step: int) -> Phase:
+        state, start = self._state, step - step % self._every
+        if self._phase is None or state.drawn_at != start:
+            self._phase = super().at(step)
+            state.drawn, state.drawn_at = [self._keys[index] for index in self._phase.indices], start
+        return self._phase
+
+    def observe(self, step: int, norms: Mapping[str, float]) -> None:
+        phase, averages = self.at(step), self._state.averages
+        for index in phase.indices:
+            block, key = self._blocks[index], self._keys[index]
+            # A tensor has one norm. Where other rows of it train too, the block's rows are given their share of that.
+            squares = (
+                norms[name] ** 2 * len(rows) / len(phase.selected[name]) for name, rows in block.selected.items()
+            )
+            value = math.sqrt(math.fsum(squares) / self._catalog.elements(block.selected))
+            averages[key] = _DECAY * averages.get(key, value) + (1 - _DECAY) * value
+
+    def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
+        """An example, in which all blocks turn out to have the same gradient."""
+        example = copy.copy(self)
+        example._state = ScheduleState()
+        for span, phase in super(Importance, example).preview(steps):
+            example._state.averages |= dict.fromkeys(example._state.drawn, 1.0)
+            yield span, phase
+
+    def may_train(self) -> set[str]:
+        return {*self.always, *(name for block in self.candidates for name in block.selected)}
+
+    def typical_steps(self) -> int:
+        return self._every * -(-sum(self._catalog.elements(block.selected) for block in self.candidates) // self.room)
+
+    def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
+        tensors = self._catalog.tensors
+        matrices = {name: rows for _, layer in layers for name, rows in layer.items() if len(tensors[name].shape) > 1}
+        if not matrices:
+            raise ConfigError(
+                "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"
+            )
+        return [(name, {name: rows}) for name, rows in matrices.items()]
+
+    def _draw(self, interval: int) -> Iterable[int]:
+        # A draw that a load has restored goes first, so it stands unless the budget or the model has changed.
+        drawn = set(self._state.drawn if self._state.drawn_at == interval * self._every else ())
+        uniforms, log_odds = self._uniforms(interval), self._log_odds()
+
+        def place(block: Phase) -> tuple[bool, bool, float]:
+            # Taking the smallest exponential variates, with the odds as rates, is a weighted draw without replacement.
+            key, variate = self._keys[block.indices[0]], -math.log1p(-uniforms[block.indices[0]]) or math.ulp(0.0)
+            return key not in drawn, key in log_odds, math.log(variate) - log_odds.get(key, 0.0)
+
+        taken, room = dict(self.always), self.room
+        for block in sorted(self.candidates, key=place):
+            if (size := self._catalog.elements(subtract(block.selected, taken))) <= room:
+                room -= size
+                taken |= {name: rows | taken.get(name, NO_ROWS) for name, rows in block.selected.items()}
+                yield block.indices[0]
+
+    def _log_odds(self) -> dict[str, float]:
+        """For the blocks that have trained. As a power of the average, the odds do not depend on the loss's scale."""
+        known = self._state.averages
+        averages = {key: known[key] for key in self._keys if key in known}
+        floor = _FLOOR * math.fsum(averages.values()) / max(len(averages), 1) or 1.0
+        return {key: math.log1p(average / floor) / self._temperature for key, average in averages.items()}

@@ -1,0 +1,121 @@
+"""The schedules that choose among blocks at fixed intervals."""
+
+from __future__ import annotations
+
+import math
+import random
+from abc import abstractmethod
+from collections.abc import Iterable
+from functools import reduce
+
+from torch import nn
+
+from ..errors import ConfigError, name_some
+from ..selection import Catalog, RowsByName, intersect, subtract, unite
+from .config import BAdamConfig, ImportanceConfig, LisaConfig
+from .layers import find_layers
+from .schedule import Phase, Schedule, resolve_part
+
+
+class Rotation(Schedule):
+    """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
+
+    def __init__(
+        self,
+        config: BAdamConfig | LisaConfig | ImportanceConfig,
+        model: nn.Module,
+        catalog: Catalog,
+        baseline: RowsByName,
+    ) -> None:
+        self._every, self._seed, self._catalog = config.every, config.seed, catalog
+        if config.blocks == "auto":
+            blocks = self._auto_blocks(_trainable_layers(model, catalog, baseline))
+        else:
+            blocks = [
+                (
+                    block if isinstance(block, str) else f"block {i}",
+                    resolve_part(block, catalog, f"schedule.blocks[{i}]"),
+                )
+                for i, block in enumerate(config.blocks)
+            ]
+        self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(blocks)]
+        if config.always == "auto":
+            self.always = reduce(subtract, (block.selected for block in self._blocks), baseline)
+        else:
+            self.always = resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)
+
+    @abstractmethod
+    def _draw(self, interval: int) -> Iterable[int]: ...
+
+    def at(self, step: int) -> Phase:
+        indices = tuple(sorted(self._draw(step // self._every)))
+        blocks = [self._blocks[index] for index in indices]
+        selected = reduce(unite, (block.selected for block in blocks), self.always)
+        return Phase(name_some(block.label for block in blocks), self._catalog.ordered(selected), indices)
+
+    def parts(self) -> list[Phase]:
+        return [*self._blocks, Phase("always", self.always)] if self.always else self._blocks
+
+    def starts(self, steps: int) -> Iterable[int]:
+        return range(0, steps, self._every)
+
+    def typical_steps(self) -> int:
+        return self._every * len(self._blocks)
+
+    def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
+        return layers
+
+    def _uniforms(self, draw: int) -> list[float]:
+        """Draws one number for each block. Only ``random()`` is guaranteed to be the same in every Python version."""
+        generator = random.Random(f"{self._seed}:{draw}")
+        return [generator.random() for _ in self._blocks]
+
+
+class BAdam(Rotation):
+    """Trains one block in each interval, and visits every block once in each pass."""
+
+    def __init__(self, config: BAdamConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
+        super().__init__(config, model, catalog, baseline)
+        self._order = config.order
+
+    def _draw(self, interval: int) -> Iterable[int]:
+        finished_passes, position = divmod(interval, len(self._blocks))
+        order = list(range(len(self._blocks)))
+        if self._order == "random":
+            order.sort(key=self._uniforms(finished_passes).__getitem__)
+        return [order[-1 - position if self._order == "descending" else position]]
+
+
+class Lisa(Rotation):
+    """Holds the blocks' sampling weights, and draws blocks without replacement for each interval."""
+
+    def __init__(self, config: LisaConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
+        super().__init__(config, model, catalog, baseline)
+        self._count = config.layers
+        self._weights = [1.0] * len(self._blocks) if config.weights is None else config.weights
+        if len(self._weights) != len(self._blocks):
+            raise ConfigError(
+                f"schedule.weights has {len(self._weights)} entries for {len(self._blocks)} blocks: "
+                f"{name_some(block.label for block in self._blocks)}"
+            )
+        self._candidates = [index for index, weight in enumerate(self._weights) if weight > 0]
+        if self._count > len(self._candidates):
+            raise ConfigError(f"schedule.layers is {self._count}, and only {len(self._candidates)} blocks can be drawn")
+
+    def _draw(self, interval: int) -> Iterable[int]:
+        # Taking the smallest exponential variates, with the weights as rates, is a weighted draw without replacement.
+        uniforms = self._uniforms(interval)
+        return sorted(self._candidates, key=lambda i: -math.log1p(-uniforms[i]) / self._weights[i])[: self._count]
+
+
+def _trainable_layers(model: nn.Module, catalog: Catalog, baseline: RowsByName) -> list[tuple[str, RowsByName]]:
+    layers = find_layers(model)
+    if not layers:
+        raise ConfigError("schedule.blocks is 'auto', and the model has no repeated layers; list the blocks")
+    blocks = [(path, intersect({t.name: t.all_rows for t in catalog.match(path)}, baseline)) for path in layers]
+    if not any(selected for _, selected in blocks):
+        raise ConfigError(
+            f"schedule.blocks is 'auto', which covers only what requires a gradient, and nothing in "
+            f"{name_some(layers)} does; thaw them first, or list the blocks"
+        )
+    return [(path, selected) for path, selected in blocks if selected]

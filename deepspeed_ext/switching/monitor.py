@@ -1,0 +1,29 @@
+"""What goes to DeepSpeed's monitor, which writes to TensorBoard, W&B, Comet or CSV files from rank 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from ..compat import Engine
+
+
+def is_monitored(engine: Engine) -> bool:
+    return engine.global_rank == 0 and engine.monitor.enabled
+
+
+def send_switch(engine: Engine, elements: int, seconds: float, blocks: Iterable[int]) -> None:
+    values = {"elements": elements, "switch_ms": seconds * 1e3}
+    _send(engine, "Trainable", values | {f"block_{position}": index for position, index in enumerate(blocks)})
+
+
+def send_step(engine: Engine, share: float, norms: Mapping[str, float]) -> None:
+    _send(engine, "Trainable", {"share": share})
+    if all(map(math.isfinite, norms.values())):  # a skipped step would spoil the plots' scale
+        _send(engine, "GradientNorm", norms)
+
+
+def _send(engine: Engine, section: str, values: Mapping[str, float]) -> None:
+    engine.monitor.write_events(
+        [(f"Train/{section}/{key}", value, engine.global_samples) for key, value in values.items()]
+    )
