@@ -86,6 +86,16 @@ def test_model_snippets(tmp_path):
     names["engine"].destroy()
 
 
+@pytest.mark.ranks(2)
+def test_learning_rate_snippets():
+    (config,), (code,) = (snippets("docs/learning-rates.md", language) for language in ("json", "python"))
+    engine = initialize(build(FAMILIES["llama"]), make_config() | json.loads(config))
+    dsx.set_trainable(engine, ["model.layers.2"])
+    assert_trains(engine)
+    exec(code, names := {"engine": engine})
+    assert names["norms"][names["largest"][-1]] == max(dsx.gradient_norms(engine).values()) > 0
+
+
 def test_kernel_snippet():
     (snippet,), names = snippets("docs/kernels.md", "python"), {}
     exec(snippet, names)

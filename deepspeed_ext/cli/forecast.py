@@ -119,7 +119,8 @@ class Forecast:
 
     def _worst_case(self, schedule: Importance) -> Cost:
         """Fills the budget with the tensors that cost the most bytes for each element, and a part of the last one."""
-        reach, least = dict(schedule.always), {}
+        reach = dict(schedule.always)
+        least: dict[str, int] = {}  # the fewest elements of the budget that a tensor takes if any of it is drawn
         for block in schedule.candidates:
             for name, rows in subtract(block.selected, schedule.always).items():
                 reach[name] = rows | reach.get(name, NO_ROWS)

@@ -142,9 +142,8 @@ class SwitchSequence:
             self._backend.suspend()
             # Inside a window a switch can only freeze, and what stays keeps its gradient.
             self._state.free_gradients(keep_slots=self._window.is_open)
-            target = change_cohorts()
-            self._lockstep.reserve(len(target) + 1)  # for the step's norms, and one more number of the backend's
-            self._state.activate(target)
+            self._state.activate(change_cohorts())
+            self._lockstep.reserve(len(self._state.shards) + 1)  # for a step's norms, and one number of the backend's
             self._backend.reduce_into(self._state.slots)
             self._lockstep.confirm()
 

@@ -91,8 +91,8 @@ def test_merging_does_not_size_a_cohort_that_shares_no_tensor(monkeypatch):
     for patterns in (["a"], ["b[0]"], ["b[:2]"]):
         rank.select(patterns)
     rank.select(["c"])
-    rank.state.store.join(rank.state.by_shard(resolve(["b[3]"], rank.catalog)), {"b": 0})
-    rank.state.store.join(rank.state.by_shard(resolve(["b[4]"], rank.catalog)), {"b": 0})
+    rank.state.store.join(rank.state.by_shard(resolve(["b[3]"], rank.catalog)), {"b": 0}, late=False)
+    rank.state.store.join(rank.state.by_shard(resolve(["b[4]"], rank.catalog)), {"b": 0}, late=False)
     sized, size = [], cohort_store._size
     monkeypatch.setattr(cohort_store, "_size", lambda rows: sized.extend(shard.name for shard in rows) or size(rows))
     rank.state.store.merge_fragments()
