@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from torch import nn
 
 from .api.trainable import set_schedule
+from .compat import full_shape
 from .config import BLOCK_KEY, ExtConfig, parse_block
 from .errors import ConfigError, name_some
 from .given_block import BLOCK_VARIABLE, differing_keys, given_block
@@ -98,6 +99,8 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
             "tensors in unfrozen_parameters, and set always to auto"
         )
     in_layers = {param for path in find_layers(model) for param in model.get_submodule(path).parameters()}
+    if schedule.type == "importance":
+        in_layers = {param for param in in_layers if len(full_shape(param)) > 1}
     outside = [name for name, param in model.named_parameters() if param.requires_grad and param not in in_layers]
     if outside and not schedule.always:
         raise ConfigError(

@@ -242,6 +242,7 @@ class Manifest(BaseModel):
     cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
+    schedule_baseline: dict[str, SomeRows] = {}
     history: History | None = None
     importance: Importance = Importance()
 
@@ -252,6 +253,9 @@ class Manifest(BaseModel):
             raise ValueError("a name belongs to two parameters")
         if len(self.indexes) != self.world_size or len(self.hosts or self.indexes) != self.world_size:
             raise ValueError("there is not one index, and one host, for each rank")
+        for parameter in self.parameters:
+            if self.schedule_baseline.get(parameter.name, NO_ROWS) - parameter.all_rows:
+                raise ValueError(f"the schedule's baseline has rows outside {parameter.name}")
         stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
         members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:

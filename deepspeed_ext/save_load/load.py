@@ -164,6 +164,8 @@ class _Load:
             engine_state.restore_counters(job.engine, self.manifest.counters)
             names = {name: shard.name for name, shard in self.shards.items()}
             job.switcher.restore_progress(self.manifest.history, ScheduleState(**dict(self.manifest.importance)), names)
+            if self._fit is None:
+                job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
         job.gradient_norms = {}
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:
@@ -234,12 +236,14 @@ class _Load:
             )
             for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True)
         ]
+        baseline = {name: rows for name, rows in self.manifest.schedule_baseline.items() if name in self.shards}
         selection = SavedSelection(
             flagged={shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable),
             restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
             | trainable,
             groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
             first_groups=self.context.first_groups,
+            schedule_baseline=self._renamed(baseline),
         )
         return NewState(discarded=self.job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
 

@@ -184,6 +184,7 @@ class Snapshot:
             cohorts=cohorts,
             active_adapters=adapters.active_adapters(job.engine.module),
             hugging_face=_describe_for_export(job.engine.module),
+            schedule_baseline=switcher.schedule_baseline,
             history=switcher.history.record(),
             importance=schema.Importance(**asdict(switcher.schedule_state)),
         )

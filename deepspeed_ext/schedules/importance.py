@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import xxhash
 from torch import nn
 
 from ..errors import ConfigError, name_some, warn
@@ -23,7 +26,7 @@ _FLOOR = 0.01
 
 @dataclass
 class ScheduleState:
-    """What the schedule has learnt and drawn. ``auto`` blocks go by their tensors' names, others by their places."""
+    """What the schedule has learnt and drawn. Blocks go by what they hold, so another list of them can use it."""
 
     averages: dict[str, float] = field(default_factory=dict)
     """The running average of each block's root mean square gradient. A block that has not trained yet has none."""
@@ -32,15 +35,18 @@ class ScheduleState:
     """The first step of the interval for which those blocks were drawn."""
 
     def renamed(self, names: Mapping[str, str]) -> ScheduleState:
-        averages = {names.get(key, key): average for key, average in self.averages.items()}
-        return ScheduleState(averages, [names.get(key, key) for key in self.drawn], self.drawn_at)
+        def rename(key: str) -> str:
+            return re.sub(r"[^ #]+", lambda part: names.get(part[0], part[0]), key)
+
+        averages = {rename(key): average for key, average in self.averages.items()}
+        return ScheduleState(averages, list(map(rename, self.drawn)), self.drawn_at)
 
 
 class Importance(Rotation):
     """Fills a budget of elements with blocks: first those that have not trained yet, then the others by their odds.
 
-    A draw depends on the steps before it, so it is made when its interval is first asked for, and kept in the state.
-    Every rank sees the same norms, and so draws the same blocks.
+    A draw depends on the steps before it, so ``at`` answers only for the present step and the next. Every rank sees the
+    same norms, and so draws the same blocks.
     """
 
     def __init__(
@@ -48,8 +54,8 @@ class Importance(Rotation):
     ) -> None:
         super().__init__(config, model, catalog, baseline)
         self._temperature, self._state = config.temperature, state
-        self._keys = [block.label if config.blocks == "auto" else f"block {i}" for i, block in enumerate(self._blocks)]
-        self._phase: Phase | None = None
+        self._keys = [_key(block.selected, catalog) for block in self._blocks]
+        self._latest: tuple[int, Phase] | None = None
         total, fixed = catalog.total_elements, catalog.elements(self.always)
         # A fraction that was computed as n / total must allow n elements, whichever way the product rounds.
         budget = round(config.fraction * total)
@@ -70,30 +76,32 @@ class Importance(Rotation):
         if large := [self._blocks[index].label for index, size in sizes.items() if size > self.room]:
             warn(f"{allows}, so {name_some(large)} will never train. With a fraction of {needed}, each block would fit")
 
+        if sum(sizes.values()) <= self.room:
+            self._warn_that_nothing_rotates(f"{allows}, which is room for all {len(sizes)} blocks")
+
     def at(self, step: int) -> Phase:
-        state, start = self._state, step - step % self._every
-        if self._phase is None or state.drawn_at != start:
-            self._phase = super().at(step)
-            state.drawn, state.drawn_at = [self._keys[index] for index in self._phase.indices], start
-        return self._phase
+        interval = step // self._every
+        if self._latest is None or self._latest[0] != interval:
+            self._latest = interval, super().at(step)
+        return self._latest[1]
 
     def observe(self, step: int, norms: Mapping[str, float]) -> None:
-        phase, averages = self.at(step), self._state.averages
-        for index in phase.indices:
-            block, key = self._blocks[index], self._keys[index]
+        phase, state = self.at(step), self._state
+        blocks = {self._keys[index]: self._blocks[index].selected for index in phase.indices}
+        # Until now the draw could be made again from the averages, so only asking for it changed nothing.
+        state.drawn, state.drawn_at = list(blocks), step - step % self._every
+        for key, block in blocks.items():
             # A tensor has one norm. Where other rows of it train too, the block's rows are given their share of that.
-            squares = (
-                norms[name] ** 2 * len(rows) / len(phase.selected[name]) for name, rows in block.selected.items()
-            )
-            value = math.sqrt(math.fsum(squares) / self._catalog.elements(block.selected))
-            averages[key] = _DECAY * averages.get(key, value) + (1 - _DECAY) * value
+            squares = (norms[name] ** 2 * len(rows) / len(phase.selected[name]) for name, rows in block.items())
+            value = math.sqrt(math.fsum(squares) / self._catalog.elements(block))
+            state.averages[key] = _DECAY * state.averages.get(key, value) + (1 - _DECAY) * value
 
     def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
         """An example, in which all blocks turn out to have the same gradient."""
         example = copy.copy(self)
-        example._state = ScheduleState()
+        example._state, example._latest = ScheduleState(), None
         for span, phase in super(Importance, example).preview(steps):
-            example._state.averages |= dict.fromkeys(example._state.drawn, 1.0)
+            example._state.averages |= {self._keys[index]: 1.0 for index in phase.indices}
             yield span, phase
 
     def may_train(self) -> set[str]:
@@ -103,13 +111,17 @@ class Importance(Rotation):
         return self._every * -(-sum(self._catalog.elements(block.selected) for block in self.candidates) // self.room)
 
     def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
-        tensors = self._catalog.tensors
-        matrices = {name: rows for _, layer in layers for name, rows in layer.items() if len(tensors[name].shape) > 1}
+        matrices: dict[str, RowsByName] = defaultdict(dict)
+        for name, rows in (entry for _, layer in layers for entry in layer.items()):
+            if ".lora_" in name:  # its factors go together, since one has no gradient while the other is zero
+                matrices[name.partition(".lora_")[0] + ".lora_*"][name] = rows
+            elif len(self._catalog.tensors[name].shape) > 1:
+                matrices[name][name] = rows
         if not matrices:
             raise ConfigError(
                 "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"
             )
-        return [(name, {name: rows}) for name, rows in matrices.items()]
+        return list(matrices.items())
 
     def _draw(self, interval: int) -> Iterable[int]:
         # A draw that a load has restored goes first, so it stands unless the budget or the model has changed.
@@ -134,3 +146,13 @@ class Importance(Rotation):
         averages = {key: known[key] for key in self._keys if key in known}
         floor = _FLOOR * math.fsum(averages.values()) / max(len(averages), 1) or 1.0
         return {key: math.log1p(average / floor) / self._temperature for key, average in averages.items()}
+
+
+def _key(block: RowsByName, catalog: Catalog) -> str:
+    """The tensors' names, each with a hash of its rows unless it is whole."""
+    return " ".join(
+        name
+        if rows == catalog.tensors[name].all_rows
+        else f"{name}#{xxhash.xxh3_64_hexdigest(str(rows.edges).encode())}"
+        for name, rows in block.items()
+    )

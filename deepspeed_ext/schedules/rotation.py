@@ -10,7 +10,7 @@ from functools import reduce
 
 from torch import nn
 
-from ..errors import ConfigError, name_some
+from ..errors import ConfigError, name_some, warn
 from ..selection import Catalog, RowsByName, intersect, subtract, unite
 from .config import BAdamConfig, ImportanceConfig, LisaConfig
 from .layers import find_layers
@@ -28,7 +28,8 @@ class Rotation(Schedule):
         baseline: RowsByName,
     ) -> None:
         self._every, self._seed, self._catalog = config.every, config.seed, catalog
-        if config.blocks == "auto":
+        self._is_auto = config.blocks == "auto"
+        if self._is_auto:
             blocks = self._auto_blocks(_trainable_layers(model, catalog, baseline))
         else:
             blocks = [
@@ -65,6 +66,10 @@ class Rotation(Schedule):
     def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
         return layers
 
+    def _warn_that_nothing_rotates(self, reason: str) -> None:
+        if self._is_auto:
+            warn(f"the schedule will never switch: {reason}. Its 'auto' blocks cover only what requires a gradient")
+
     def _uniforms(self, draw: int) -> list[float]:
         """Draws one number for each block. Only ``random()`` is guaranteed to be the same in every Python version."""
         generator = random.Random(f"{self._seed}:{draw}")
@@ -77,6 +82,8 @@ class BAdam(Rotation):
     def __init__(self, config: BAdamConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
         super().__init__(config, model, catalog, baseline)
         self._order = config.order
+        if len(self._blocks) == 1:
+            self._warn_that_nothing_rotates(f"{self._blocks[0].label} is the only block")
 
     def _draw(self, interval: int) -> Iterable[int]:
         finished_passes, position = divmod(interval, len(self._blocks))
@@ -101,6 +108,8 @@ class Lisa(Rotation):
         self._candidates = [index for index, weight in enumerate(self._weights) if weight > 0]
         if self._count > len(self._candidates):
             raise ConfigError(f"schedule.layers is {self._count}, and only {len(self._candidates)} blocks can be drawn")
+        if self._count == len(self._blocks):
+            self._warn_that_nothing_rotates(f"it draws {self._count} of {self._count} blocks")
 
     def _draw(self, interval: int) -> Iterable[int]:
         # Taking the smallest exponential variates, with the weights as rates, is a weighted draw without replacement.

@@ -73,7 +73,7 @@ class CohortStore:
         for part in self.rates.split(rows):
             for group, members in self._in_batches(part, groups):
                 cohort = self.add(members, group, Status.ACTIVE)
-                cohort.warming_up = late and self.rates.warmup_steps > 1
+                cohort.warming_up = self.rates.warms_up(late)
                 cohort.read_weights()
 
     def leave(self, rows: RowsByShard, on_freeze: OnFreeze) -> None:
@@ -98,7 +98,13 @@ class CohortStore:
         """Forget moments and step counts, and keep the masters. ``late`` is as for ``join``."""
         for cohort in self._isolate(rows):
             cohort.forget_state()
-            cohort.warming_up = late and self.rates.warmup_steps > 1
+            cohort.warming_up = self.rates.warms_up(late)
+
+    def warm_up_unstepped(self, late: bool) -> None:
+        """A load has moved the run to another step, and left the state that has not been stepped yet."""
+        for cohort in self.cohorts:
+            if not cohort.steps:
+                cohort.warming_up = self.rates.warms_up(late)
 
     def split_by_rate(self) -> None:
         """For cohorts that were made under another ``lr_scale``, or before a change to the model."""

@@ -29,6 +29,9 @@ class Rates:
         piece = next(iter(cohort.pieces.values()))
         return self.factors.of_row(piece.shard.name, piece.rows.edges[0])
 
+    def warms_up(self, late: bool) -> bool:
+        return late and self.warmup_steps > 1
+
     def count_step(self, cohort: Cohort) -> None:
         cohort.steps += 1
         cohort.warming_up &= cohort.steps < self.warmup_steps

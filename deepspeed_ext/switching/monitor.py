@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping
 
 from ..compat import Engine
 
+# The monitors take a call, or open a file, for each event, and the other ranks wait for that.
+_NORMS_IN_A_STEP = 100
+
 
 def is_monitored(engine: Engine) -> bool:
     return engine.global_rank == 0 and engine.monitor.enabled
@@ -19,7 +22,8 @@ def send_switch(engine: Engine, elements: int, seconds: float, blocks: Iterable[
 
 def send_step(engine: Engine, share: float, norms: Mapping[str, float]) -> None:
     _send(engine, "Trainable", {"share": share})
-    if all(map(math.isfinite, norms.values())):  # a skipped step would spoil the plots' scale
+    is_due = norms and engine.global_steps % math.ceil(len(norms) / _NORMS_IN_A_STEP) == 0
+    if is_due and all(map(math.isfinite, norms.values())):  # a skipped step would spoil the plots' scale
         _send(engine, "GradientNorm", norms)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..selection import RowsByName
 from ..state.trainable_state import NewCohort
@@ -19,6 +19,8 @@ class SavedSelection:
     groups: Mapping[str, int]
     first_groups: int
     """How many param groups the engine began with. Membership of the others ends, unless ``groups`` has it."""
+    schedule_baseline: RowsByName = field(default_factory=dict)
+    """If a schedule chose the set, what was trainable before it applied."""
 
 
 @dataclass(frozen=True, kw_only=True)

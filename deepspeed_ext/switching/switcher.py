@@ -92,6 +92,8 @@ class Switcher:
         self._schedule = startup.schedule
         self._schedule_state = startup.schedule.state if startup.schedule else ScheduleState()
         """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
+        self._loaded_baseline: RowsByName = {}
+        """That of the schedule in the last checkpoint, until something else is selected or a step is taken."""
         self.history = TrainingHistory(self.model, self.catalog)
         self._watcher = ModelWatcher(self.model)
         self._group_watcher = GroupWatcher(state.optimizer)
@@ -158,6 +160,13 @@ class Switcher:
         return self._schedule is not None
 
     @property
+    def schedule_baseline(self) -> RowsByName:
+        """What ``auto`` covers. After a load the flags cannot tell, since they hold only the last blocks."""
+        if self._schedule:
+            return self._schedule.baseline
+        return self._loaded_baseline if self._loaded_baseline and self.flagged() == self._state.active else {}
+
+    @property
     def schedule_state(self) -> ScheduleState:
         return self._schedule_state
 
@@ -188,10 +197,12 @@ class Switcher:
                 target = self.catalog.ordered(target | others)
             return Proposal(self._plan_explicit(target, on_freeze, group_of), choice)
 
+        def record() -> None:
+            self._recorded.write(proposal.wanted.selected, proposal.wanted.scope)
+            self._loaded_baseline = {}
+
         proposal = self.agree_on("set_trainable", propose)
-        return self.apply(
-            proposal.plan, then=lambda: self._recorded.write(proposal.wanted.selected, proposal.wanted.scope)
-        )
+        return self.apply(proposal.plan, then=record)
 
     def set_schedule(self, parse: Callable[[], ScheduleSource | None]) -> Change:
         schedule = None
@@ -201,7 +212,7 @@ class Switcher:
             self._window.require_closed("change the schedule")
             if (source := parse()) is None:
                 return self._no_switch()
-            baseline = self._schedule.baseline if self._schedule else self.flagged()
+            baseline = self._schedule.baseline if self._schedule else self.schedule_baseline or self.flagged()
             schedule = RunningSchedule(source, baseline, self._planner, copy.deepcopy(self._schedule_state))
             target = schedule.at(self._engine.global_steps).selected
             return Proposal(self.plan(target), Choice(target), schedule.to_compare())
@@ -209,7 +220,7 @@ class Switcher:
         def take_over() -> None:
             if schedule or self._schedule:
                 self._recorded.write(plan.target)
-            self._schedule = schedule
+            self._schedule, self._loaded_baseline = schedule, {}
             self._schedule_state = schedule.state if schedule else self._schedule_state
 
         plan = self.agree_on("set_schedule", propose).plan
@@ -246,6 +257,7 @@ class Switcher:
 
         def change() -> RowsByName:
             state = self._state
+            self._loaded_baseline = new.selection.schedule_baseline if new.selection else {}
             self._backend.reduce_into(state.slots)  # there are none now, so every hook comes off
             state.discard(new.discarded)
             if new.change_model:
@@ -290,6 +302,7 @@ class Switcher:
     def count_step(self, norms: Mapping[str, float]) -> None:
         """A step has been applied, to the tensors whose gradients had these norms."""
         self.history.count_step(norms)
+        self._loaded_baseline = {}
         if self._schedule:
             self._schedule.schedule.observe(self._engine.global_steps, norms)
 
@@ -390,6 +403,7 @@ class Switcher:
         if not plan:
             return Change()
         seconds = time.perf_counter() - began
+        self._loaded_baseline = {}
         self.switches += 1
         self.switch_seconds += seconds
         self._planner.groups.update(plan.groups)

@@ -26,6 +26,8 @@ for always, message in [(["lm_head"], "would override"), ([], "lm_head.weight, w
     with unittest.TestCase().assertRaisesRegex(ConfigError, message):
         block = {"schedule": {"type": "badam", "always": always}}
         begin(deepspeed_ext=block, unfrozen_parameters=["model.layers", "lm_head.weight[4:]"])
+with unittest.TestCase().assertRaisesRegex(ConfigError, "layernorm.weight.*which the schedule would never train"):
+    begin(deepspeed_ext={"schedule": {"type": "importance"}}, unfrozen_parameters=["model.layers"])
 end = begin()
 assert os.environ["DEEPSPEED_EXT_BLOCK"] == "{}"
 end()

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,11 +14,11 @@ from torch import nn
 import deepspeed_ext as dsx
 from deepspeed_ext.config import parse_schedule
 from deepspeed_ext.schedules import ScheduleState, bind
-from deepspeed_ext.selection import Catalog
+from deepspeed_ext.selection import Catalog, resolve
 from tests.support import runs
 from tests.support.engines import FP16, initialize, make_config, our_warnings, raises_everywhere, trainable_names
 from tests.support.importance import ImportanceRules, schedule_state
-from tests.support.models import Net, build
+from tests.support.models import Block, Net, build
 from tests.support.runs import assert_identical, local_state
 from tests.support.twin import Twin
 
@@ -86,6 +87,24 @@ def test_a_restored_draw_stands_as_far_as_the_budget_allows():
 
     assert drawn(2 / 8) == {"1.weight", "3.weight"}
     assert drawn(1 / 8) < drawn(2 / 8) < drawn(3 / 8) and len(drawn(1 / 8)) == 1
+
+
+def test_a_score_goes_with_what_a_block_holds():
+    model, state = nn.Embedding(10, 1), ScheduleState()
+    list(draws(bound(model, state, fraction=0.5, blocks=["weight[:4]", "weight[4:8]"]), 2, {"weight": 2.0}))
+    for seed in range(8):
+        other = bound(model, state, fraction=0.5, blocks=["weight[6:]", "weight[:4]"], seed=seed)
+        assert other.at(2).label == "weight[6:]"
+    state = ScheduleState({"a.weight b.weight#12": 1.0}, ["a.weight"]).renamed({"a.weight": "c", "b.weight": "d"})
+    assert state == ScheduleState({"c d#12": 1.0}, ["c"])
+
+
+def test_the_matrices_of_an_adapter_are_one_block():
+    model = peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["linear"]), build())
+    catalog = Catalog.of(model)
+    adapters = resolve("*lora_*", catalog)
+    schedule = bind(parse_schedule({"type": "importance", "fraction": 0.1}), model, catalog, adapters)
+    assert [list(block.selected) for block in schedule.parts()] == [list(adapters)[i : i + 2] for i in (0, 2, 4)]
 
 
 def test_a_block_that_can_never_be_drawn_is_named():
@@ -164,10 +183,43 @@ def test_a_resume_goes_on_bit_for_bit(stop, tmp_path):
         runs.step(resumed, 9)
         assert_identical(local_state(resumed), expected)
 
-    late = start(None, seed=1)
-    late.load_checkpoint(tmp_path)
-    dsx.set_schedule(late, {**ONE_MATRIX, "blocks": "auto"})
-    assert schedule_state(late).averages.keys() == set(LINEARS)
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "schedule", [ONE_MATRIX, {"type": "badam", "every": 2, "always": "auto"}], ids=["importance", "badam"]
+)
+def test_a_schedule_that_is_set_after_the_load_covers_what_it_did(schedule, tmp_path):
+    engine = start(None)
+    dsx.set_schedule(engine, schedule)
+    runs.step(engine, 3)
+    engine.save_checkpoint(tmp_path)
+    runs.step(engine, 7)
+    resumed = start(None, seed=1)
+    resumed.load_checkpoint(tmp_path)
+    dsx.set_schedule(resumed, schedule)
+    runs.step(resumed, 7)
+    assert_identical(local_state(resumed), local_state(engine))
+
+    other = start(None)
+    other.load_checkpoint(tmp_path)
+    dsx.set_trainable(other, ["layers.1.linear.weight"])
+    with our_warnings() as messages:
+        dsx.set_schedule(other, schedule)
+    assert trainable_names(other) == ["layers.1.linear.weight"] and "will never switch" in messages[0]
+
+
+@pytest.mark.ranks(2)
+def test_a_change_to_the_model_straight_after_a_load_comes_before_the_draw(tmp_path):
+    def grow_and_step(engine):
+        engine.module.layers.append(build(Block))
+        runs.step(engine)
+        return trainable_names(engine)
+
+    engine, resumed = start(), start()
+    runs.step(engine, 6)
+    engine.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    assert grow_and_step(resumed) == grow_and_step(engine) == ["layers.3.linear.weight"]
 
 
 def run_elsewhere(folder, stage, load):

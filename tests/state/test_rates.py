@@ -86,6 +86,31 @@ def test_only_fresh_state_warms_up(on_freeze, shares):
 
 
 @pytest.mark.ranks(2)
+def test_factors_multiply_the_rate_that_a_step_hook_sets():
+    def with_hook(groups):
+        optimizer = adamw(groups)
+        optimizer.register_step_pre_hook(lambda own, *_: [group.update(lr=3e-3) for group in own.param_groups] and None)
+        return optimizer
+
+    def at_that_rate(groups):
+        return adamw([{**group, "lr": 3e-3} for group in groups])
+
+    Twin(["layers", "embed"], optimizer=with_hook, reference_optimizer=at_that_rate, block=RATES).train(2)
+
+
+@pytest.mark.ranks(2)
+def test_a_load_without_optimizer_state_warms_up(tmp_path):
+    first, second = (Twin(["head"], block={"thaw_warmup_steps": 3}) for _ in range(2))
+    first.train(2)
+    first.engine.save_checkpoint(tmp_path)
+    second.engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+    second.reference = first.reference
+    second.reference.reset(["head"])
+    second.resync()
+    second.train(4)
+
+
+@pytest.mark.ranks(2)
 def test_rows_at_one_step_count_are_not_merged_across_rates():
     twin = Twin(["embed[:3]"], block={**RATES, "on_freeze": "keep"})
     twin.train()

@@ -4,6 +4,7 @@ Arguments are plain data that fits any state, so that every subsequence of actio
 selection is a list of (fragment of a name, rows); rows are None or indexes, which wrap around the tensor's length.
 """
 
+import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -136,9 +137,9 @@ class Run:
     def draw(self, every, steps):
         """A few steps under ``importance``, with room for one layer's matrix. Its averages outlast the schedule."""
         params = self.reference.params
-        blocks = [name for name, param in params.items() if name.startswith("layers") and param.dim() > 1]
+        blocks = [name for name in params if re.fullmatch(r"layers.*linear(.base_layer)?.weight", name)]
         fraction = 60.5 / sum(param.numel() for param in params.values())
-        self.switch([("layers", None), ("gain", None)], None)
+        self._select(pick(self.reference.model, [*blocks, "layers.0.norm", "gain"]), None)
         schedule = {"type": "importance", "every": every, "fraction": fraction, "always": ["gain"]}
         dsx.set_schedule(self.engine, schedule)
         for _ in range(steps):
