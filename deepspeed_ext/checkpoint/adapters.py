@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..selection.catalog import TORCH_WRAPPERS
+from ..selection.catalog import unwrapped
 
 
 def adapter_names(model: nn.Module) -> set[str]:
@@ -45,7 +45,7 @@ def activate(model: nn.Module, adapters: Mapping[str, list[str]]) -> None:
 
 def _holders(module: nn.Module, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     if _is_wrapper(module) or "peft_config" in vars(module):
-        yield ".".join(part for part in path if part not in TORCH_WRAPPERS), module
+        yield unwrapped(".".join(path)), module
     else:
         for name, child in module.named_children():
             yield from _holders(child, (*path, name))

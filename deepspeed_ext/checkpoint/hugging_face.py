@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..selection.catalog import TORCH_WRAPPERS
+from ..selection.catalog import unwrapped
 from .adapters import active_adapters
 from .schema import HuggingFace
 
@@ -53,10 +53,6 @@ def exported_name(name: str, model: HuggingFace | None) -> tuple[str | None, str
             kept = parts[: index + (holder != "modules_to_save")] + parts[index + 2 :]
             return adapter, ".".join(["base_model", "model", *kept])
     return None, ".".join(part for part in parts if part not in _PEFT_WRAPPERS)
-
-
-def unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in TORCH_WRAPPERS)
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

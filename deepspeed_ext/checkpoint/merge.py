@@ -12,8 +12,9 @@ import regex
 import torch
 
 from ..errors import CheckpointError, name_some
+from ..selection.catalog import unwrapped
 from .dtypes import convert
-from .hugging_face import exported_name, unwrapped
+from .hugging_face import exported_name
 from .output_files import Item
 from .schema import HuggingFace, Parameter
 from .weights import Weights

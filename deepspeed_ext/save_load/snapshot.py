@@ -16,7 +16,7 @@ from ..checkpoint import adapters, directory, hugging_face, schema
 from ..checkpoint.array import Array
 from ..checkpoint.buffers import other_state
 from ..checkpoint.directory import RANKS, StrPath
-from ..checkpoint.dtypes import FLOAT_NAMES, SAFETENSORS_NAMES
+from ..checkpoint.dtypes import FLOAT_NAMES, STORABLE
 from ..checkpoint.fingerprint import fingerprint_text
 from ..checkpoint.schema import MASTER, array_key, moment_field
 from ..checkpoint.values import Encoder
@@ -224,7 +224,7 @@ class Snapshot:
 
     def _weight_arrays(self, shard: Shard) -> dict[Rows, Array]:
         job, dtype = self._job, shard.weights.dtype
-        if dtype not in SAFETENSORS_NAMES:
+        if dtype not in STORABLE:
             raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
         active = job.state.active.get(shard.name, NO_ROWS)
         narrow = job.config.checkpoint.frozen_dtype

@@ -22,6 +22,11 @@ _WRAPPER_COMPONENTS = TORCH_WRAPPERS | {"base_layer"}
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original$")
 
 
+def unwrapped(name: str) -> str:
+    """A name without the parts that torch's wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in TORCH_WRAPPERS)
+
+
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
@@ -185,8 +190,8 @@ class _PeftNames:
             if name.startswith(inner):
                 name = outer + name[len(inner) :]
                 break
-        unwrapped = ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
-        return [name, unwrapped, _PARAMETRIZED.sub(r"\1", unwrapped)]
+        plain = ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
+        return [name, plain, _PARAMETRIZED.sub(r"\1", plain)]
 
     def is_base(self, name: str) -> bool:
         inside = any(name.startswith(inner) for _, inner in self._prefixes)

@@ -19,7 +19,7 @@ from deepspeed_ext import CheckpointError
 from deepspeed_ext.checkpoint import read_state_dict, schema
 from deepspeed_ext.checkpoint.audit import find_damage, summarize
 from deepspeed_ext.checkpoint.base_model import BaseWeights
-from deepspeed_ext.checkpoint.dtypes import SAFETENSORS_NAMES, dtype_name
+from deepspeed_ext.checkpoint.dtypes import STORABLE, dtype_name
 from deepspeed_ext.checkpoint.export import Export
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.checkpoint.values import Encoder, decode
@@ -35,7 +35,7 @@ DATA = sorted(str(path.relative_to(FIXTURE)) for path in FIXTURE.glob("*/*/*/*.s
 BASE = "base.safetensors"
 FILES = {name: (FIXTURE / name).read_bytes() for name in ["latest", MANIFEST, *INDEXES, *DATA]}
 FILES[BASE] = save({f"base.{name}": tensor for name, tensor in Model().base.state_dict().items()})
-DTYPES = [dtype_name(dtype) for dtype in SAFETENSORS_NAMES]
+DTYPES = [dtype_name(dtype) for dtype in STORABLE]
 NAMES = ["kept.weight", "kept.bias", "head.weight", "calls", "_orig_mod.calls", "__metadata__", "buffer/0", "value/0"]
 TAGS = ["tuple", "set", "size", "dict", "counter", "namespace", "float", "device", "bytes", "range", "dtype", "tensor"]
 
