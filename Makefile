@@ -98,14 +98,14 @@ ci-beside-test:
 	$(MAKE) --jobs=1 check-install test-simulated test-oldest
 
 examples: $(VENV)/.installed
-	for schedule in badam lisa stages; do \
+	for schedule in importance badam lisa stages; do \
 		$(TORCHRUN) -m deepspeed_ext.cli run examples/plain_trainer.py examples/configs/$$schedule.json || exit; \
 	done
 	$(VENV)/bin/python examples/new_tokens.py
 
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
-	$(VENV)/bin/pip install --quiet --no-deps badam==1.4
-	for name in whole_step stage2 switch step rows badam_pass checkpoint kernels scale learning plots; do \
+	$(VENV)/bin/pip install --quiet --no-deps badam==1.4 django==5.2 wagtail==7.0 polib
+	for name in whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

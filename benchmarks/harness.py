@@ -13,6 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from multiprocessing.queues import Queue
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,15 @@ def join() -> None:
     warnings.simplefilter("ignore", FutureWarning)  # torch's, about the collectives that DeepSpeed calls
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed(verbose=False)
+
+
+def join_alone(devices: "Queue[int]") -> None:
+    """Make this process a job of one rank, with one thread, on the next of these devices."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(devices.get()), PATH=path)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    torch.set_num_threads(1)
+    join()
 
 
 def device() -> torch.device:
@@ -123,8 +133,9 @@ def adamw(model: torch.nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-5)
 
 
-def initialize(model: torch.nn.Module, settings: dict[str, Any], optimizer: Any = None) -> Any:
-    return deepspeed.initialize(model=model, optimizer=optimizer or adamw(model), config=settings)[0]
+def initialize(model: torch.nn.Module, settings: dict[str, Any], optimizer: Any = None, scheduler: Any = None) -> Any:
+    optimizer = optimizer or adamw(model)
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=settings)[0]
 
 
 def loss_of(model: Any, tokens: int = 32) -> torch.Tensor:

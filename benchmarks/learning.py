@@ -1,112 +1,140 @@
-"""Held-out loss of full fine-tuning, BAdam, LISA and LoRA on a real model, and of both roundings in bf16."""
+"""Held-out loss of full fine-tuning, LoRA, BAdam, LISA and importance, at equal tokens and equal optimizer state.
+
+Each run takes one process and leaves a file, so the same command goes on after an interruption. After a change
+to the code, delete the folder of those files, which is beside the output.
+"""
 
 import argparse
-import logging
-from collections.abc import Callable
-from functools import partial
+import dataclasses
+import json
+import math
+import multiprocessing
+import os
+import statistics
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
-import peft
 import torch
-import torch.distributed as dist
-import transformers
 
-import deepspeed_ext as dsx
 from benchmarks import harness
-from examples.common import python_reference, split_text
-
-LENGTH = 64
-TUNING, HELD_OUT = 16, 24  # sequences that choose a learning rate, and others that give the reported loss
-POINTS = 4
-RATES = [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
-FIRST_GUESS = {"full": 1e-4, "BAdam": 1e-4, "LISA": 1e-4, "LoRA": 3e-3}
-LOW_RATE = 1e-5
+from benchmarks.learning_run import Run, train
 
 Result = dict[str, Any]
 
+SEEDS = (0, 1, 2)
+RATES = [1e-4 * 2**power for power in range(-3, 9)]
+FIRST_GUESS = {"full": 4e-4, "LoRA": 1.6e-3, "BAdam": 1.6e-3, "LISA": 1.6e-3, "importance": 1.6e-3}
+SCHEDULES = ("BAdam", "LISA", "importance")
+WARM = " with warm-up"
+METHODS = [*FIRST_GUESS, *(method + WARM for method in SCHEDULES)]
+# Each changes one thing in a method with warm-up, and borrows that method's rate.
+VARIATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "importance, even odds": ("importance", {"method": "importance, even odds"}),
+    "importance, temperature 0.25": ("importance", {"method": "importance, temperature 0.25"}),
+    "importance, norms always": ("importance", {"method": "importance, norms always"}),
+    "importance, every 5": ("importance", {"every": 5, "warmup": 3}),
+    "importance, every 25": ("importance", {"every": 25}),
+    "LISA, embeddings always": ("LISA", {"method": "LISA, embeddings always"}),
+}
 
-class Experiment:
-    """Owns the tokenized text and its splits, and trains a fresh model on it for each method and rate."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        self.training, unseen = split_text(tokenizer, python_reference(), LENGTH, TUNING + HELD_OUT)
-        self.tuning, self.held_out = unseen.split([TUNING, HELD_OUT])
+class Study:
+    """Hands runs to the worker processes, unless an earlier command has left their results."""
 
-    def run(self, method: str, rate: float, bf16: bool = False, rounding: str = "nearest") -> Result:
-        engine, steps = self._start(method, rate, bf16, rounding), self.args.steps
-        batches = self.training[: steps * dist.get_world_size()].chunk(steps)
-        curve, state_bytes = {0: mean_loss(engine, self.held_out)}, 0
-        for step, batch in enumerate(batches, 1):
-            engine.backward(own_loss(engine, batch))
-            engine.step()
-            state_bytes = max(state_bytes, dsx.summary(engine).state_bytes)
-            if step % (steps // POINTS) == 0:
-                curve[step] = mean_loss(engine, self.held_out)
-        result = {
-            "rate": rate,
-            "state_mb": round(harness.across_ranks(state_bytes) / 1e6, 1),
-            "tuning_loss": mean_loss(engine, self.tuning),
-            "held_out_loss": curve,
+    def __init__(self, args: argparse.Namespace, workers: Executor) -> None:
+        self._args, self._workers = args, workers
+
+    def run_of(self, name: str, rate: float = 0.0) -> Run:
+        args, method = self._args, name.removesuffix(WARM)
+        warmup = args.warmup if name != method else 0
+        return Run(args.model, args.language, args.steps, args.batch, args.every, method, warmup, rate, SEEDS[0])
+
+    def results(self, runs: list[Run]) -> list[Result]:
+        folder = self._args.output.with_suffix("")
+        paths = [folder / ("_".join(map(str, dataclasses.astuple(run))).replace("/", "-") + ".json") for run in runs]
+        waiting = [self._workers.submit(_train, *job) for job in zip(runs, paths, strict=True) if not job[1].exists()]
+        for future in waiting:
+            future.result()
+        return [json.loads(path.read_text()) for path in paths]
+
+    def search(self, name: str) -> dict[float, float]:
+        """The tuning loss by rate. It walks along ``RATES`` until both neighbours of the best are worse."""
+        losses: dict[float, float] = {}
+        best = FIRST_GUESS[name.removesuffix(WARM)]
+        while rates := [rate for rate in (best, best * 2, best / 2) if rate in RATES and rate not in losses]:
+            loss = self.results([self.run_of(name, rates[0])])[0]["tuning_loss"]
+            losses[rates[0]] = loss if math.isfinite(loss) else math.inf
+            best = min(losses, key=losses.__getitem__)
+        if best in (RATES[0], RATES[-1]):
+            raise ValueError(f"the best rate for {name}, {best:g}, is at the end of those that are tried")
+        return dict(sorted(losses.items()))
+
+    def tuned(self, name: str) -> Result:
+        losses = self.search(name)
+        return self.over_seeds(self.run_of(name, min(losses, key=losses.__getitem__))) | {"search": losses}
+
+    def over_seeds(self, run: Run) -> Result:
+        results = self.results([dataclasses.replace(run, seed=seed) for seed in SEEDS])
+        losses = [result["held_out_loss"] for result in results]
+        by_step = zip(*(result["losses"] for result in results), strict=True)
+        return {
+            "rate": run.rate,
+            "state_mb": round(max(result["state_bytes"] for result in results) / 1e6, 1),
+            "held_out_loss": round(statistics.mean(losses), 4),
+            "deviation": round(statistics.stdev(losses), 4),
+            "by_seed": losses,
+            "tuning_loss": round(statistics.mean(result["tuning_loss"] for result in results), 4),
+            "seconds": statistics.median(result["seconds"] for result in results),
+            "training_loss": [round(statistics.mean(step), 4) for step in by_step],
         }
-        engine.destroy()
-        if dist.get_rank() == 0:
-            print(method, f"bf16, {rounding}" if bf16 else "fp32", result, flush=True)
-        return result
-
-    def _start(self, method: str, rate: float, bf16: bool, rounding: str) -> Any:
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.args.model, dtype=torch.float32)
-        block: dict[str, Any] = {"drop_rounding": rounding}
-        if method == "LoRA":
-            model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-        elif method == "BAdam":
-            block["schedule"] = {"type": "badam", "every": self.args.every}
-        elif method == "LISA":
-            block["schedule"] = {"type": "lisa", "every": self.args.every, "layers": 2}
-        config = harness.config(block, bf16) | {"gradient_clipping": 1.0}
-        config["zero_optimization"]["stage3_param_persistence_threshold"] = 10**9  # the same maths, with less traffic
-        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate, fused=True)
-        # Without dropout, runs differ by their method alone.
-        return harness.initialize(model.eval(), config, optimizer)
 
 
-def own_loss(engine: Any, sequences: torch.Tensor) -> torch.Tensor:
-    tokens = sequences[dist.get_rank() :: dist.get_world_size()].to(harness.device())
-    return engine(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-
-@torch.no_grad()
-def mean_loss(engine: Any, sequences: torch.Tensor) -> float:
-    share = len(sequences[dist.get_rank() :: dist.get_world_size()]) / len(sequences)
-    return round(harness.across_ranks(own_loss(engine, sequences).item() * share), 4)
-
-
-def at_best_rate(run: Callable[[float], Result], guess: float) -> Result:
-    """Walk along ``RATES`` until both neighbours of the best are worse."""
-    tried: dict[int, Result] = {}
-    best = RATES.index(guess)
-    while waiting := [index for index in (best, best + 1, best - 1) if index not in tried and 0 <= index < len(RATES)]:
-        tried[waiting[0]] = run(RATES[waiting[0]])
-        best = min(tried, key=lambda index: tried[index]["tuning_loss"])
-    return {**tried[best], "tuning_loss": {RATES[index]: tried[index]["tuning_loss"] for index in sorted(tried)}}
+def _train(run: Run, path: Path) -> None:
+    result = train(run)
+    harness.write(unfinished := path.with_suffix(".part"), result, quiet=True)
+    unfinished.replace(path)
+    print(path.stem, {key: value for key, value in result.items() if key != "losses"}, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=48)
-    parser.add_argument("--every", type=int, default=8, help="steps between two switches")
-    args = harness.start("learning", parser)
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("deepspeed_ext").setLevel(logging.WARNING)
-    run = Experiment(args).run
-    roundings = {"fp32": run("BAdam", LOW_RATE)}
-    with harness.fast_bf16():
-        roundings |= {f"bf16, {way}": run("BAdam", LOW_RATE, True, way) for way in ("nearest", "stochastic")}
-    methods = {method: at_best_rate(partial(run, method), guess) for method, guess in FIRST_GUESS.items()}
-    harness.report(args.output, {"model": args.model, "methods": methods, "roundings": roundings})
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="one that is laid out like Llama")
+    parser.add_argument("--language", default="hu")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--batch", type=int, default=2, help="sequences in a step")
+    parser.add_argument("--every", type=int, default=10, help="steps between two switches")
+    parser.add_argument("--warmup", type=int, default=5, help="thaw_warmup_steps, for the methods that have it")
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--workers", type=int, default=torch.cuda.device_count() or os.cpu_count())
+    parser.add_argument("--output", type=Path, default=Path("output/benchmarks/learning.json"))
+    args = parser.parse_args()
+    context = multiprocessing.get_context("spawn")
+    devices = context.Queue()
+    for index in range(args.workers):
+        devices.put(index)
+    workers = ProcessPoolExecutor(args.workers, context, initializer=harness.join_alone, initargs=(devices,))
+    with workers, ThreadPoolExecutor(len(args.methods)) as searches:
+        study = Study(args, workers)
+        methods = dict(zip(args.methods, searches.map(study.tuned, args.methods), strict=True))
+        runs = {
+            name: dataclasses.replace(study.run_of(base + WARM, methods[base + WARM]["rate"]), **changes)
+            for name, (base, changes) in VARIATIONS.items()
+            if base + WARM in methods
+        }
+        variations = dict(zip(runs, searches.map(study.over_seeds, runs.values()), strict=True))
+        (start,) = study.results([dataclasses.replace(study.run_of("full"), steps=0)])
+    if "full" in methods:
+        distance = start["held_out_loss"] - methods["full"]["held_out_loss"]
+        for result in (methods | variations).values():
+            result["distance_closed"] = round((start["held_out_loss"] - result["held_out_loss"]) / distance, 3)
+            result["share_of_state"] = round(result["state_mb"] / methods["full"]["state_mb"], 3)
+    settings = {key: getattr(args, key) for key in ("model", "language", "steps", "batch", "every", "warmup")}
+    results = {"settings": settings, "start": start["held_out_loss"], "methods": methods, "variations": variations}
+    harness.write(args.output, results, quiet=True)
+    print(f"The loss starts at {start['held_out_loss']}. The results are in {args.output}.")
+    for name, result in (methods | variations).items():
+        print(name, {key: value for key, value in result.items() if key != "training_loss"})
 
 
 if __name__ == "__main__":

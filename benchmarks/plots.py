@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 OURS, PEER, FLOOR = "#0072b2", "#8c8c8c", "#d0d0d0"
+WINDOW = 20  # steps
 
 
 def bars(axes: Axes, title: str, values: dict[str, float]) -> None:
@@ -56,25 +58,21 @@ def whole_step(results: dict[str, Any]) -> Figure:
     return figure
 
 
-def curves(axes: Axes, title: str, runs: dict[str, Any]) -> None:
-    for name, run in runs.items():
-        losses = run["held_out_loss"]
-        axes.plot([int(step) for step in losses], list(losses.values()), marker=".", label=f"{name} ({run['rate']:g})")
-    axes.set(title=title, xlabel="Steps", ylabel="Held-out loss")
-    axes.legend(frameon=False)
-
-
 def learning(results: dict[str, Any]) -> Figure:
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    by_step, by_memory, by_rounding = figure.subplots(1, 3)
-    curves(by_step, "Each method at its best rate", results["methods"])
-    for name, run in results["methods"].items():
-        point = (run["state_mb"], list(run["held_out_loss"].values())[-1])
-        by_memory.scatter(*point)
-        by_memory.annotate(name, point, xytext=(0, 6), textcoords="offset points", ha="center")
-    by_memory.set(title="At the last step", xlabel="Optimizer memory, MB", ylabel="Held-out loss", xscale="log")
-    by_memory.margins(0.15)
-    curves(by_rounding, "BAdam at a low rate", results["roundings"])
+    figure, methods = Figure(figsize=(10, 3.4), layout="constrained"), results["methods"]
+    by_method, by_step = figure.subplots(1, 2)
+    for name, run in sorted(methods.items(), key=lambda item: -item[1]["held_out_loss"]):
+        label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name.startswith("importance") else PEER
+        by_method.scatter(run["by_seed"], [label] * len(run["by_seed"]), color=color, marker="|", s=120)
+    by_method.set(title="Each seed, at the method's best rate", xlabel=f"Held-out loss, from {results['start']:.2f}")
+    by_method.grid(axis="y", color=FLOOR, linewidth=0.5)
+    for name, run in methods.items():
+        if f"{name} with warm-up" not in methods:
+            losses = run["training_loss"]
+            ends = range(WINDOW, len(losses) + 1, WINDOW)
+            by_step.plot(ends, [statistics.mean(losses[end - WINDOW : end]) for end in ends], marker=".", label=name)
+    by_step.set(title=f"Loss on new batches, over {WINDOW} steps and all seeds", xlabel="Steps")
+    by_step.legend(frameon=False)
     return figure
 
 
