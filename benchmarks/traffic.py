@@ -15,6 +15,7 @@ class Collective(NamedTuple):
     bytes: int
     """Of the whole tensor: what an all-gather gives, or what a reduction takes."""
     ranks: int
+    dtype: torch.dtype | None
 
 
 class Traffic(TorchDispatchMode):
@@ -26,7 +27,8 @@ class Traffic(TorchDispatchMode):
         if operator.namespace == "c10d":
             sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if torch.is_tensor(leaf)) for arg in args]
             group = next(torch.distributed.ProcessGroup.unbox(a) for a in args if isinstance(a, torch.ScriptObject))
-            self.collectives.append(Collective(operator.name(), max(sizes), group.size()))
+            dtype = next((leaf.dtype for leaf in tree_leaves(args) if torch.is_tensor(leaf)), None)
+            self.collectives.append(Collective(operator.name(), max(sizes), group.size(), dtype))
         return operator(*args, **kwargs or {})
 
     @property
@@ -36,3 +38,9 @@ class Traffic(TorchDispatchMode):
     @property
     def reductions(self) -> list[int]:
         return [collective.bytes for collective in self.collectives if "reduce" in collective.name]
+
+    @property
+    def gradient_reductions(self) -> list[int]:
+        """Without the ranks' checks on each other, and the step's norms, which alone are in double precision."""
+        others = (collective for collective in self.collectives if collective.dtype != torch.float64)
+        return [each.bytes for each in others if "reduce" in each.name and each.bytes != AGREEMENT]

@@ -4,6 +4,7 @@ import csv
 import math
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import deepspeed_ext as dsx
@@ -55,6 +56,8 @@ def test_a_step_makes_as_many_reductions_for_all_tensors_as_for_one():
         engine.backward(engine(own_batch(engine.module)))
         with Traffic() as sent:
             engine.step()
+        (norms,) = (collective.bytes for collective in sent.collectives if collective.dtype == torch.float64)
+        assert norms <= 8 * (len(dsx.gradient_norms(engine)) + 2)
         return len(sent.collectives) - len(sent.gathers)
 
     assert reductions(["*"]) == reductions(["gain"]) == 3  # the flags, the norms, and the outcome

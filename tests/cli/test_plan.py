@@ -6,7 +6,7 @@ import transformers
 from torch.optim import AdamW
 
 import deepspeed_ext as dsx
-from benchmarks.traffic import AGREEMENT, Traffic
+from benchmarks.traffic import Traffic
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
@@ -109,7 +109,7 @@ def cost_of_a_real_step(config):
             for _ in range(engine.gradient_accumulation_steps()):
                 engine.backward(engine(**collate(samples("llama", 2), device())).loss)
                 engine.step()
-    reduced = sum(size for size in traffic.reductions if size != AGREEMENT)
+    reduced = sum(traffic.gradient_reductions)
     return {"kept": dsx.summary(engine).gathered_bytes, "gathered": sum(traffic.gathers), "reduced": reduced}
 
 

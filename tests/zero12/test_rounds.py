@@ -50,7 +50,7 @@ class Deep(Net):
 def data_reductions(engine, seed=0):
     with Traffic() as traffic:
         train_step(engine, seed)
-    return [size for size in traffic.reductions if size != AGREEMENT]
+    return traffic.gradient_reductions
 
 
 @pytest.mark.ranks(3)

@@ -5,7 +5,6 @@ import torch.distributed as dist
 
 import deepspeed_ext as dsx
 from benchmarks import harness, whole_step
-from benchmarks.traffic import AGREEMENT
 from tests.support.engines import initialize
 from tests.zero3.gathering.support import traffic_of
 
@@ -37,7 +36,7 @@ def test_by_default_a_step_sends_about_what_fsdp2_does():
     for ours in (steady, step_of(engine)):
         assert len(ours.collectives) <= len(peer.collectives) + 5
         assert sum(ours.gathers) <= sum(peer.gathers)
-        assert [size for size in ours.reductions if size != AGREEMENT] == [LAYER]
+        assert ours.gradient_reductions == [LAYER]
 
 
 @pytest.mark.ranks(2)
@@ -70,5 +69,5 @@ def test_rows_cost_their_own_bytes():
     model = harness.llama("135M", layers=1, vocab_size=whole_step.VOCABULARY, tie_word_embeddings=False)
     dsx.set_trainable(model, ["model.embed_tokens.weight[-32:]", "lm_head.weight[-32:]"])
     engine, own = engine_with({}, model), 2 * 32 * 576 * 4
-    assert [size for size in step_of(engine).reductions if size != AGREEMENT] == [own]
+    assert step_of(engine).gradient_reductions == [own]
     assert dsx.summary(engine).gradient_bytes == own * dist.get_rank()  # the last rank has all these rows

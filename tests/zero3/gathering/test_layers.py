@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext as dsx
-from benchmarks.traffic import AGREEMENT
 from tests.support.engines import device, initialize, make_config, raises_everywhere, train_step
 from tests.support.models import VOCABULARY, WIDTH, Experts, Net, build, own_batch
 from tests.support.transformers import FAMILIES, collate, samples
@@ -247,7 +246,7 @@ def test_a_layer_is_reduced_in_one_collective_as_soon_as_it_is_complete():
         output.register_hook(lambda _: waiting.extend(p for p in engine.parameters() if p.grad is not None))
 
     engine.module.layers[3].register_forward_hook(watch)
-    reduced = [size for size in traffic_of(train_step, engine).reductions if size != AGREEMENT]
+    reduced = traffic_of(train_step, engine).gradient_reductions
     assert len(reduced) == 2 and not waiting
 
 
