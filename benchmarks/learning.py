@@ -33,6 +33,7 @@ VARIATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "importance, even odds": ("importance", {"method": "importance, even odds"}),
     "importance, temperature 0.25": ("importance", {"method": "importance, temperature 0.25"}),
     "importance, norms always": ("importance", {"method": "importance, norms always"}),
+    "importance, rows always": ("importance", {"method": "importance, rows always"}),
     "importance, every 5": ("importance", {"every": 5, "warmup": 3}),
     "importance, every 25": ("importance", {"every": 25}),
     "LISA, embeddings always": ("LISA", {"method": "LISA, embeddings always"}),

@@ -62,7 +62,7 @@ def train(run: Run) -> dict[str, Any]:
     if run.steps * run.batch > len(text["training"]):
         raise ValueError(f"the text lasts for {len(text['training']) // run.batch} steps, and not {run.steps}")
     order = torch.randperm(run.steps * run.batch, generator=torch.Generator().manual_seed(run.seed))
-    engine, losses, state_bytes = _start(run), [], 0
+    engine, losses, state_bytes = _start(run, text["training"][order].unique()), [], 0
     for step, batch in enumerate(text["training"][order].view(run.steps, run.batch, LENGTH)):
         loss = _loss(engine, batch)
         engine.backward(loss)
@@ -75,7 +75,7 @@ def train(run: Run) -> dict[str, Any]:
     return result | {"state_bytes": state_bytes, "seconds": round(time.process_time() - began), "losses": losses}
 
 
-def _start(run: Run) -> Any:
+def _start(run: Run, tokens_seen: torch.Tensor) -> Any:
     transformers.logging.disable_progress_bar()
     logging.getLogger("deepspeed_ext").setLevel(logging.WARNING)
     torch.manual_seed(run.seed)
@@ -91,6 +91,7 @@ def _start(run: Run) -> Any:
         "importance, even odds": importance | {"temperature": 1e9},
         "importance, temperature 0.25": importance | {"temperature": 0.25},
         "importance, norms always": importance | {"always": ["*norm"]},
+        "importance, rows always": importance | {"always": {"model.embed_tokens.weight": tokens_seen.tolist()}},
         "LISA, embeddings always": {"type": "lisa", "layers": LAYERS},
     }
     block: dict[str, Any] = {"thaw_warmup_steps": run.warmup}

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+import deepspeed_ext  # noqa: F401
 from benchmarks import harness
 from examples.common import python_reference, split_text
 
