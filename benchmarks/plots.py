@@ -71,7 +71,7 @@ def learning(results: dict[str, Any]) -> Figure:
             losses = run["training_loss"]
             ends = range(WINDOW, len(losses) + 1, WINDOW)
             by_step.plot(ends, [statistics.mean(losses[end - WINDOW : end]) for end in ends], marker=".", label=name)
-    by_step.set(title=f"Loss on new batches, over {WINDOW} steps and all seeds", xlabel="Steps")
+    by_step.set(title=f"Training loss, mean of {WINDOW} steps", xlabel="Steps")
     by_step.legend(frameon=False)
     return figure
 
