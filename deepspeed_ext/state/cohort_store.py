@@ -84,12 +84,15 @@ class CohortStore:
             else:
                 self.cohorts[cohort] = Status.KEPT
 
-    def resume(self, rows: RowsByShard) -> None:
+    def resume(self, rows: RowsByShard, late: bool) -> None:
+        """State that was frozen before its first step is still fresh. ``late`` is as for ``join``."""
         cohorts = self._isolate(rows)
         for cohort in cohorts:
             if self.cohorts[cohort] is Status.PARKED:
                 self._move(cohort, Status.ACTIVE)
             self.cohorts[cohort] = Status.ACTIVE
+            if not cohort.steps:
+                cohort.warming_up = self.rates.warms_up(late)
         for cohort in cohorts:  # last, since it can fail and is not confirmed here
             for piece in cohort.pieces.values():
                 cohort.follow_weights(piece)

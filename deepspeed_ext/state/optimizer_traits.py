@@ -19,15 +19,18 @@ def is_known(optimizer: torch.optim.Optimizer) -> bool:
 def may_step_in_parts(optimizer: torch.optim.Optimizer) -> bool:
     """Whether nobody could tell one call of ``step`` for each cohort from one call for all."""
     own = vars(optimizer)
-    hooks = [own.get("_optimizer_step_pre_hooks"), own.get("_optimizer_step_post_hooks")]
     # A scheduler wraps the instance's step only to note that it was called.
     replaced = "step" in own and not (
         hasattr(own["step"], "_wrapped_by_lr_sched")
         and getattr(own["step"], "__wrapped__", None) is type(optimizer).step
     )
-    return is_known(optimizer) and not any(
-        [replaced, *hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
-    )
+    return is_known(optimizer) and not replaced and not has_step_hooks(optimizer)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper that does not call the constructor of ``Optimizer`` runs none."""
+    own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    return None not in own and any([*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
 
 
 def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:

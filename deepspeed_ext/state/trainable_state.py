@@ -154,7 +154,7 @@ class TrainableState:
 
     def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int], late: bool) -> None:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
-        self.store.resume(self.by_shard(resuming))
+        self.store.resume(self.by_shard(resuming), late)
         self.store.join(self.by_shard(joining), groups, late)
         for name in (resuming.keys() | joining.keys()) - self.active.keys():
             self.shards[name].mark_seen()

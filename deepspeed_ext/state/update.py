@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.ops.adam import FusedAdam
 
 from .. import compat, ops
-from .cohort import Cohort
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
-from .inner_optimizer import nested_optimizers
 from .optimizer_traits import may_step_in_parts
 from .rates import Rates
 from .shard import Shard
-
-Gradients = Mapping[Cohort, torch.Tensor]
+from .step_groups import Gradients, in_their_groups
 
 
 class Updater:
@@ -95,65 +89,10 @@ def _step(optimizer: Any, rates: Rates, gradients: Gradients, scale: float) -> N
             # The Adagrad of torch 2.10 makes state only in its constructor.
             settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
             cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
-    with _in_their_groups(optimizer, gradients), _at_their_rates(optimizer, rates, gradients):
+    with in_their_groups(optimizer, rates, gradients):
         optimizer.step(**options)
     # Some optimizers keep the gradient itself as their first momentum, and its memory is about to be reused.
     for cohort, gradient in gradients.items():
         for key, value in cohort.moments().items():
             if value.data_ptr() == gradient.data_ptr():
                 cohort.state[key] = value.clone()
-
-
-@contextmanager
-def _in_their_groups(optimizer: torch.optim.Optimizer, gradients: Gradients) -> Iterator[None]:
-    """Between steps the param groups are empty. Inside the block they hold these cohorts, with their gradients.
-
-    An optimizer that has one step count for a group gets a copy of the group for each further count.
-    """
-    groups, count = optimizer.param_groups, len(optimizer.param_groups)
-    # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
-    alone = any(isinstance(part, FusedAdam) for part in nested_optimizers(optimizer).values())
-    homes: dict[int, dict[object, dict[str, Any]]] = defaultdict(dict)
-    try:
-        for cohort, gradient in gradients.items():
-            group, own = groups[cohort.group], homes[cohort.group]
-            key = cohort if alone else cohort.steps if "step" in group else None
-            if key not in own:
-                if own:
-                    groups.append(group := {**group, "params": []})
-                own[key] = group
-                if "step" in group:  # as in apex
-                    done = cohort.steps - 1
-                    group["step"] = torch.full_like(group["step"], done) if torch.is_tensor(group["step"]) else done
-            own[key]["params"].append(cohort.param)
-            cohort.param.grad = gradient
-        yield
-    finally:
-        del groups[count:]
-        for cohort in gradients:
-            groups[cohort.group]["params"], cohort.param.grad = [], None
-
-
-@contextmanager
-def _at_their_rates(optimizer: torch.optim.Optimizer, rates: Rates, cohorts: Iterable[Cohort]) -> Iterator[None]:
-    """Moves cohorts with a rate of their own into copies of their groups, which ``_in_their_groups`` takes away."""
-    shares: dict[torch.Tensor, float] = {c.param: share for c in cohorts if (share := rates.share(c)) != 1}
-
-    def regroup(*_: object) -> None:
-        for group in list(optimizer.param_groups):
-            by_share = defaultdict(list)
-            for param in group["params"]:
-                by_share[shares.pop(param, 1)].append(param)  # a subclass's step may run the hooks twice
-            group["params"] = by_share.pop(1, [])
-            optimizer.param_groups.extend(
-                {**group, "params": own, "lr": group["lr"] * s} for s, own in by_share.items()
-            )
-
-    if shares and getattr(type(optimizer).step, "hooked", False):
-        # As the last of the hooks, since one before it may set the rate.
-        with optimizer.register_step_pre_hook(regroup):
-            yield
-    else:
-        if shares:
-            regroup()
-        yield

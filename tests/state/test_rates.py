@@ -1,11 +1,15 @@
 """``lr_scale`` and ``thaw_warmup_steps``. The parity and stress tests have them in every mode."""
 
+import inspect
 from functools import partial
+from types import MethodType
 
 import pytest
 import schedulefree
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import FusedAdam
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.testing import assert_close
 from transformers.optimization import Adafactor
 
@@ -86,16 +90,71 @@ def test_only_fresh_state_warms_up(on_freeze, shares):
 
 
 @pytest.mark.ranks(2)
-def test_factors_multiply_the_rate_that_a_step_hook_sets():
-    def with_hook(groups):
-        optimizer = adamw(groups)
-        optimizer.register_step_pre_hook(lambda own, *_: [group.update(lr=3e-3) for group in own.param_groups] and None)
-        return optimizer
+@pytest.mark.parametrize("on_freeze", ["keep", "offload"])
+def test_state_that_was_frozen_before_its_first_step_warms_up(on_freeze):
+    twin = Twin(["*"], block={"thaw_warmup_steps": 3, "on_freeze": on_freeze})
+    twin.select(["head"])
+    twin.train()
+    twin.select(["head", "layers.1", "embed[2:5]"])
+    twin.train(3)
 
-    def at_that_rate(groups):
-        return adamw([{**group, "lr": 3e-3} for group in groups])
 
-    Twin(["layers", "embed"], optimizer=with_hook, reference_optimizer=at_that_rate, block=RATES).train(2)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, DeclaredTwice, FusedAdam], ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize("hook", ["pre", "global pre", "post", "global post"])
+def test_step_hooks_see_and_set_the_groups_that_the_user_built(cls, hook):
+    torch.optim.AdamW([torch.zeros(1)])  # from now on torch runs the hooks in AdamW's step, and again in a subclass's
+    twin = Twin(["layers"], optimizer=partial(adamw, cls=cls), reference_optimizer=adamw, block=RATES)
+    optimizer, reference = twin.engine.basic_optimizer, twin.reference.optimizer
+
+    def set_for_step(stepping, step):
+        for group, rate in zip(stepping.param_groups, [3e-3, 7e-3], strict=True):
+            group.update(lr=rate / (1 + step), betas=(0.9 - 0.1 * step, 0.99))
+
+    def on_step(stepping, *_):
+        if stepping is optimizer:
+            set_for_step(optimizer, twin.steps + ("post" in hook))
+
+    register = {
+        "pre": optimizer.register_step_pre_hook,
+        "global pre": register_optimizer_step_pre_hook,
+        "post": optimizer.register_step_post_hook,
+        "global post": register_optimizer_step_post_hook,
+    }[hook]
+    set_for_step(optimizer, 0)
+    with register(on_step):
+        for step in range(3):
+            set_for_step(reference, step)
+            twin.train()
+            twin.select(["layers", "embed", "head"])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_step_of_the_instance_that_passes_by_the_hooks_gets_the_rates(hooked):
+    twin = Twin(["layers", "embed"], block=RATES)
+    optimizer = twin.engine.basic_optimizer
+    optimizer.step = MethodType(torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step)), optimizer)
+    if hooked:
+        optimizer.register_step_pre_hook(lambda *_: None)
+    twin.train(2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_step_that_sets_its_own_rate_raises(hooked):
+    def step():
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-2
+        torch.optim.AdamW.step(optimizer)
+
+    engine = initialize(build(), make_config({"lr_scale": {"gain": 0.5}}))
+    optimizer = engine.basic_optimizer
+    optimizer.step = step
+    if hooked:
+        optimizer.register_step_pre_hook(lambda *_: None)
+    with raises_everywhere(dsx.UnsupportedError, "sets its own learning rate"):
+        train_step(engine)
 
 
 @pytest.mark.ranks(2)

@@ -39,6 +39,8 @@ class Reference:
         """Skipped ones too."""
         self.warming = {}
         """The steps that each master has taken, if it got its fresh state after step 0."""
+        self.stepped = set()
+        """The masters whose state is not fresh."""
         self.trained = Counter()
         """The steps in which each parameter has trained."""
 
@@ -52,7 +54,9 @@ class Reference:
                 self.optimizer.state.pop(self.masters.pop(unit), None)
         for unit in target - self.masters.keys():
             self.masters[unit] = self.weight(unit).to(torch.float32, copy=True).requires_grad_()
-            self._start_afresh(unit)
+        for unit in target - self.active:
+            if self.masters[unit] not in self.stepped:  # state that was kept before its first step is fresh too
+                self._start_afresh(unit)
         self.active = target
         for index, group in enumerate(self.optimizer.param_groups):
             group["params"] = [self.masters[unit] for unit in sorted(target) if self.group_of(unit[0]) == index]
@@ -77,6 +81,7 @@ class Reference:
 
     def _start_afresh(self, unit):
         self.optimizer.state.pop(self.masters[unit], None)
+        self.stepped.discard(self.masters[unit])
         if self.steps_taken:
             self.warming[self.masters[unit]] = 0
 
@@ -111,6 +116,7 @@ class Reference:
         norm = torch.nn.utils.clip_grad_norm_(masters, self.clip or float("inf"))
         self._step_with_a_group_for_each_row() if self.lr_scale or self.warmup_steps else self.optimizer.step()
         self.steps_taken += 1
+        self.stepped.update(masters)
         self.trained.update({self.params[name] for name, _ in self.active})
         for unit in self.active:
             self.weight(unit).copy_(self.masters[unit].data)
