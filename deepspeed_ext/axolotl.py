@@ -15,6 +15,7 @@ from .compat import full_shape
 from .config import BLOCK_KEY, ExtConfig, parse_block
 from .errors import ConfigError, name_some
 from .given_block import BLOCK_VARIABLE, differing_keys, given_block
+from .schedules.importance import matrix_of
 from .schedules.layers import find_layers
 from .selection import Catalog, resolve_axolotl
 from .switching.adapter_flags import note_selection
@@ -100,7 +101,7 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
         )
     in_layers = {param for path in find_layers(model) for param in model.get_submodule(path).parameters()}
     if schedule.type == "importance":
-        in_layers = {param for param in in_layers if len(full_shape(param)) > 1}
+        in_layers &= {param for name, param in model.named_parameters() if matrix_of(name, full_shape(param))}
     outside = [name for name, param in model.named_parameters() if param.requires_grad and param not in in_layers]
     if outside and not schedule.always:
         raise ConfigError(

@@ -74,7 +74,7 @@ def load(
     job.backend.after_load()
     for message in loading.warnings():
         warn(message)
-    job.switcher.log_what_trains(f"after loading {path}")
+    job.switcher.report_load(path)
     return str(loading.source.entry_point(loading.rank)), loading.client_state
 
 

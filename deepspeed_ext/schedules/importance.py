@@ -6,7 +6,7 @@ import copy
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import xxhash
@@ -40,6 +40,13 @@ class ScheduleState:
 
         averages = {rename(key): average for key, average in self.averages.items()}
         return ScheduleState(averages, list(map(rename, self.drawn)), self.drawn_at)
+
+
+def matrix_of(name: str, shape: Sequence[int]) -> str | None:
+    """The label of the ``auto`` block that has this tensor of a layer, if any does."""
+    if ".lora_" in name:  # its factors go together, since one has no gradient while the other is zero
+        return name.partition(".lora_")[0] + ".lora_*"
+    return name if len(shape) > 1 else None
 
 
 class Importance(Rotation):
@@ -113,10 +120,8 @@ class Importance(Rotation):
     def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
         matrices: dict[str, RowsByName] = defaultdict(dict)
         for name, rows in (entry for _, layer in layers for entry in layer.items()):
-            if ".lora_" in name:  # its factors go together, since one has no gradient while the other is zero
-                matrices[name.partition(".lora_")[0] + ".lora_*"][name] = rows
-            elif len(self._catalog.tensors[name].shape) > 1:
-                matrices[name][name] = rows
+            if matrix := matrix_of(name, self._catalog.tensors[name].shape):
+                matrices[matrix][name] = rows
         if not matrices:
             raise ConfigError(
                 "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"

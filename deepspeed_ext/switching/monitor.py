@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..compat import Engine
+from ..schedules import Phase
+from ..selection import Catalog, RowsByName
 
 # The monitors take a call, or open a file, for each event, and the other ranks wait for that.
 _NORMS_IN_A_STEP = 100
@@ -15,9 +17,14 @@ def is_monitored(engine: Engine) -> bool:
     return engine.global_rank == 0 and engine.monitor.enabled
 
 
-def send_switch(engine: Engine, elements: int, seconds: float, blocks: Iterable[int]) -> None:
-    values = {"elements": elements, "switch_ms": seconds * 1e3}
-    _send(engine, "Trainable", values | {f"block_{position}": index for position, index in enumerate(blocks)})
+def send_selection(
+    engine: Engine, catalog: Catalog, selected: RowsByName, phase: Phase | None, switch_seconds: float | None = None
+) -> None:
+    if is_monitored(engine):
+        values: dict[str, float] = {"elements": catalog.elements(selected)}
+        values |= {} if switch_seconds is None else {"switch_ms": switch_seconds * 1e3}
+        values |= {f"block_{position}": index for position, index in enumerate(phase.indices if phase else ())}
+        _send(engine, "Trainable", values)
 
 
 def send_step(engine: Engine, share: float, norms: Mapping[str, float]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..distributed.agreement import ToCompare, digest
 from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
 from ..selection import RowsByName, TensorInfo
+from .baseline import carried_over
 from .plan import Planner
 
 
@@ -41,13 +42,7 @@ class RunningSchedule:
         return None if self._latest is None else self._latest[1]
 
     def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
-        """Follow changes to the model. What was trainable as a whole stays so at its new size."""
-        baseline = {}
-        for name in self.baseline.keys() & renamed.keys():
-            rows, now = self.baseline[name], self.planner.catalog.tensors[renamed[name]]
-            if kept := now.all_rows if rows == before[name].all_rows else rows & now.all_rows:
-                baseline[now.name] = kept
-        self.baseline = self.planner.catalog.ordered(baseline)
+        self.baseline = carried_over(self.baseline, before, renamed, self.planner.catalog)
         self._bound = self._latest = None
 
     def go_on_from(self, state: ScheduleState) -> None:

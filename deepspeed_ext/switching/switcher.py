@@ -23,6 +23,7 @@ from ..state.trainable_state import TrainableState
 from . import monitor
 from .advice import Advisor
 from .backend import Backend
+from .baseline import LoadedBaseline
 from .condition import Condition
 from .history import TrainingHistory
 from .log import log_training
@@ -92,8 +93,8 @@ class Switcher:
         self._schedule = startup.schedule
         self._schedule_state = startup.schedule.state if startup.schedule else ScheduleState()
         """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
-        self._loaded_baseline: RowsByName = {}
-        """That of the schedule in the last checkpoint, until something else is selected or a step is taken."""
+        self._loaded = LoadedBaseline()
+        """It lasts until something else is selected or a step is taken."""
         self.history = TrainingHistory(self.model, self.catalog)
         self._watcher = ModelWatcher(self.model)
         self._group_watcher = GroupWatcher(state.optimizer)
@@ -161,10 +162,10 @@ class Switcher:
 
     @property
     def schedule_baseline(self) -> RowsByName:
-        """What ``auto`` covers. After a load the flags cannot tell, since they hold only the last blocks."""
+        """What ``auto`` covers, if the flags do not say so."""
         if self._schedule:
             return self._schedule.baseline
-        return self._loaded_baseline if self._loaded_baseline and self.flagged() == self._state.active else {}
+        return self._loaded.rows if self._loaded.rows and self.flagged() == self._loaded.flagged else {}
 
     @property
     def schedule_state(self) -> ScheduleState:
@@ -199,7 +200,7 @@ class Switcher:
 
         def record() -> None:
             self._recorded.write(proposal.wanted.selected, proposal.wanted.scope)
-            self._loaded_baseline = {}
+            self._loaded = LoadedBaseline()
 
         proposal = self.agree_on("set_trainable", propose)
         return self.apply(proposal.plan, then=record)
@@ -220,7 +221,7 @@ class Switcher:
         def take_over() -> None:
             if schedule or self._schedule:
                 self._recorded.write(plan.target)
-            self._schedule, self._loaded_baseline = schedule, {}
+                self._schedule, self._loaded = schedule, LoadedBaseline()
             self._schedule_state = schedule.state if schedule else self._schedule_state
 
         plan = self.agree_on("set_schedule", propose).plan
@@ -257,7 +258,6 @@ class Switcher:
 
         def change() -> RowsByName:
             state = self._state
-            self._loaded_baseline = new.selection.schedule_baseline if new.selection else {}
             self._backend.reduce_into(state.slots)  # there are none now, so every hook comes off
             state.discard(new.discarded)
             if new.change_model:
@@ -270,6 +270,7 @@ class Switcher:
                 return state.active
             if new.selection:
                 self._recorded.restore(new.selection.flagged, new.selection.restrictions)
+                self._loaded = LoadedBaseline(new.selection.schedule_baseline, new.trainable)
                 count = min(len(state.optimizer.param_groups), new.selection.first_groups)
                 known = {name: index for name, index in self.groups.items() if index < count}
                 self._planner.groups = known | dict(new.selection.groups)
@@ -302,7 +303,7 @@ class Switcher:
     def count_step(self, norms: Mapping[str, float]) -> None:
         """A step has been applied, to the tensors whose gradients had these norms."""
         self.history.count_step(norms)
-        self._loaded_baseline = {}
+        self._loaded = LoadedBaseline()
         if self._schedule:
             self._schedule.schedule.observe(self._engine.global_steps, norms)
 
@@ -360,6 +361,12 @@ class Switcher:
                 label, selected = self._schedule.at(step).label, self._schedule.at(step).selected
         log_training(self._engine, step, label, selected, self.catalog, note)
 
+    def report_load(self, path: object) -> None:
+        self.log_what_trains(f"after loading {path}")
+        phase = self._schedule.latest if self._schedule else None
+        if phase is None or phase.selected == self._state.active:  # otherwise the coming switch reports
+            monitor.send_selection(self._engine, self.catalog, self._state.active, phase)
+
     def describe_difference(self, target: RowsByName) -> str:
         active = self._state.active
         return name_some(self.catalog.labels(subtract(target, active)) + self.catalog.labels(subtract(active, target)))
@@ -403,7 +410,6 @@ class Switcher:
         if not plan:
             return Change()
         seconds = time.perf_counter() - began
-        self._loaded_baseline = {}
         self.switches += 1
         self.switch_seconds += seconds
         self._planner.groups.update(plan.groups)
@@ -411,10 +417,7 @@ class Switcher:
         phase = self._schedule.at(first_step) if self._schedule else None
         if phase:
             log_training(self._engine, first_step, phase.label, phase.selected, self.catalog, f"{seconds * 1e3:.1f} ms")
-        if monitor.is_monitored(self._engine):
-            monitor.send_switch(
-                self._engine, self.catalog.elements(plan.target), seconds, phase.indices if phase else ()
-            )
+        monitor.send_selection(self._engine, self.catalog, plan.target, phase, seconds)
         self._advisor.after_switch(plan, self.catalog, rounded_away, scheduled=self.has_schedule)
         return plan.change(self.catalog)
 
@@ -482,8 +485,11 @@ class Switcher:
             NewState(discarded=changes.removed, change_model=lambda: self._backend.follow_model(changes))
         )
         self.mark_non_base(changes.added)
-        if self._schedule:
-            self._schedule.baseline |= {name: rows for name, rows in self.flagged().items() if name in changes.added}
+        if self._schedule or self._loaded.rows:
+            added = {name: rows for name, rows in self.flagged().items() if name in changes.added}
+            self._loaded.add(added)
+            if self._schedule:
+                self._schedule.baseline |= added
 
     def _reread_model(self) -> None:
         """Read the model's names and shapes again. A parameter whose shape has changed must have no state."""
@@ -503,6 +509,7 @@ class Switcher:
             shards.append(shard)
         state.rename(shards, self.catalog.ordered({renamed[name]: rows for name, rows in state.active.items()}))
         self._non_base = {renamed[name] for name in self._non_base if name in renamed}
+        self._loaded.follow(before, renamed, self.catalog)
         if self._schedule:
             self._schedule.rebind(before, renamed)
 

@@ -186,3 +186,20 @@ def test_a_schedule_and_a_checkpoint_follow(tmp_path):
     zoo.assert_same_tensors(weights(resumed.module), weights(engine.module))
     moments = [safe_get_full_optimizer_state(e.module.get_parameter(EMBED), "exp_avg") for e in (engine, resumed)]
     assert_same_bits(*moments)
+
+
+@pytest.mark.ranks(2)
+def test_a_schedule_that_is_set_after_a_load_and_a_resize_covers_what_it_did(tmp_path):
+    schedule = {"type": "badam", "every": 1, "order": "ascending", "always": "auto"}
+    engine, resumed = initialize(Lm(), make_config({"schedule": schedule})), initialize(Lm(), make_config())
+    train_step(engine, 0)
+    engine.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    for each in (engine, resumed):
+        torch.manual_seed(5)
+        dsx.hf.resize_token_embeddings(each.module.lm, 41, mean_resizing=False)
+    dsx.set_schedule(resumed, schedule)
+    for each in (engine, resumed):
+        for step in (1, 2):
+            train_step(each, step)
+    zoo.assert_same_tensors(weights(resumed.module), weights(engine.module))

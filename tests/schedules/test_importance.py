@@ -208,10 +208,49 @@ def test_a_schedule_that_is_set_after_the_load_covers_what_it_did(schedule, tmp_
     assert trainable_names(other) == ["layers.1.linear.weight"] and "will never switch" in messages[0]
 
 
+def add_a_layer(engine):
+    engine.module.layers.append(build(Block))
+
+
+def add_a_first_layer(engine):
+    engine.module.layers.insert(0, build(Block))
+
+
+def refresh(engine):
+    engine.optimizer.refresh_trainable()
+
+
+def end_the_schedule(engine):
+    dsx.set_schedule(engine, None)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "calls",
+    [[add_a_layer], [add_a_layer, refresh], [add_a_first_layer], [end_the_schedule]],
+    ids=["a new layer", "a new layer and a refresh", "new names", "the end of no schedule"],
+)
+def test_what_comes_between_the_load_and_the_schedule_does_not_narrow_it(calls, tmp_path):
+    schedule = {"type": "badam", "every": 1, "order": "ascending", "always": "auto"}
+    engine = start(schedule)
+    runs.step(engine, 2)
+    engine.save_checkpoint(tmp_path)
+    resumed = start(None)
+    resumed.load_checkpoint(tmp_path)
+    for call in calls:
+        call(resumed)
+    dsx.set_schedule(resumed, schedule)
+    trained = set()
+    for _ in resumed.module.layers:
+        runs.step(resumed)
+        trained |= set(trainable_names(resumed))
+    assert trained == set(dict(resumed.module.named_parameters()))
+
+
 @pytest.mark.ranks(2)
 def test_a_change_to_the_model_straight_after_a_load_comes_before_the_draw(tmp_path):
     def grow_and_step(engine):
-        engine.module.layers.append(build(Block))
+        add_a_layer(engine)
         runs.step(engine)
         return trainable_names(engine)
 

@@ -157,3 +157,18 @@ def test_each_switch_is_logged_and_monitored(tmp_path):
     with open(tmp_path / "job" / "Train_Trainable_block_0.csv") as file:
         assert list(csv.reader(file))[1:] == [["0", "0"], ["16", "1"], ["32", "2"]]
     assert dsx.summary(engine).switches == 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stop", [3, 4], ids=["inside an interval", "between two"])
+def test_the_monitor_is_told_once_what_trains_after_a_load(stop, tmp_path):
+    engine = initialize(build(), make_config({"schedule": ASCENDING}))
+    for _ in range(stop):
+        train_step(engine)
+    engine.save_checkpoint(tmp_path)
+    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}}
+    resumed = initialize(build(), make_config({"schedule": ASCENDING}, **monitor))
+    resumed.load_checkpoint(tmp_path)
+    train_step(resumed)
+    with open(tmp_path / "job" / "Train_Trainable_block_0.csv") as file:
+        assert list(csv.reader(file))[1:] == [["0", "0"], [str(8 * stop), str(stop // 2)]]
