@@ -36,14 +36,14 @@ from pydantic import BaseModel
 from ..errors import CheckpointError
 from . import files
 from .directory import DEEPSPEED_FILES, LATEST, MANIFEST, MARKER, RANKS, check_tag, index_name, latest_tag, rank_name
-from .schema import DataName, Token
+from .schema import TOKEN, DataName, Token
 from .scripts import missing_scripts
 
-_DATA_FOLDER = re.compile(rf"{RANKS}|data-[0-9a-f]{{16}}")
+_DATA_FOLDER = re.compile(rf"{RANKS}|data-{TOKEN}")
 _RANK_FOLDER = re.compile(r"rank-(\d{5})")
-_OUR_FILE = re.compile(r"index(-[0-9a-f]{16})?\.json|[a-z]+-[0-9a-f-]+\.safetensors")
-_STAGED = re.compile(r"\.(manifest\.json|latest|zero_to_\w+\.py)\.[0-9a-f]{16}")
-_LEFTOVER = re.compile(r"\.(?:saving|discarded)-([0-9a-f]{16})")  # a marker, or a folder in which format 1 was written
+_OUR_FILE = re.compile(rf"index(-{TOKEN})?\.json|[a-z]+-[0-9a-f-]+\.safetensors")
+_STAGED = re.compile(rf"\.(manifest\.json|latest|zero_to_\w+\.py)\.{TOKEN}")
+_LEFTOVER = re.compile(rf"\.(?:saving|discarded)-({TOKEN})")  # a marker, or a folder in which format 1 was written
 
 
 class _Committed(BaseModel):

@@ -88,10 +88,11 @@ Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
 SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
+TOKEN = "[0-9a-f]{16}"
 # These names become paths, so their patterns must not let them point to any other file.
-DataName = Annotated[str, Field(pattern=r"^(ranks|data-[0-9a-f]{16})$")]
-Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-FileName = Annotated[str, Field(pattern=r"^[a-z]+-([0-9a-f]{32}|[0-9a-f]{16}-[0-9]{1,9})\.safetensors$")]
+DataName = Annotated[str, Field(pattern=rf"^(ranks|data-{TOKEN})$")]
+Token = Annotated[str, Field(pattern=rf"^{TOKEN}$")]
+FileName = Annotated[str, Field(pattern=rf"^[a-z]+-([0-9a-f]{{32}}|{TOKEN}-[0-9]{{1,9}})\.safetensors$")]
 AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
