@@ -14,11 +14,11 @@ from ..distributed.lockstep import Lockstep
 from ..errors import DeepSpeedExtError
 from ..state.offloaded_state import OffloadedState, Part
 from ..state.trainable_state import TrainableState
-from . import monitor
 from .advice import Advisor
 from .auto_refresh import AutoRefresh
 from .backend import Backend
 from .condition import Condition
+from .monitor import StepEvents
 from .pending_requests import clear_requests
 from .sequence import SwitchSequence
 from .startup import Startup
@@ -44,6 +44,7 @@ class TrainingJob:
         self.gradient_norms: dict[nn.Parameter, float] = {}
         """Those of the last step, for what trained in it."""
         self._last_step: tuple[float, dict[str, float]] = (0.0, {})
+        self._step_events = StepEvents(engine)
         self._lockstep = Lockstep(backend.group)
         self.state = TrainableState(
             backend.optimizer, backend.state_options, shards, startup.rates, self._lockstep.confirm
@@ -99,8 +100,7 @@ class TrainingJob:
 
     def report_step(self) -> None:
         """Call it once the engine has counted the step's samples, so that these events line up with its own."""
-        if monitor.is_monitored(self.engine):
-            monitor.send_step(self.engine, *self._last_step)
+        self._step_events.send(*self._last_step)
 
     # These are local, and they are also called by whatever needs the state back.
 

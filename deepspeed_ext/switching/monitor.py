@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -13,25 +14,36 @@ from ..selection import Catalog, RowsByName
 _NORMS_IN_A_STEP = 100
 
 
-def is_monitored(engine: Engine) -> bool:
-    return engine.global_rank == 0 and engine.monitor.enabled
-
-
 def send_selection(
     engine: Engine, catalog: Catalog, selected: RowsByName, phase: Phase | None, switch_seconds: float | None = None
 ) -> None:
-    if is_monitored(engine):
+    if _is_monitored(engine):
         values: dict[str, float] = {"elements": catalog.elements(selected)}
         values |= {} if switch_seconds is None else {"switch_ms": switch_seconds * 1e3}
         values |= {f"block_{position}": index for position, index in enumerate(phase.indices if phase else ())}
         _send(engine, "Trainable", values)
 
 
-def send_step(engine: Engine, share: float, norms: Mapping[str, float]) -> None:
-    _send(engine, "Trainable", {"share": share})
-    is_due = norms and engine.global_steps % math.ceil(len(norms) / _NORMS_IN_A_STEP) == 0
-    if is_due and all(map(math.isfinite, norms.values())):  # a skipped step would spoil the plots' scale
-        _send(engine, "GradientNorm", norms)
+class StepEvents:
+    """Where many tensors train, they take turns. Sending them every few steps could miss a schedule's block forever."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._turns = itertools.count()  # the engine's step count goes back at a load
+        self._last_sent: dict[str, int] = {}
+
+    def send(self, share: float, norms: Mapping[str, float]) -> None:
+        if not _is_monitored(self._engine):
+            return
+        _send(self._engine, "Trainable", {"share": share})
+        if norms and all(map(math.isfinite, norms.values())):  # a skipped step would spoil the plots' scale
+            due = sorted(norms, key=lambda name: self._last_sent.get(name, -1))[:_NORMS_IN_A_STEP]
+            self._last_sent |= dict.fromkeys(due, next(self._turns))
+            _send(self._engine, "GradientNorm", {name: norms[name] for name in due})
+
+
+def _is_monitored(engine: Engine) -> bool:
+    return engine.global_rank == 0 and engine.monitor.enabled
 
 
 def _send(engine: Engine, section: str, values: Mapping[str, float]) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -95,3 +96,20 @@ def test_the_monitor_gets_them_with_the_share_and_each_switch(tmp_path):
     assert logged("GradientNorm_head.bias") == expected and len(logged("GradientNorm_embed.weight")) == 1
     assert logged("Trainable_share") == [(16, 13 / total), (32, 27 / total), (48, 27 / total), (64, 13 / total)]
     assert logged("Trainable_elements") == [(0, 13), (16, 27), (48, 13)]
+
+
+@pytest.mark.ranks(2)
+def test_many_tensors_take_turns_at_the_monitor_whatever_the_schedule(tmp_path):
+    model = build()
+    model.layers.extend(build(Block) for _ in range(24))
+    schedule = {"type": "badam", "every": 1, "order": "ascending", "blocks": [["layers"], ["head"]]}
+    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}}
+    engine = initialize(model, make_config({"schedule": schedule}, **monitor))
+    for step in range(4):
+        train_step(engine, step)
+    dist.barrier()
+    logs = {path.stem: path.read_text().splitlines()[1:] for path in tmp_path.glob("job/Train_GradientNorm_*")}
+    trained = [name for name, _ in model.named_parameters() if name.startswith(("layers", "head"))]
+    assert logs.keys() == {f"Train_GradientNorm_{name}" for name in trained} and len(trained) == 110
+    samples = Counter(int(line.split(",")[0]) for lines in logs.values() for line in lines)
+    assert samples == {8: 100, 16: 2, 24: 100, 32: 2}
