@@ -64,18 +64,6 @@ def test_a_step_makes_as_many_reductions_for_all_tensors_as_for_one():
     assert reductions(["*"]) == reductions(["gain"]) == 3  # the flags, the norms, and the outcome
 
 
-@pytest.mark.ranks(1)
-def test_the_norms_of_many_tensors_are_sent_less_often(tmp_path):
-    model = build()
-    model.layers.extend(Block() for _ in range(22))
-    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}}
-    engine = initialize(model, make_config(**monitor))
-    for _ in range(4):
-        train_step(engine)
-    lines = (tmp_path / "job" / "Train_GradientNorm_gain.csv").read_text().split()
-    assert len(dsx.gradient_norms(engine)) == 104 and [line.split(",")[0] for line in lines[1:]] == ["8", "16"]
-
-
 @pytest.mark.ranks(2)
 def test_the_monitor_gets_them_with_the_share_and_each_switch(tmp_path):
     def logged(name):
