@@ -116,6 +116,11 @@ class Run:
         if (self.setup.precision != "fp16" or self.engine.optimizer.loss_scale > 16) and self._loss_uses_what_trains():
             self.twin.overflow()
 
+    def limit_loss_scale(self):
+        """It doubles every few steps, until sound gradients overflow and a step that should apply is skipped."""
+        if self.engine.optimizer.loss_scale > 2**10:
+            self.overflow()
+
     def evaluate(self):
         self.engine.eval()
         with torch.no_grad():
@@ -415,6 +420,7 @@ def stop():
 def act(action, arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # random actions earn every piece of advice
+        _run.limit_loss_scale()
         getattr(_run, action)(*arguments)
         if action not in ("step", "switch", "change_rows", "reset", "interrupt"):  # these end in the twin's check
             _run.twin.check(moved=False)
