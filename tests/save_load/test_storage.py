@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 from collections import Counter
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import files
 from deepspeed_ext.checkpoint.audit import find_damage
+from deepspeed_ext.checkpoint.commit import Commit
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.save_load import save
 from tests.support.engines import initialize, make_config, raises_everywhere
@@ -131,6 +133,32 @@ def test_another_job_that_saves_at_any_point_of_a_save(tmp_path, other_tag):
             break
         assert find_damage(Reader.open(directory, other_tag)) == []
     assert outcomes["saved"] > 3 and outcomes["cancelled"] > 3
+
+
+@pytest.mark.ranks(1)
+def test_another_job_that_begins_at_any_point_of_a_save_and_deletes_after_it(tmp_path):
+    """The save still finds all its files, so only its marker can tell it that they are about to go."""
+    engine, outcomes = start(["layers.1"]), Counter()
+
+    def intrude(*_):
+        if next(countdown) == 0:
+            surveys.append(theirs.begin())
+
+    for nth in range(100):
+        directory, countdown, surveys = tmp_path / str(nth), iter(range(nth, -1000, -1)), []
+        engine.save_checkpoint(directory, "old")
+        step(engine)
+        with files.Syncs() as syncs:
+            theirs, saved = Commit(directory, "other", 0, 1, syncs), ["old"]
+            with suppress(dsx.CheckpointError), before_each_change(intrude):
+                engine.save_checkpoint(directory, "new")
+                saved.append("new")
+            if not surveys:
+                break
+            theirs.join(surveys[0], node_local=False)
+        outcomes[saved[-1]] += 1
+        assert all(find_damage(Reader.open(directory, tag)) == [] for tag in (None, *saved))
+    assert outcomes["old"] > 3 and outcomes["new"] > 3
 
 
 @pytest.mark.ranks(2)
