@@ -93,9 +93,11 @@ lint: $(VENV)/.installed
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
 
-# The suite often waits for one process, so these run beside it, one after the other.
+# The suite often waits for one process, so these run beside it, one after the other. To keep CI under half
+# an hour they leave the rarer modes to the suite itself and to the weekly jobs.
 ci-beside-test:
-	$(MAKE) --jobs=1 check-install test-simulated test-oldest
+	$(MAKE) --jobs=1 check-install test-simulated test-oldest \
+		ARGS='--deselect tests/zero/test_parity.py::test_other_modes'
 
 examples: $(VENV)/.installed
 	for schedule in importance badam lisa stages; do \
