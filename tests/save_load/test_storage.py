@@ -6,7 +6,8 @@ import shutil
 import signal
 import socket
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import count
 from unittest import mock
 
 import pytest
@@ -106,24 +107,35 @@ def test_an_error_at_any_point_on_any_rank_leaves_a_checkpoint(tmp_path, renames
     assert steps == {(True, 1), (False, 0), (False, 1)}
 
 
+@contextmanager
+def before_change(nth, action):
+    """Yields a list that gets the result of ``action()``, and stays empty if there are too few changes."""
+    changes, results = count(), []
+
+    def act_once(*_):
+        if next(changes) == nth:
+            results.append(action())
+
+    with before_each_change(act_once):
+        yield results
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("other_tag", ["tag", "other"])
 def test_another_job_that_saves_at_any_point_of_a_save(tmp_path, other_tag):
     ours, theirs, outcomes = start(["layers.1"]), start(["layers.1"]), Counter()
 
-    def intrude(*_):
-        if next(countdown) == 0:
-            with mock.patch.object(save, "_saving_threads", set()):  # as in another process
-                theirs.save_checkpoint(directory, other_tag)
-            intruded.append(True)
+    def intrude():
+        with mock.patch.object(save, "_saving_threads", set()):  # as in another process
+            theirs.save_checkpoint(directory, other_tag)
 
     step(theirs, 2)
     for nth in range(100):
-        directory, countdown, intruded = tmp_path / str(nth), iter(range(nth, -1000, -1)), []
+        directory = tmp_path / str(nth)
         ours.save_checkpoint(directory, "tag")
         step(ours)
         try:
-            with before_each_change(intrude):
+            with before_change(nth, intrude) as intruded:
                 ours.save_checkpoint(directory, "tag")
             outcomes["saved"] += 1
         except dsx.CheckpointError:
@@ -139,18 +151,13 @@ def test_another_job_that_saves_at_any_point_of_a_save(tmp_path, other_tag):
 def test_another_job_that_begins_at_any_point_of_a_save_and_deletes_after_it(tmp_path):
     """The save still finds all its files, so only its marker can tell it that they are about to go."""
     engine, outcomes = start(["layers.1"]), Counter()
-
-    def intrude(*_):
-        if next(countdown) == 0:
-            surveys.append(theirs.begin())
-
     for nth in range(100):
-        directory, countdown, surveys = tmp_path / str(nth), iter(range(nth, -1000, -1)), []
+        directory = tmp_path / str(nth)
         engine.save_checkpoint(directory, "old")
         step(engine)
         with files.Syncs() as syncs:
             theirs, saved = Commit(directory, "other", 0, 1, syncs), ["old"]
-            with suppress(dsx.CheckpointError), before_each_change(intrude):
+            with suppress(dsx.CheckpointError), before_change(nth, theirs.begin) as surveys:
                 engine.save_checkpoint(directory, "new")
                 saved.append("new")
             if not surveys:
