@@ -53,7 +53,7 @@ class ExtConfig(BaseModel):
     schedule: ScheduleConfig | None = None
     lr_scale: dict[str, Weight] = {}
     thaw_warmup_steps: Step = 0
-    on_freeze: OnFreeze = "drop"
+    on_freeze: OnFreeze | None = None
     drop_rounding: Literal["nearest", "stochastic"] = "nearest"
     auto_refresh: bool = True
     keep_gathered: int | Literal["all"] = 0
@@ -101,6 +101,11 @@ class ExtConfig(BaseModel):
     def budget(self) -> float:
         """``keep_gathered`` in bytes."""
         return math.inf if self.keep_gathered == "all" else self.keep_gathered
+
+    @property
+    def on_switch(self) -> OnFreeze:
+        """``on_freeze`` for a switch that a call or a schedule makes. Flags have a default of their own."""
+        return self.on_freeze or "drop"
 
     @property
     def selection_keys(self) -> list[str]:

@@ -77,7 +77,7 @@ def _saves(forecast: Forecast, steps: int) -> Iterator[tuple[_Arrays, _Arrays, _
     for number, selected in enumerate(phases * 2 if len(phases) == 1 else phases, start=1):
         last_trained |= dict.fromkeys(selected.items(), number)
         frozen = {name: rows for name, info in tensors.items() if (rows := info.all_rows - selected.get(name, NO_ROWS))}
-        if forecast.block.on_freeze != "drop":
+        if forecast.block.on_switch != "drop":
             trained = unite(trained, selected)
         rest = arrays("weight", frozen) | arrays("state", subtract(trained, selected))
         yield arrays("weight", selected), arrays("state", selected), rest

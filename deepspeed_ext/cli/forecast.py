@@ -88,7 +88,7 @@ class Forecast:
             return self._worst_case(self.schedule)
         costs, trained = [], RowsByName()
         for _, phase in self.timeline(steps):
-            if self.block.on_freeze != "drop":
+            if self.block.on_switch != "drop":
                 trained = unite(trained, phase.selected)
             costs.append(self.cost(phase.selected, subtract(trained, phase.selected)))
         return Cost(*map(max, zip(*map(astuple, costs), strict=True)))
@@ -100,7 +100,7 @@ class Forecast:
         gradients += sum(self._local_gradient_bytes(name, rows) for name, rows in selected.items())
         if self._offloads:
             gradients += active * self._master_size  # the packed copy that the host's optimizer reads
-        parks = self.block.on_freeze == "offload"
+        parks = self.block.on_switch == "offload"
         return Cost(
             weights=self._weight_bytes,
             gradients=int(np.max(gradients)),
@@ -136,7 +136,7 @@ class Forecast:
             return total
 
         # Sooner or later every block has trained, and its state stays unless it is dropped.
-        optimizer = everything.optimizer if self.block.on_freeze == "keep" else bound("optimizer")
+        optimizer = everything.optimizer if self.block.on_switch == "keep" else bound("optimizer")
         return Cost(fixed.weights, bound("gradients"), optimizer, everything.parked)
 
     def _local_gradient_bytes(self, name: str, rows: Rows) -> int:

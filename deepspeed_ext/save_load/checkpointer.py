@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from ..checkpoint.directory import StrPath
+from ..errors import UnsupportedError
 from ..switching.job import TrainingJob
 from .context import CheckpointContext
 from .load import load
@@ -40,6 +41,16 @@ class Checkpointer:
         self, load_dir: StrPath, tag: object = None, *args: Any, **kwargs: Any
     ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
         return load(self._context, load_dir, None if tag is None else str(tag), options_of(*args, **kwargs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only a marker, for frameworks such as Lightning that call this and then save through the engine."""
+        return {"deepspeed_ext": "this holds no state; engine.save_checkpoint saves it"}
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "this optimizer's state has no fixed positions, so its state_dict() holds none of it; use "
+            "engine.save_checkpoint and engine.load_checkpoint"
+        )
 
 
 def options_of(

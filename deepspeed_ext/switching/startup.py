@@ -56,7 +56,7 @@ def plan_startup(
         recorded = RecordedSelection(engine.module, planner.catalog, planner.params)
         schedule = None if source is None else RunningSchedule(source, recorded.read(), planner)
         target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
-        plan = planner.plan(recorded.read() if target is None else target, {}, {}, config.on_freeze, request.group_of)
+        plan = planner.plan(recorded.read() if target is None else target, {}, {}, config.on_switch, request.group_of)
         selections = (
             [plan.target, *(part.selected for part in schedule.schedule.parts())] if schedule else [plan.target]
         )

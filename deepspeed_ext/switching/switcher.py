@@ -374,7 +374,7 @@ class Switcher:
     # Plan, agree, apply
 
     def plan(self, target: RowsByName, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None) -> Plan:
-        on_freeze = self._config.on_freeze if on_freeze is None else check_on_freeze(on_freeze)
+        on_freeze = self._config.on_switch if on_freeze is None else check_on_freeze(on_freeze)
         if target and target == self._state.active:
             return Plan(target)
         return self._planner.plan(target, self._state.active, self._state.store.frozen_rows(), on_freeze, group_of)

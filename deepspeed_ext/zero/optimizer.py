@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import compat
 from ..config import OnFreeze
-from ..errors import UnsupportedError
 from ..save_load.checkpointer import Checkpointer
 from ..state.offloaded_state import Part
 from ..switching.job import TrainingJob
@@ -129,14 +128,10 @@ class DynamicOptimizer:
     def reload_states(self, non_blocking: bool = False) -> None:
         self._job.reload_states()
 
-    # DeepSpeed's features that rest on state in fixed positions
+    # This rank's state
 
     def state_dict(self) -> dict[str, Any]:
-        """Only a marker, for frameworks such as Lightning that call this and then save through the engine."""
-        return {"deepspeed_ext": "this holds no state; engine.save_checkpoint saves it"}
+        return self._checkpointer.state_dict()
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            "this optimizer's state has no fixed positions, so its state_dict() holds none of it; use "
-            "engine.save_checkpoint and engine.load_checkpoint"
-        )
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._checkpointer.load_state_dict(*args, **kwargs)
