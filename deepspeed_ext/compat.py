@@ -160,7 +160,6 @@ class Stage3Optimizer(ZeroOptimizer, Protocol):
     offload_optimizer: bool
     offload_optimizer_pin_memory: bool
 
-    def zero_grad(self) -> None: ...
     def checkpoint_event_prologue(self) -> None: ...
     def checkpoint_event_epilogue(self) -> None: ...
 
@@ -492,6 +491,11 @@ def engine_backward(
         return backward(engine, loss, retain_graph, False)
     finally:
         vars(engine).update(_scale_wrt_gas=True, _running_engine_backward=False)
+
+
+def stop_averaging_at_outputs(engine: Engine) -> None:
+    """The engine's hooks on the model's outputs no longer divide by the number of micro-batches."""
+    vars(engine)["_backward_prologue_per_tensor"] = lambda gradient: gradient
 
 
 def begin_backward(engine: Engine) -> None:
@@ -927,6 +931,18 @@ def reduce_buckets(zero: Stage3Optimizer) -> None:
 
     for dtype in sort_dtypes(_zero(zero).ipg_buckets):
         getattr(zero, f"{_STAGE3}reduce_and_partition_ipg_grads")(dtype)
+
+
+def clear_gradients(zero: Stage3Optimizer) -> None:
+    """Empty DeepSpeed's buckets and ``param.grad``, and let it begin a window."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+    for bucket in _zero(zero).ipg_buckets.values():
+        bucket.clear_params()
+    for params in _zero(zero).fp16_groups:
+        for param in params:
+            param.grad = None
+    DeepSpeedZeroOptimizer_Stage3.zero_grad(zero)
 
 
 def wait_for_reduction(zero: Stage3Optimizer) -> None:

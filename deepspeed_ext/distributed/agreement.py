@@ -21,6 +21,7 @@ ToCompare = Mapping[str, str]
 """What must be the same on every rank. Each key, such as a parameter's name, maps to what is to happen to it."""
 
 
+_MAY_DIFFER = "the graph of the loss"
 _FAILED = 2  # in a vote, above yes and no
 
 
@@ -59,13 +60,13 @@ def agree_and_ask(
     raise _common_error(gather_objects(group, report)) from cause
 
 
-def all_equal(group: Group, operation: str, prepare: Callable[[], str]) -> bool:
-    """``agree`` for a value that the ranks may well differ in. It raises only for an error, or another operation."""
-    _, report, cause = _attempt(operation, prepare, lambda value: {"": value})
+def all_equal(group: Group, operation: str, prepare: Callable[[], tuple[ToCompare, str]]) -> bool:
+    """``agree`` on the first of ``prepare``'s results. Returns whether the ranks have the same second one too."""
+    _, report, cause = _attempt(operation, prepare, lambda both: {**both[0], _MAY_DIFFER: both[1]})
     if _vote(group, report)[0]:
         return True
-    reports = gather_objects(group, report)
-    if any(other.error or other.operation != operation for other in reports):
+    reports = gather_objects(group, report._replace(to_compare={**report.to_compare, _MAY_DIFFER: "any"}))
+    if any(other.error or other != reports[0] for other in reports):
         raise _common_error(reports) from cause
     return False
 

@@ -35,7 +35,7 @@ _engines_started: WeakKeyDictionary[dist.ProcessGroup, Counter[str]] = WeakKeyDi
 
 def sign_in() -> None:
     """Say that this rank has the package. Call it before the model's weights are broadcast."""
-    if store := _store():
+    if store := shared_store():
         store.set(f"package/{dist.get_rank()}", "")
         if is_given():
             store.set("given", "")
@@ -44,7 +44,7 @@ def sign_in() -> None:
 
 def call_roll(group: dist.ProcessGroup, has_block: bool) -> None:
     """Raise unless all ranks of a new training engine have a block, or none. Without one it never waits."""
-    store, ranks = _store(), dist.get_process_group_ranks(group)
+    store, ranks = shared_store(), dist.get_process_group_ranks(group)
     if store is None or len(ranks) == 1:
         return
     started, members = _engines_started.setdefault(dist.distributed_c10d._get_default_group(), Counter()), digest(ranks)
@@ -67,7 +67,7 @@ def call_roll(group: dist.ProcessGroup, has_block: bool) -> None:
         raise _without_block(plain)
 
 
-def _store() -> dist.Store | None:
+def shared_store() -> dist.Store | None:
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "mpi":  # MPI has no store
         return None
     return dist.PrefixStore("deepspeed_ext", dist.distributed_c10d._get_default_store())

@@ -8,14 +8,16 @@ from typing import Any
 from .. import compat
 from ..switching.backward_pass import run_backward
 from ..switching.job import job_of
+from ..switching.passes import engine_backward
 
 
 def backward(original: Callable, engine: compat.Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    if job := job_of(engine.optimizer):
-        return run_backward(
-            job, loss, lambda checked: compat.engine_backward(original, engine, checked, *args, **kwargs)
-        )
-    return original(engine, loss, *args, **kwargs)
+    with engine_backward(engine):
+        if job := job_of(engine.optimizer):
+            return run_backward(
+                job, loss, lambda checked: compat.engine_backward(original, engine, checked, *args, **kwargs)
+            )
+        return original(engine, loss, *args, **kwargs)
 
 
 def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
@@ -28,6 +30,7 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
         result = original(engine, *args, **kwargs)
         if job.updates != updates:
             job.report_step()
+        job.window.end_micro_batch()
         return result
     except BaseException as error:
         if job.updates != updates:  # a scheduler has raised, say, and a second call would step again

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import compat
+from ..switching.backend import ZeroGradOf
 from ..switching.job import job_of
 from ..zero12.backend import WholeBackend
 
@@ -31,9 +32,9 @@ def clip_gradients(original: Callable, engine: compat.Engine) -> None:
 
 
 def zero_grad(original: Callable, engine: compat.Engine) -> None:
-    """Not all of a rank's own gradients are in ``param.grad``."""
-    if backend := _backend_of(engine):
-        backend.reduction.local.discard()
+    """Most gradients are not in ``param.grad``."""
+    if job := job_of(engine.optimizer):
+        job.window.zero_grad(ZeroGradOf.MODEL)
     original(engine)
 
 

@@ -52,6 +52,15 @@ class Checksums(Generic[K]):
         return changed
 
 
+def content_digest(tensor: torch.Tensor) -> str:
+    """It is equal on ranks whose tensors have the same bits. On a device it waits for the result."""
+    flat = tensor.detach().reshape(-1)
+    if not flat.is_cpu:
+        aligned = flat if flat.storage_offset() * flat.itemsize % 8 == 0 else flat.clone()
+        flat = torch.cat(grid_sums(aligned)).cpu()
+    return f"{_hash(_bytes(flat)):016x}"
+
+
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
 

@@ -69,6 +69,8 @@ class Cohort:
         """The step count. The optimizer has it too, but not on a rank where the cohort is empty."""
         self.warming_up = False
         """Whether it joined after step 0, and has yet to reach its full rate."""
+        self.rested: int | None = None
+        """The steps since a flag froze it, if it is to be parked after a few."""
 
     @property
     def master(self) -> torch.Tensor:
@@ -115,6 +117,7 @@ class Cohort:
 
     def copy_from(self, source: Cohort) -> None:
         """Take over the master, moments and step count of our rows, which are a subset of the source's."""
+        self.rested = source.rested
         self.steps, self.warming_up = source.steps, source.warming_up
         if not self.master.numel():
             return
@@ -129,6 +132,7 @@ class Cohort:
 
     def absorb(self, source: Cohort) -> None:
         """Take over the master, moments and step count of the source's rows, which are a subset of ours."""
+        self.rested = source.rested
         self.steps, self.warming_up = source.steps, source.warming_up
         if not source.master.numel():
             return

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import Literal
 
 import torch
 
@@ -16,6 +17,12 @@ from .memory import StateMemory
 from .optimizer_traits import can_merge_state
 from .rates import Rates
 from .shard import Shard
+
+Fate = OnFreeze | Literal["rest"]
+"""What happens to frozen state. Under "rest" it is kept at first, and parked if it is not wanted back soon."""
+
+# A GAN's generator commonly rests for five steps of its critic, and its state should not move in each round.
+FEW_STEPS = 5
 
 
 class Status(Enum):
@@ -76,13 +83,29 @@ class CohortStore:
                 cohort.warming_up = self.rates.warms_up(late)
                 cohort.read_weights()
 
-    def leave(self, rows: RowsByShard, on_freeze: OnFreeze) -> None:
+    def leave(self, rows: RowsByShard, on_freeze: Fate) -> None:
         """The weights already hold the rounded masters, so they are not touched."""
         for cohort in self._isolate(rows, discard=on_freeze == "drop"):
             if on_freeze == "offload":
                 self._move(cohort, Status.PARKED)
             else:
                 self.cohorts[cohort] = Status.KEPT
+            cohort.rested = 0 if on_freeze == "rest" else None
+
+    def count_rest(self) -> list[Cohort]:
+        """A step has passed. Returns the cohorts that have now rested for long enough to be parked."""
+        due = []
+        for cohort in self.cohorts:
+            if cohort.rested is not None:
+                cohort.rested += 1
+                if cohort.rested > FEW_STEPS:
+                    cohort.rested = None
+                    due.append(cohort)
+        return due
+
+    def park(self, cohorts: Iterable[Cohort]) -> None:
+        for cohort in cohorts:
+            self._move(cohort, Status.PARKED)
 
     def resume(self, rows: RowsByShard, late: bool) -> None:
         """State that was frozen before its first step is still fresh. ``late`` is as for ``join``."""
@@ -90,7 +113,7 @@ class CohortStore:
         for cohort in cohorts:
             if self.cohorts[cohort] is Status.PARKED:
                 self._move(cohort, Status.ACTIVE)
-            self.cohorts[cohort] = Status.ACTIVE
+            self.cohorts[cohort], cohort.rested = Status.ACTIVE, None
             if not cohort.steps:
                 cohort.warming_up = self.rates.warms_up(late)
         for cohort in cohorts:  # last, since it can fail and is not confirmed here
@@ -143,9 +166,9 @@ class CohortStore:
                 for cohort in batch:
                     merged.absorb(cohort)
 
-    def follow_edits(self, shard: Shard | None = None) -> None:
-        """Bring the active masters, or those of one shard, up to date with weights that were edited by hand."""
-        pieces = [(c, piece) for c in self.active for piece in c.pieces.values() if shard in (None, piece.shard)]
+    def follow_edits(self, only: Container[Shard] | None = None) -> None:
+        """Bring the active masters, or those of some shards, up to date with weights that were edited by hand."""
+        pieces = [(c, p) for c in self.active for p in c.pieces.values() if only is None or p.shard in only]
         shards = list(dict.fromkeys(piece.shard for _, piece in pieces))
         edited = shards[0].edited_among(shards) | set(filter(self._deepspeed_would_alias, shards)) if shards else set()
         for cohort, piece in pieces:
@@ -178,7 +201,7 @@ class CohortStore:
         """Batches of cohorts that share a tensor, a rate, a status and a step count, within the size limit."""
         keys: dict[Cohort, list[Hashable]] = {}
         for cohort, status in self.cohorts.items():
-            kind = (cohort.group, self.rates.scale(cohort), cohort.warming_up, status, cohort.steps)
+            kind = (cohort.group, self.rates.scale(cohort), cohort.warming_up, status, cohort.steps, cohort.rested)
             keys[cohort] = [(kind, shard) for shard in cohort.pieces]
         owners = Counter(key for own in keys.values() for key in own)
         batches: dict[Cohort, list[Cohort]] = {}  # each by its first member, like the next two

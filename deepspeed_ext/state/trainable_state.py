@@ -9,17 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..config import OnFreeze
 from ..selection import Rows, RowsByName, subtract
 from .cohort import Cohort, lay_out
-from .cohort_store import CohortStore, Status
+from .cohort_store import CohortStore, Fate, Status
 from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
 from .memory import StateMemory
 from .optimizer_traits import is_elementwise
 from .rates import Rates
 from .rounding import round_into_weights
-from .runs import pack
+from .runs import pack, unpack
 from .shard import Shard
 from .update import Updater
 
@@ -50,6 +49,7 @@ class NewCohort(NamedTuple):
     fill: Callable[[Cohort], None]
     """Writes the master and the optimizer's state, once the cohort is allocated."""
     warming_up: bool = False
+    rested: int | None = None
 
 
 class TrainableState:
@@ -93,6 +93,10 @@ class TrainableState:
         """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""
         return self.updater.squared_norms(self.by_shard(self.active), device)
 
+    def would_lose_bits(self, leaving: RowsByName) -> bool:
+        """Whether dropping these masters loses precision."""
+        return any(map(self._loses_bits, self.by_shard(leaving)))
+
     def likely_rounded_away(self, leaving: RowsByName) -> list[str]:
         """The leaving tensors that have moved so little that rounding to the nearest weight loses most of it."""
         names = []
@@ -111,7 +115,7 @@ class TrainableState:
     def round_stochastically(self, leaving: RowsByName, step: int) -> dict[Shard, Rows]:
         """Round the masters that are about to be dropped into their weights. Returns the rows that changed.
 
-        The masters must have followed all edits.
+        Those masters must have followed all edits.
         """
         rows = {shard: picked for shard, picked in self.by_shard(leaving).items() if self._loses_bits(shard)}
         for cohort in self.store.active:
@@ -125,8 +129,9 @@ class TrainableState:
     def undo_rounding(self, leaving: RowsByName) -> None:
         """Round to the nearest again, where the masters are still there."""
         for cohort in self.store.active:
-            if any(shard.name in leaving for shard in cohort.pieces):
-                cohort.write_weights()
+            for shard, piece in cohort.pieces.items():
+                if shard.name in leaving:
+                    unpack(piece.of(cohort.master), piece.table, shard.weights)
 
     def free_gradients(self, keep_slots: bool) -> None:
         if self.host_gradients:
@@ -134,7 +139,7 @@ class TrainableState:
         if not keep_slots:
             self.slots.clear()
 
-    def freeze(self, leaving: RowsByName, on_freeze: OnFreeze) -> None:
+    def freeze(self, leaving: RowsByName, on_freeze: Fate) -> None:
         self.store.leave(self.by_shard(leaving), on_freeze)
         self.active = subtract(self.active, leaving)
 
@@ -149,7 +154,7 @@ class TrainableState:
 
     def add(self, new: NewCohort) -> None:
         cohort = self.store.add(self.by_shard(new.rows), new.group, new.status)
-        cohort.steps, cohort.warming_up = new.steps, new.warming_up
+        cohort.steps, cohort.warming_up, cohort.rested = new.steps, new.warming_up, new.rested
         new.fill(cohort)
 
     def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int], late: bool) -> None:
@@ -177,6 +182,13 @@ class TrainableState:
             self.host_gradients.stage(shard, total)
         else:
             self.unstage(shard)
+
+    def forget_gradients(self, params: Iterable[nn.Parameter] | None) -> None:
+        """The slots of these, or of all, count as empty."""
+        if params is None:
+            self.slots.written.clear()
+        else:
+            self.slots.written.difference_update(map(self.shard_of, params))
 
     def fill_slots(self) -> None:
         """Give a zero gradient to what has got none in this window."""

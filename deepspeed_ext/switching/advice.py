@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 
 from ..errors import name_some, warn
-from ..selection import Catalog, RowsByName, intersect
+from ..selection import RowsByName, intersect
+from ..state.cohort_store import FEW_STEPS
 from .plan import Plan
-
-# A GAN's generator commonly rests for five steps of its critic.
-_FEW_STEPS = 5
 
 
 class Advisor:
@@ -22,7 +20,7 @@ class Advisor:
         self._untrained: set[str] = set()  # joined since the last step
         self._given: set[str] = set()
 
-    def after_switch(self, plan: Plan, catalog: Catalog, rounded_away: list[str], scheduled: bool) -> None:
+    def after_switch(self, plan: Plan, rounded_away: list[str], scheduled: bool) -> None:
         dropped = {name: rows for name, rows in plan.leaving.items() if name not in self._untrained}
         wanted_back = [name for _, rows in self._drops for name in intersect(plan.joining, rows)]
         if dropped and plan.on_freeze == "drop" and not scheduled:  # a schedule may well draw a block again soon
@@ -30,7 +28,7 @@ class Advisor:
         self._untrained = {*plan.joining, *plan.resuming, *(self._untrained & plan.target.keys())}
         if wanted_back and self._first("wanted back"):
             warn(
-                f"{name_some(dict.fromkeys(wanted_back))} became trainable again within {_FEW_STEPS} steps of being "
+                f"{name_some(dict.fromkeys(wanted_back))} became trainable again within {FEW_STEPS} steps of being "
                 "frozen, and their optimizer state was dropped in between. If parts of the model take turns, as in a "
                 "GAN, set on_freeze to 'keep' or 'offload'"
             )
@@ -39,12 +37,6 @@ class Advisor:
                 f"{name_some(dict.fromkeys(rounded_away), limit=3)} were frozen after too few steps, at too low a "
                 "learning rate, for their 16-bit weights to hold the update: dropping the masters probably rounds much "
                 "of it away. Set drop_rounding to 'stochastic', or on_freeze to 'keep' or 'offload'"
-            )
-        base = [name for name in plan.joining if catalog.tensors[name].peft_base]
-        if base and self._first("PEFT base"):
-            warn(
-                f"{name_some(base)} belong to the base model of a PEFT model. They train, but PEFT's own "
-                "save_pretrained leaves them out"
             )
 
     def on_unused(self, label: str, names: Iterable[str]) -> None:
@@ -79,7 +71,7 @@ class Advisor:
     def after_step(self, without_gradient: Iterable[str]) -> None:
         thawed, self._untrained = self._untrained, set()
         self._steps += 1
-        while self._drops and self._steps - self._drops[0][0] > _FEW_STEPS:
+        while self._drops and self._steps - self._drops[0][0] > FEW_STEPS:
             self._drops.popleft()
         starved = [name for name in without_gradient if name in thawed and self._first(f"no gradient for {name}")]
         if starved:

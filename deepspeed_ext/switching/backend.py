@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Protocol
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from ..compat import LossScaler
+from ..distributed.agreement import ToCompare
 from ..distributed.collectives import Group
 from ..selection import TensorInfo
 from ..state.cohort import RowsByShard
@@ -17,6 +19,23 @@ from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
 from .model_changes import ModelChanges
+
+
+class ZeroGradOf(Enum):
+    """Whose ``zero_grad()`` the script has called."""
+
+    MODEL = auto()
+    """The engine's, or a module's."""
+    OPTIMIZER = auto()
+    INNER_OPTIMIZER = auto()
+
+
+class Sent(NamedTuple):
+    """How far a rank has come with the collectives of its forwards and backwards."""
+
+    collectives: int
+    last: Any
+    """If the rank did not wait for the last of them, what another rank needs to make it too, as plain data."""
 
 
 class Backend(Protocol):
@@ -55,6 +74,10 @@ class Backend(Protocol):
     def backward_communicates(self) -> bool:
         """The same for a backward that begins now. It is local."""
 
+    @property
+    def discards_between_micro_batches(self) -> Collection[ZeroGradOf]:
+        """The calls that discard on plain DeepSpeed, straight after an ``engine.step()`` inside a window."""
+
     def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
         """This rank's part of a parameter of the model. It is local."""
 
@@ -74,8 +97,8 @@ class Backend(Protocol):
 
     # Gradients
 
-    def describe_collectives(self) -> str:
-        """Something that is equal on ranks that have so far gathered and reduced the same tensors. It is local."""
+    def describe_passes(self) -> ToCompare:
+        """What must be equal on all ranks after the forwards and backwards so far. It is local."""
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         """Something that is equal on ranks whose backward can run as usual. It is local."""
@@ -83,11 +106,20 @@ class Backend(Protocol):
     def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
         """Goes around ``engine.backward``. ``alike`` is whether the descriptions are equal."""
 
-    def discard_gradients(self) -> None:
-        """Close the window without a step."""
+    def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
+        """Forget the gradients of these trainable parameters, or of all. Only ``GradientWindow`` calls it."""
 
     def wait_for_gradients(self) -> None:
-        """Return once every reduction that has begun has reached its slot. It is local."""
+        """Make each slot hold the reduced gradient so far, or zeros if there is none. It is local."""
+
+    # Interrupted passes
+
+    @property
+    def sent(self) -> Sent:
+        """It is local."""
+
+    def catch_up(self, furthest: Sent) -> None:
+        """All ranks were interrupted. Make the one collective that this rank may lack, and finish what is in flight."""
 
     # Weights
 

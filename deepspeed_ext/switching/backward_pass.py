@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import compat
-from ..distributed.agreement import all_equal
+from ..distributed.agreement import ToCompare, all_equal
+from .auto_refresh import BACKWARD
 from .job import TrainingJob
 
 
@@ -17,21 +18,29 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) ->
     if not torch.is_tensor(loss) or loss.numel() != 1:
         return backward(loss)
 
-    def describe() -> str:
+    def describe() -> tuple[ToCompare, str]:
         job.condition.require_sound()
         job.reload_gradients()
-        return job.backend.describe_backward(loss)
+        return job.auto_refresh.changed_flags(), job.backend.describe_backward(loss)
 
+    job.auto_refresh.before_engine_backward()
     alike = True
     if job.backend.backward_communicates:
-        alike = all_equal(job.backend.group, "backward()", describe)
+        alike = all_equal(job.backend.group, BACKWARD, describe)
     else:
         describe()
     if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
         job.advisor.on_unused(job.switcher.describe_active(), job.state.active)
         loss = _with_empty_graph(job.engine, loss)
-    with job.backend.around_backward(loss, alike):
+    elif loss.grad_fn is None:
         return backward(loss)
+    with job.backend.around_backward(loss, alike):
+        job.passes.begin()
+        job.window.begin_backward()
+        result = backward(loss)
+    job.window.end_backward()
+    job.passes.end()
+    return result
 
 
 def _could_have_had_a_graph(job: TrainingJob) -> bool:

@@ -19,11 +19,12 @@ from .auto_refresh import AutoRefresh
 from .backend import Backend
 from .condition import Condition
 from .monitor import StepEvents
+from .passes import Passes
 from .pending_requests import clear_requests
 from .sequence import SwitchSequence
 from .startup import Startup
 from .switcher import Switcher
-from .window import Window
+from .window import GradientWindow
 
 
 class TrainingJob:
@@ -38,7 +39,8 @@ class TrainingJob:
         self.engine = engine
         self.backend = backend
         self.config = startup.config
-        self.window, self.condition, self.advisor = Window(), Condition(), Advisor()
+        self.window = GradientWindow(engine, backend)
+        self.passes, self.condition, self.advisor = Passes(), Condition(), Advisor()
         self.updates = 0
         """Counts completed calls of ``updating``, to tell whether an error came before or after one."""
         self.gradient_norms: dict[nn.Parameter, float] = {}
@@ -56,7 +58,9 @@ class TrainingJob:
         self.switcher = Switcher(
             engine, backend, self.state, self.window, self.condition, self.advisor, self._sequence, startup
         )
-        self.auto_refresh = AutoRefresh(engine, backend, self.switcher, self.state, self.window, self.advisor)
+        self.auto_refresh = AutoRefresh(
+            engine, backend, self.switcher, self.state, self.window, self.passes, self.advisor
+        )
 
     def start(self, startup: Startup) -> None:
         """Allocates the first trainable set, so call it on every rank."""
@@ -81,7 +85,7 @@ class TrainingJob:
                 self._lockstep.confirm()
         except DeepSpeedExtError as error:
             self.condition.damage = f"an optimizer step failed ({error})"
-            self.backend.discard_gradients()
+            self.window.discard()
             raise type(error)(f"{error}. Load a checkpoint before you train on") from error
         self.condition.damage = None
         self.updates += 1
@@ -96,6 +100,8 @@ class TrainingJob:
     def after_step(self, applied: bool) -> None:
         if applied:
             self.switcher.count_step(self._last_step[1])
+        self._sequence.park_what_has_rested()
+        self.switcher.log.after_step()
         self.auto_refresh.after_step()
 
     def report_step(self) -> None:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..config import OnFreeze
 from ..distributed.agreement import ToCompare, digest
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, RowsByName, intersect, subtract
+from ..state.cohort_store import Fate
 from ..state.optimizer_traits import is_elementwise
 from .foreign_hooks import refuse_axolotl_masks
 from .param_groups import members_of
@@ -40,7 +40,7 @@ class Plan:
     """The next trainable set, and how each part of the difference gets or loses its state."""
 
     target: RowsByName
-    on_freeze: OnFreeze = "drop"
+    on_freeze: Fate = "drop"
     leaving: RowsByName = field(default_factory=dict)
     resuming: RowsByName = field(default_factory=dict)
     joining: RowsByName = field(default_factory=dict)
@@ -122,7 +122,7 @@ class Planner:
         target: RowsByName,
         active: RowsByName,
         frozen_with_state: RowsByName,
-        on_freeze: OnFreeze,
+        on_freeze: Fate,
         group_of: GroupOf | None = None,
     ) -> Plan:
         if not target:

@@ -1,4 +1,4 @@
-"""Making tensors require a gradient: parameters, and the inputs of a module before which nothing trains."""
+"""Making tensors require a gradient: parameters, and the inputs and outputs of a module before which nothing trains."""
 
 from __future__ import annotations
 
@@ -37,3 +37,23 @@ def with_gradient_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     first = values[floats[0]]
     values[floats[0]] = _Attach.apply(first, first.new_empty(0).requires_grad_())
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+
+def with_gradient_output(output: Any) -> Any:
+    """The same for what a module returns: a tensor, a tuple, or a dict such as transformers' ``ModelOutput``."""
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return output
+    if torch.is_tensor(output):
+        return with_gradient_input((output,), {})[0][0]
+    if type(output) is tuple and output:
+        return (with_gradient_output(output[0]), *output[1:])
+    if isinstance(output, dict) and output:
+        first = next(iter(output))
+        output[first] = with_gradient_output(output[first])
+    return output
+
+
+def without_needless_gradient(value: Any) -> Any:
+    """Undo either of the two functions above, for a tensor that comes straight from it."""
+    is_ours = torch.is_tensor(value) and type(value.grad_fn).__name__ == f"{_Attach.__name__}Backward"
+    return value.detach() if is_ours else value

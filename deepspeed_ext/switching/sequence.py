@@ -17,7 +17,7 @@ from ..state.trainable_state import TrainableState
 from .backend import Backend
 from .condition import Condition
 from .plan import Plan
-from .window import Window
+from .window import GradientWindow
 
 
 class SwitchSequence:
@@ -28,7 +28,7 @@ class SwitchSequence:
         backend: Backend,
         state: TrainableState,
         offloaded: OffloadedState,
-        window: Window,
+        window: GradientWindow,
         lockstep: Lockstep,
         condition: Condition,
     ) -> None:
@@ -58,7 +58,7 @@ class SwitchSequence:
         def change() -> RowsByName:
             nonlocal rounded
             if rounds and plan.leaving:
-                state.store.follow_edits()
+                state.store.follow_edits(state.by_shard(plan.leaving))
                 rounded = True
                 changed = state.round_stochastically(plan.leaving, step)
                 self._lockstep.confirm()
@@ -113,6 +113,12 @@ class SwitchSequence:
             if self._state.host_gradients:
                 self._state.host_gradients.forget_layout()
             change()
+
+    def park_what_has_rested(self) -> None:
+        """Call it after each step. State that the host has no room for stays on the device."""
+        if due := self._state.store.count_rest():
+            with suppress(OutOfMemoryError):
+                self.rearrange("parking frozen state", lambda: self._state.store.park(due))
 
     @torch.inference_mode(False)
     def free_everything(self) -> None:
@@ -172,7 +178,7 @@ class SwitchSequence:
         state.memory.trim()
         if self._window.is_open:
             self._condition.damage = "a switch inside an accumulation window ran out of memory and lost its gradients"
-            self._backend.discard_gradients()
+            self._window.discard()
 
 
 def prepare_kernels(state_device: torch.device | None) -> None:

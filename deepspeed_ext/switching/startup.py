@@ -10,10 +10,10 @@ import torch
 from ..compat import Engine
 from ..config import BLOCK_PATH, ExtConfig
 from ..distributed.agreement import ToCompare, agree
-from ..errors import ConfigError, UnsupportedError, name_some, warn
+from ..errors import ConfigError, UnsupportedError, name_some
 from ..refusals import check_optimizer
 from ..schedules import bind
-from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl
+from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl, subtract
 from ..state.inner_optimizer import has_own_state, own_state
 from ..state.optimizer_traits import has_stateless_groups, is_elementwise, reads_rate_once
 from ..state.rates import Rates
@@ -34,6 +34,8 @@ class Startup:
     schedule: RunningSchedule | None
     plan: Plan
     rates: Rates
+    unlisted: list[str]
+    """What requires a gradient, and neither the optimizer nor a selection has."""
 
 
 def plan_startup(
@@ -56,7 +58,14 @@ def plan_startup(
         recorded = RecordedSelection(engine.module, planner.catalog, planner.params)
         schedule = None if source is None else RunningSchedule(source, recorded.read(), planner)
         target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
-        plan = planner.plan(recorded.read() if target is None else target, {}, {}, config.on_switch, request.group_of)
+        unlisted = []
+        if target is None:
+            flagged = recorded.read()
+            unlisted = [] if request.selected else [name for name in flagged if name not in planner.groups]
+            target = subtract(flagged, {name: flagged[name] for name in unlisted})
+            if unlisted and not target:
+                raise ConfigError(f"{name_some(unlisted)} require a gradient, but the optimizer was given none of them")
+        plan = planner.plan(target, {}, {}, config.on_switch, request.group_of)
         selections = (
             [plan.target, *(part.selected for part in schedule.schedule.parts())] if schedule else [plan.target]
         )
@@ -64,7 +73,7 @@ def plan_startup(
         has_rows = any(rows != tensors[name].all_rows for part in selections for name, rows in part.items())
         if has_rows or rates.factors.row_patterns:
             prepare_kernels(torch.device("cpu") if offloaded else None)
-        return Startup(config, planner, recorded, schedule, plan, rates)
+        return Startup(config, planner, recorded, schedule, plan, rates, unlisted)
 
     def to_compare(startup: Startup) -> ToCompare:
         keys = {"lr_scale", "thaw_warmup_steps", "on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"}
@@ -72,14 +81,7 @@ def plan_startup(
         schedule = startup.schedule.to_compare() if startup.schedule else {}
         return {**startup.plan.to_compare(startup.planner.catalog), **schedule, "the settings": settings}
 
-    startup = agree(engine.seq_data_parallel_group, "initialize", prepare, to_compare)
-    unlisted = [name for name in startup.plan.target if name not in startup.planner.groups]
-    if unlisted and request == Request() and not config.selection_keys:
-        warn(
-            f"{name_some(unlisted)} require a gradient but were not given to the optimizer. Unlike in plain DeepSpeed "
-            "they will train; to freeze them, set requires_grad to False"
-        )
-    return startup
+    return agree(engine.seq_data_parallel_group, "initialize", prepare, to_compare)
 
 
 def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) -> None:

@@ -19,6 +19,7 @@ from ..distributed.agreement import ToCompare, agree_and_ask
 from ..errors import SwitchError, name_some
 from ..schedules import ScheduleSource, ScheduleState
 from ..selection import Catalog, RowsByName, subtract
+from ..state.cohort_store import Fate
 from ..state.trainable_state import TrainableState
 from . import monitor
 from .advice import Advisor
@@ -26,7 +27,7 @@ from .backend import Backend
 from .baseline import LoadedBaseline
 from .condition import Condition
 from .history import TrainingHistory
-from .log import log_training
+from .log import TrainingLog
 from .model_changes import ModelChanges, ModelWatcher
 from .new_state import NewState
 from .param_groups import GroupChanges, GroupWatcher
@@ -36,12 +37,8 @@ from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
 from .sequence import SwitchSequence
 from .startup import Startup
-from .window import Window
-
-_COLLECTIVES = (
-    "the weights that they have gathered and reduced. All ranks must run the same modules in the same order, or the "
-    "module that chooses among them must be a ZeRO leaf module. Load a checkpoint before you train on"
-)
+from .unlisted import Unlisted
+from .window import GradientWindow
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,7 @@ class Switcher:
         engine: Engine,
         backend: Backend,
         state: TrainableState,
-        window: Window,
+        window: GradientWindow,
         condition: Condition,
         advisor: Advisor,
         sequence: SwitchSequence,
@@ -95,6 +92,8 @@ class Switcher:
         """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
         self._loaded = LoadedBaseline()
         """It lasts until something else is selected or a step is taken."""
+        self._unlisted = Unlisted(self.model, map(self._planner.params.__getitem__, startup.unlisted))
+        self.log = TrainingLog(engine)
         self.history = TrainingHistory(self.model, self.catalog)
         self._watcher = ModelWatcher(self.model)
         self._group_watcher = GroupWatcher(state.optimizer)
@@ -102,18 +101,19 @@ class Switcher:
         self.switches, self.switch_seconds = 0, 0.0
 
     def start(self, plan: Plan) -> None:
-        self.apply(plan)
-        self.switches, self.switch_seconds = 0, 0.0  # the first set does not count
+        self._apply(plan, self._engine.global_steps)
         if self._schedule or self._config.selection_keys:
             self._recorded.write(plan.target)
         self._recorded.freeze_untrainable()
-        if not self._schedule:
-            self.log_what_trains(f"{self.catalog.share(plan.target):.2%} of the model")
+        idle = self._schedule.never_trains() if self._schedule else self._unlisted_rows()
+        why = "the schedule never trains" if self._schedule else "the optimizer was not given"
+        self._announce(f"; {why} {self.catalog.describe(idle)}" if idle else "")
 
     def stop(self) -> None:
         self._window.close()
         active = self._state.active
         self._sequence.free_everything()
+        self._unlisted.give_back(self._unlisted.params)
         # The optimizer may be given to another engine, which reads each parameter's group from it.
         groups = self._state.optimizer.param_groups
         listed = {param for group in groups for param in group["params"]}
@@ -201,6 +201,7 @@ class Switcher:
         def record() -> None:
             self._recorded.write(proposal.wanted.selected, proposal.wanted.scope)
             self._loaded = LoadedBaseline()
+            self._unlisted.forget(map(self._planner.params.__getitem__, proposal.wanted.scope or self._planner.params))
 
         proposal = self.agree_on("set_trainable", propose)
         return self.apply(proposal.plan, then=record)
@@ -210,18 +211,18 @@ class Switcher:
 
         def propose() -> Proposal:
             nonlocal schedule
-            self._window.require_closed("change the schedule")
             if (source := parse()) is None:
                 return self._no_switch()
-            baseline = self._schedule.baseline if self._schedule else self.schedule_baseline or self.flagged()
+            baseline = self.schedule_baseline or self.catalog.ordered(self.flagged() | self._unlisted_rows())
             schedule = RunningSchedule(source, baseline, self._planner, copy.deepcopy(self._schedule_state))
             target = schedule.at(self._engine.global_steps).selected
-            return Proposal(self.plan(target), Choice(target), schedule.to_compare())
+            return Proposal(self._plan_explicit(target, None, None), Choice(target), schedule.to_compare())
 
         def take_over() -> None:
             if schedule or self._schedule:
                 self._recorded.write(plan.target)
                 self._schedule, self._loaded = schedule, LoadedBaseline()
+                self._unlisted.forget(self._planner.params.values())
             self._schedule_state = schedule.state if schedule else self._schedule_state
 
         plan = self.agree_on("set_schedule", propose).plan
@@ -242,6 +243,7 @@ class Switcher:
     def add_group(self, group: dict[str, Any]) -> None:
         """It does not communicate. The ranks compare their groups in the next agreement."""
         self._state.optimizer.add_param_group(group)
+        self._unlisted.give_back(self._state.optimizer.param_groups[-1]["params"])
         self._group_watcher.take_last_group()
 
     def follow_model(self) -> None:
@@ -352,17 +354,17 @@ class Switcher:
             return phase.label
         return name_some(self.catalog.labels(self._state.active), limit=3)
 
-    def log_what_trains(self, note: str) -> None:
+    def _announce(self, note: str) -> None:
         """A schedule may be about to switch, and the line tells of the next step."""
         step, label, selected = self._engine.global_steps, self.describe_active(), self._state.active
         if self._schedule:
             # A function need not be defined after the last step. If there is another, its forward will raise.
             with suppress(Exception):
                 label, selected = self._schedule.at(step).label, self._schedule.at(step).selected
-        log_training(self._engine, step, label, selected, self.catalog, note)
+        self.log.announce(step, label, selected, self.catalog, note)
 
     def report_load(self, path: object) -> None:
-        self.log_what_trains(f"after loading {path}")
+        self._announce(f" after loading {path}")
         phase = self._schedule.latest if self._schedule else None
         if phase is None or phase.selected == self._state.active:  # otherwise the coming switch reports
             monitor.send_selection(self._engine, self.catalog, self._state.active, phase)
@@ -374,7 +376,13 @@ class Switcher:
     # Plan, agree, apply
 
     def plan(self, target: RowsByName, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None) -> Plan:
-        on_freeze = self._config.on_switch if on_freeze is None else check_on_freeze(on_freeze)
+        return self._plan(target, self._config.on_switch if on_freeze is None else check_on_freeze(on_freeze), group_of)
+
+    def plan_for_flags(self, target: RowsByName) -> Plan:
+        """As in PyTorch, what a flag freezes keeps its state. Before the first step there is none worth keeping."""
+        return self._plan(target, self._config.on_freeze or ("rest" if self._has_trained() else "drop"), None)
+
+    def _plan(self, target: RowsByName, on_freeze: Fate, group_of: GroupOf | None) -> Plan:
         if target and target == self._state.active:
             return Plan(target)
         return self._planner.plan(target, self._state.active, self._state.store.frozen_rows(), on_freeze, group_of)
@@ -399,27 +407,41 @@ class Switcher:
         ``then`` records the request, and is not called if the switch fails.
         """
         first_step = self._engine.global_steps if step is None else step
-        began = time.perf_counter()
-        drops, stochastic = plan.on_freeze == "drop", self._config.drop_rounding == "stochastic"
-        rounded_away = self._state.likely_rounded_away(plan.leaving) if plan and drops and not stochastic else []
+        seconds = self._apply(plan, first_step, then)
         if plan:
-            self._sequence.apply(plan, self.groups, self.catalog, first_step, rounds=drops and stochastic)
+            self.switches += 1
+            self.switch_seconds += seconds
+            label = self._schedule.at(first_step).label if self._schedule else self.describe_active()
+            self.log.switch(first_step, label, plan.target, self.catalog, seconds)
+        return plan.change(self.catalog)
+
+    def _apply(self, plan: Plan, first_step: int, then: Callable[[], None] = lambda: None) -> float:
+        """Returns the seconds that it took."""
+        began = time.perf_counter()
+        rounds = plan.on_freeze == "drop" and self._state.would_lose_bits(plan.leaving) and self._has_trained()
+        stochastic = self._config.drop_rounding == "stochastic"
+        rounded_away = self._state.likely_rounded_away(plan.leaving) if rounds and not stochastic else []
+        if plan:
+            self._sequence.apply(plan, self.groups, self.catalog, first_step, rounds=rounds and stochastic)
         then()
         if self._schedule:
             self.mark_non_base(self._schedule.may_train)
-        if not plan:
-            return Change()
         seconds = time.perf_counter() - began
-        self.switches += 1
-        self.switch_seconds += seconds
-        self._planner.groups.update(plan.groups)
-        self.mark_non_base(plan.joining)
-        phase = self._schedule.at(first_step) if self._schedule else None
-        if phase:
-            log_training(self._engine, first_step, phase.label, phase.selected, self.catalog, f"{seconds * 1e3:.1f} ms")
-        monitor.send_selection(self._engine, self.catalog, plan.target, phase, seconds)
-        self._advisor.after_switch(plan, self.catalog, rounded_away, scheduled=self.has_schedule)
-        return plan.change(self.catalog)
+        if plan:
+            self._planner.groups.update(plan.groups)
+            self._unlisted.forget(self._planner.params[name] for name in plan.target)
+            self.mark_non_base(plan.joining)
+            phase = self._schedule.at(first_step) if self._schedule else None
+            monitor.send_selection(self._engine, self.catalog, plan.target, phase, seconds)
+            self._advisor.after_switch(plan, rounded_away, scheduled=self.has_schedule)
+        return seconds
+
+    def _has_trained(self) -> bool:
+        return self._engine.global_steps > 0 or any(cohort.steps for cohort in self._state.store.cohorts)
+
+    def _unlisted_rows(self) -> RowsByName:
+        tensors, unlisted = self.catalog.tensors, self._unlisted.params
+        return {name: tensors[name].all_rows for name, param in self._planner.params.items() if param in unlisted}
 
     def _agree_on(
         self, operation: str, propose: Callable[[], Proposal], explicit: bool, before_forward: bool = False
@@ -442,16 +464,16 @@ class Switcher:
 
         def to_compare(prepared: ModelChanges | GroupChanges | Proposal) -> ToCompare:
             if isinstance(prepared, Proposal):
-                sent = {} if explicit else {_COLLECTIVES: self._backend.describe_collectives()}
-                return {**prepared.to_compare, **prepared.plan.to_compare(self.catalog), **sent}
+                so_far = {} if explicit else self._backend.describe_passes()
+                return {**prepared.to_compare, **prepared.plan.to_compare(self.catalog), **so_far}
             return prepared.to_compare()
 
         question = self._backend.has_stale_weights if before_forward else lambda: self._window.forward_seen
         while True:
             prepared, anywhere = agree_and_ask(self._backend.group, operation, prepare, to_compare, question)
             if isinstance(prepared, Proposal):
-                if not before_forward:  # below stage 3, a rank may have made a forward alone
-                    self._window.forward_seen = anywhere
+                if not before_forward:
+                    self._window.note_forward_of_any_rank(anywhere)
                 elif not anywhere:
                     self._backend.trust_weights()
                 return prepared
@@ -477,6 +499,7 @@ class Switcher:
         if moved:
             self._sequence.rearrange("add_param_group", lambda: state.store.regroup(moved))
         self._planner.groups.update(changes.members)
+        self._unlisted.give_back(self._planner.params[name] for name in changes.members)
         self._group_watcher.accept()
         self._advisor.on_added_groups(self._engine.lr_scheduler, changes.count)
 

@@ -1,7 +1,7 @@
 """One parameter's gradient, master or moment in the shape of its shard, for DeepSpeed's ``safe_*`` functions.
 
-Getters return copies. A frozen row reads as its weight, or as zeros, and a write to it is ignored, just as
-DeepSpeed ignores a write to a frozen parameter.
+Getters return copies. A frozen row reads as its weight, or as zeros. Its weight can be set, and it has no gradient or
+moment to set.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
 from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
-from ..state.runs import pack, unpack
+from ..state.runs import pack
 from ..state.shard import Shard
 from ..switching.job import TrainingJob
 
@@ -51,7 +51,7 @@ class TensorAccess:
         self._state.unstage(shard)
         self._state.slots.write(shard, value)
         if full:  # a local write may be made on one rank alone, and the window must be the same on all
-            self._window.received.add(param)
+            self._window.receive([param])
 
     def local_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         """The master if ``key`` is None. A moment is zero before its first step."""
@@ -60,12 +60,15 @@ class TensorAccess:
         shard, store = self._state.shard_of(param), self._state.store
         values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
         if key is None:
-            store.follow_edits(shard)
             values[: len(shard.weights)].copy_(shard.weights)
+        weights = values.clone()
         for cohort, piece in self._pieces(shard):
             if key is None or cohort.steps:
                 ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
-        return values
+        if key is not None:
+            return values
+        # An edited weight counts, but only a step makes it the master, since the script may yet put the old one back.
+        return torch.where(values.to(shard.weights.dtype) == weights, values, weights)
 
     def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         # A rank that holds none of the rows cannot tell that the key is wrong.
@@ -73,23 +76,31 @@ class TensorAccess:
         return None if values is None else self._all_gather(param, values)
 
     def set_state(self, param: nn.Parameter, value: torch.Tensor, key: str | None, full: bool) -> None:
-        if not param.requires_grad:
-            return
+        if key is None:
+            self._set_weights(param, value, full)
+        elif param.requires_grad:
+            self._set_moment(param, value, key, full)
+
+    def _set_weights(self, param: nn.Parameter, value: torch.Tensor, full: bool) -> None:
+        shard = self._state.shard_of(param)
+        value = _like_shard(shard, value, full)
+        self._state.set_masters(shard, value)
+        real = shard.stop - shard.start
+        # Through the masters' dtype, or the next look at the weights could take their rounding for an edit.
+        shard.weights[:real].copy_(value[:real].to(self._state.store.master_dtype))
+        get_accelerator().synchronize()
+        if full:
+            self._backend.publish_weights({shard: shard.info.all_rows})
+
+    def _set_moment(self, param: nn.Parameter, value: torch.Tensor, key: str, full: bool) -> None:
         shard, value = self._writable(param, value, full)
         store = self._state.store
-        if key is not None and any(
-            store.cohorts[c] is Status.ACTIVE and not c.steps for c, _ in store.pieces_of(shard)
-        ):
+        if any(store.cohorts[c] is Status.ACTIVE and not c.steps for c, _ in store.pieces_of(shard)):
             raise DeepSpeedExtError(f"{shard.name} has no {key!r} to set before its first optimizer step")
         targets = [(piece, piece.of(_flat(cohort, key, shard))) for cohort, piece in self._pieces(shard)]
         for piece, target in targets:
             pack(value, piece.table, target)
-            if key is None:
-                # Written through, or the next look at the weights would take the old ones for an edit.
-                unpack(target, piece.table, shard.weights)
         get_accelerator().synchronize()
-        if key is None and full:
-            self._backend.publish_weights({shard: self._state.active[shard.name]})
 
     def _wait_for_gradients(self) -> None:
         if self._window.unreduced:
@@ -111,11 +122,15 @@ class TensorAccess:
         shard = self._state.shard_of(param)
         if shard.name not in self._state.active:
             raise DeepSpeedExtError(f"{shard.name} has no optimizer state yet; call refresh_trainable() first")
-        expected = shard.info.numel if full else shard.size
-        if value.numel() != expected:
-            raise DeepSpeedExtError(f"the value for {shard.name} has {value.numel()} elements and needs {expected}")
-        rank, world_size, _ = shard.partition
-        return shard, shard_of(value, rank, world_size) if full else value.detach().reshape(-1).contiguous()
+        return shard, _like_shard(shard, value, full)
+
+
+def _like_shard(shard: Shard, value: torch.Tensor, full: bool) -> torch.Tensor:
+    expected = shard.info.numel if full else shard.size
+    if value.numel() != expected:
+        raise DeepSpeedExtError(f"the value for {shard.name} has {value.numel()} elements and needs {expected}")
+    rank, world_size, _ = shard.partition
+    return shard_of(value, rank, world_size) if full else value.detach().reshape(-1).contiguous()
 
 
 def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:

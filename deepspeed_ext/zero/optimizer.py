@@ -13,10 +13,12 @@ from .. import compat
 from ..config import OnFreeze
 from ..save_load.checkpointer import Checkpointer
 from ..state.offloaded_state import Part
+from ..switching.backend import ZeroGradOf
 from ..switching.job import TrainingJob
 from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
 from ..unsharded.tensor_access import TensorAccess
+from .zero_grad import follow_zero_grad
 
 
 class DynamicOptimizer:
@@ -45,6 +47,14 @@ class DynamicOptimizer:
         """As in PyTorch, on every rank. A parameter that already has a group moves to the new one, with its state."""
         self._job.switcher.add_group(param_group)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the gradients received so far, which closes the accumulation window. Call it on every rank.
+
+        Straight after an ``engine.step()`` inside a window, stage 2 keeps them as DeepSpeed does, unless a switch or a
+        load follows.
+        """
+        self._job.window.zero_grad(ZeroGradOf.OPTIMIZER)
+
     def _start_job(self, job: TrainingJob, startup: Startup) -> None:
         self._job = job
         try:
@@ -52,6 +62,8 @@ class DynamicOptimizer:
         except Exception:
             self.destroy()
             raise
+        compat.stop_averaging_at_outputs(job.engine)
+        follow_zero_grad(job)
         self._tensors = TensorAccess(job)
         self._checkpointer = Checkpointer(job)
 

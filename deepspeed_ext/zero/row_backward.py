@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import compat
 from ..selection import Rows
 from ..switching.foreign_hooks import foreign_hooks
+from ..switching.window import GradientWindow, accumulates
 
 
 class RowGradients(Protocol):
@@ -32,8 +33,9 @@ class RowGradients(Protocol):
 class RowBackward:
     """Owns the forward hooks that swap the backward in, and the indices of the rows on the device."""
 
-    def __init__(self, model: nn.Module, reduction: RowGradients) -> None:
-        self.reduction = reduction
+    def __init__(self, model: nn.Module, reduction: RowGradients, window: GradientWindow) -> None:
+        self._reduction = reduction
+        self._window = window
         self._model = model
         self._indices: dict[nn.Parameter, torch.Tensor] = {}
         self._handles: dict[nn.Module, RemovableHandle] = {}
@@ -42,7 +44,7 @@ class RowBackward:
         """Hook the modules whose weights have packed slots."""
         for handle in self._handles.values():
             handle.remove()
-        self._handles, self._indices, rows = {}, {}, self.reduction.rows
+        self._handles, self._indices, rows = {}, {}, self._reduction.rows
         # A function, which a deep copy of the module shares and does not follow into the optimizer.
         hook = torch.compiler.disable(lambda *call: self._after_forward(*call))
         for module in self._model.modules() if rows else ():
@@ -55,11 +57,10 @@ class RowBackward:
 
     def indices_for(self, weight: nn.Parameter, accumulator: torch.autograd.graph.Node) -> torch.Tensor | None:
         """The rows to work out, or None if someone else is going to look at the whole gradient."""
-        try:
-            accumulates = torch._C._will_engine_execute_node(accumulator)
-        except RuntimeError:  # torch.autograd.grad has been asked for this very gradient
-            return None
-        return self._indices.get(weight) if accumulates and not foreign_hooks(weight) else None
+        return self._indices.get(weight) if accumulates(accumulator) and not foreign_hooks(weight) else None
+
+    def add(self, weight: nn.Parameter, rows: torch.Tensor) -> None:
+        self._reduction.add_computed(weight, self._window.averaged(rows))
 
     def _after_forward(self, module: Any, args: tuple[Any, ...], output: Any) -> torch.Tensor | None:
         handle = self._handles.get(module)
@@ -97,7 +98,7 @@ class _LinearRows(torch.autograd.Function):
         flat, flat_inputs = gradient.reshape(-1, gradient.shape[-1]), inputs.reshape(-1, inputs.shape[-1])
         indices = ctx.owner.indices_for(weight, ctx.next_functions[1][0])
         if indices is not None:
-            ctx.owner.reduction.add_computed(weight, flat.index_select(1, indices).T @ flat_inputs)
+            ctx.owner.add(weight, flat.index_select(1, indices).T @ flat_inputs)
         return (
             gradient @ weight.to(gradient.dtype) if ctx.needs_input_grad[0] else None,
             flat.T @ flat_inputs if indices is None else None,
@@ -127,5 +128,5 @@ class _EmbeddingRows(torch.autograd.Function):
         count, tokens = len(indices), tokens.long().contiguous()
         places = torch.searchsorted(indices, tokens).clamp_(max=count - 1)
         places.masked_fill_((indices[places] != tokens) | (tokens == padding), count)
-        ctx.owner.reduction.add_computed(weight, scatter(gradient, places, count + 1, count, by_frequency)[:count])
+        ctx.owner.add(weight, scatter(gradient, places, count + 1, count, by_frequency)[:count])
         return None, None, None, None, None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -11,7 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import compat
-from ..distributed.agreement import agree
+from ..distributed.agreement import ToCompare, agree
 from ..distributed.collectives import broadcast
 from ..errors import RankMismatchError, name_some, warn
 from ..selection import TensorInfo
@@ -20,6 +20,7 @@ from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
+from ..switching.backend import Sent, ZeroGradOf
 from ..switching.job import TrainingJob
 from ..switching.model_changes import ModelChanges
 from ..zero.row_backward import RowBackward
@@ -45,6 +46,7 @@ class WholeBackend:
         self._config = config = compat.config_of(engine).zero_config
         self._checksums: Checksums[Shard] = Checksums()
         self._dtype, accumulation = compat.data_types(engine)
+        self.discards_between_micro_batches = _plain_deepspeed_discards(config.stage, self._dtype, accumulation)
         self.group = zero.dp_process_group
         self.optimizer = zero.optimizer
         offloaded = compat.offloads_optimizer(engine)
@@ -71,7 +73,7 @@ class WholeBackend:
         )
         self.reduction = (Reduction if config.stage else Stage0Reduction)(options, job.state, job.window)
         self.backward = Backward(job, self.reduction, config.stage == 2 or (config.stage == 1 and config.overlap_comm))
-        self._row_backward = RowBackward(engine.module, self.reduction.local) if config.stage else None
+        self._row_backward = RowBackward(engine.module, self.reduction.local, job.window) if config.stage else None
         self._params = list(engine.module.parameters())
         compat.link_whole_parameters(self._zero, self._params)
         # A function, which a deep copy of the model shares and does not follow into the engine.
@@ -132,8 +134,8 @@ class WholeBackend:
     def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
         """There are no copies, and a bucket lives only while it is in flight."""
 
-    def describe_collectives(self) -> str:
-        return ""
+    def describe_passes(self) -> ToCompare:
+        return {}
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         """Every backward reduces the same buckets, whatever it uses."""
@@ -145,11 +147,19 @@ class WholeBackend:
             raise RankMismatchError("the ranks have called backward() on different engines")
         return self.backward.of_engine()
 
-    def discard_gradients(self) -> None:
-        self.reduction.close_window()
+    def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
+        self.reduction.discard(params)
 
     def wait_for_gradients(self) -> None:
         self.reduction.fill_slots()
+
+    @property
+    def sent(self) -> Sent:
+        return self.reduction.sent
+
+    def catch_up(self, furthest: Sent) -> None:
+        self.reduction.abandon()
+        self.reduction.catch_up(furthest)
 
     def has_stale_weights(self) -> bool:
         return False
@@ -179,6 +189,15 @@ class WholeBackend:
     def _bring_weights_back(self) -> None:
         if self._job.weights_are_offloaded:
             self._job.reload_states()
+
+
+def _plain_deepspeed_discards(stage: int, weights: torch.dtype, sums: torch.dtype) -> set[ZeroGradOf]:
+    """Which ``zero_grad()`` reaches the place where DeepSpeed adds up the micro-batches."""
+    if stage == 2:
+        return set()
+    if stage == 0 and weights == torch.float32:  # the script's optimizer has the model's own parameters
+        return set(ZeroGradOf)
+    return {ZeroGradOf.OPTIMIZER, ZeroGradOf.MODEL} if stage == 0 or sums == weights else {ZeroGradOf.OPTIMIZER}
 
 
 def _device() -> torch.device:

@@ -93,7 +93,7 @@ class Backward:
         return any(other._in_engine_backward or other._reduction.in_round for other in _of_all_engines - {self})
 
     def _to_compare(self, _: None) -> ToCompare:
-        return {"the engine": self.engine_name}
+        return {"the engine": self.engine_name, **self._job.window.to_compare()}
 
     def _prepare(self) -> None:
         self._job.condition.require_sound()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import torch
 from torch import nn
@@ -11,7 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import compat, ops
 from ..selection import Rows
-from ..switching.requires_grad import set_flag
+from ..switching.window import GradientWindow
+from ..zero.parameter_hooks import hook_parameter
 from .buckets import Entry
 
 
@@ -22,9 +22,13 @@ class LocalGradients:
     """
 
     def __init__(
-        self, dtype_of: Callable[[nn.Parameter], torch.dtype], on_gradient: Callable[[nn.Parameter], None]
+        self,
+        window: GradientWindow,
+        dtype_of: Callable[[nn.Parameter], torch.dtype],
+        on_gradient: Callable[[nn.Parameter], None],
     ) -> None:
         self.entries: dict[nn.Parameter, Entry] = {}
+        self._window = window
         self._dtype_of = dtype_of
         self._on_gradient = on_gradient
         self._sums: dict[nn.Parameter, torch.Tensor] = {}
@@ -43,14 +47,7 @@ class LocalGradients:
             self._sums.pop(param, None)
             param.grad = None
         for param in self.entries.keys() - self._handles.keys():
-            # Registering needs the flag, which is off while a freeze waits for the next forward.
-            flag, param.grad = param.requires_grad, None
-            set_flag(param, True)
-            self._handles[param] = [
-                param.register_hook(partial(self._before_gradient, param)),
-                param.register_post_accumulate_grad_hook(self._after_gradient),
-            ]
-            set_flag(param, flag)
+            self._handles[param] = hook_parameter(param, self._window, self._before_gradient, self._after_gradient)
 
     def has(self, param: nn.Parameter) -> bool:
         return param.grad is not None or param in self._sums
@@ -70,9 +67,9 @@ class LocalGradients:
         self._add(param, self._take_grad(param))
         return self._sums.pop(param)
 
-    def discard(self) -> None:
-        self._sums = {}
-        for param in self.entries:
+    def discard(self, params: Iterable[nn.Parameter] | None = None) -> None:
+        for param in self.entries if params is None else params:
+            self._sums.pop(param, None)
             param.grad = None
 
     def _take_grad(self, param: nn.Parameter) -> torch.Tensor | None:

@@ -106,7 +106,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
     # Backward
 
     def backward_prologue(self) -> None:
-        self._job.auto_refresh.before_backward()
+        self._job.auto_refresh.on_model_output()
         self._backend.backward.on_model_output()
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
@@ -115,13 +115,6 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
 
     def finalize_gradient_accumulation_boundary(self) -> None:
         """The step does all that is left."""
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients received so far, which closes the accumulation window.
-
-        Between the micro-batches of a window, stage 2 keeps them as DeepSpeed does, unless a switch or a load follows.
-        """
-        self._backend.reduction.zero_grad()
 
     def get_fp32_grad_for_param(self, param: Any) -> torch.Tensor | None:
         # At stage 0 DeepSpeed answers from param.grad, so a script may ask on one rank alone.

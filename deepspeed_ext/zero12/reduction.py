@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import deepspeed.comm
@@ -13,7 +13,8 @@ from torch import nn
 
 from ..distributed.collectives import Group, is_alone
 from ..state.trainable_state import TrainableState
-from ..switching.window import Window
+from ..switching.backend import Sent
+from ..switching.window import GradientWindow
 from .buckets import Bucket, Entry, fill_buckets, to_columns
 from .local_gradients import LocalGradients
 from .order import Round, by_arrival
@@ -44,16 +45,15 @@ class Reduction:
     It has no stream of its own. The process group orders an asynchronous collective after the work that is queued.
     """
 
-    def __init__(self, options: ReductionOptions, state: TrainableState, window: Window) -> None:
-        self.local = LocalGradients(options.gradient_dtype, self._on_gradient)
+    def __init__(self, options: ReductionOptions, state: TrainableState, window: GradientWindow) -> None:
+        self.local = LocalGradients(window, options.gradient_dtype, self._on_gradient)
         self._options = options
         self._state = state
         self._window = window
         self._buckets: list[Bucket] = []
         self._round: Round | None = None
         self._in_flight: _InFlight | None = None
-        """The slots that hold this window's gradient, and not an earlier one's."""
-        self._outlives_zero_grad = False
+        self.sent = Sent(0, None)
 
     @property
     def in_round(self) -> bool:
@@ -72,12 +72,11 @@ class Reduction:
 
     def before_backward(self) -> None:
         """More local gradients are about to come."""
-        self._window.unreduced = True  # also on a rank whose batch uses nothing that trains
-        self._outlives_zero_grad, self._window.discard_on_demand = False, None
+        self._window.hold_unreduced()  # also on a rank whose batch uses nothing that trains
 
     def begin(self) -> None:
         """Every rank must begin a round, and finish it."""
-        self._window.unreduced = True
+        self._window.hold_unreduced()
         self._round = self._round or Round(self._buckets, self._options.bucket_size)
 
     @torch.no_grad()
@@ -92,45 +91,44 @@ class Reduction:
             [current.arrivals.get(param, 0) for param in params],
         ]
         sent, late, arrivals = self._highest(own)
-        self._window.received.update(param for param, *flags in zip(params, sent, late, strict=True) if any(flags))
         if any(late):
             entries = self.local.entries
             self._send_all(self._fill(entries[param] for param, is_late in zip(params, late, strict=True) if is_late))
             self._arrange([entries[param] for param in by_arrival(params, arrivals)])
-        self._round, self._window.unreduced = None, False
-        self._outlives_zero_grad = not self._options.is_boundary()
+        self._round = None
+        received = (param for param, *flags in zip(params, sent, late, strict=True) if any(flags))
+        self._window.receive(received, all_reduced=True)
 
     def abandon(self) -> None:
-        """Backward has raised. What it has sent is kept, and the rest waits for the next round."""
+        """Backward has raised. What it has sent is kept, and the rest waits for the next round.
+
+        It does not wait for the bucket in flight, which the other ranks may never send.
+        """
         if self._round:
-            self._land()
-            self._window.received |= self._round.sent
+            self._window.receive(self._round.sent)
             self._round = None
 
-    def discard(self) -> None:
+    def discard(self, params: Collection[nn.Parameter] | None = None) -> None:
         self.abandon()
-        self.local.discard()
-        self._state.slots.written.clear()
-        self._outlives_zero_grad = False
-
-    def close_window(self) -> None:
-        self.discard()
-        self._window.close()
-
-    def zero_grad(self) -> None:
-        """Plain ZeRO-2 keeps the reduced micro-batches of an unfinished window, so scripts call this before each."""
-        if self._outlives_zero_grad:
-            self._window.discard_on_demand = self.close_window
-        elif self._window.is_open:
-            self.close_window()
-        else:
-            self.discard()
+        if params is not None:
+            self._land()
+        self._in_flight = None
+        self.local.discard(params)
+        self._state.forget_gradients(params)
 
     def fill_slots(self) -> None:
         """Make every slot hold the window's reduced gradient so far. It is local."""
+        self._land()
         self._state.fill_slots()
         if self._state.host_gradients:
             get_accelerator().synchronize()
+
+    def catch_up(self, furthest: Sent) -> None:
+        if self.sent.collectives < furthest.collectives:
+            shape, dtype, by_rank = furthest.last
+            zeros = torch.zeros(shape, dtype=getattr(torch, dtype), device=get_accelerator().current_device_name())
+            self._start(zeros, by_rank)[1].wait()
+        self._land()
 
     def _arrange(self, entries: list[Entry]) -> None:
         self.local.watch(entries)
@@ -142,7 +140,7 @@ class Reduction:
 
     @torch.no_grad()
     def _on_gradient(self, param: nn.Parameter) -> None:
-        self._window.unreduced = True
+        self._window.hold_unreduced()
         for bucket in self._round.arrive(param) if self._round else ():
             self._send(bucket)
         self._hold(param)
@@ -157,19 +155,24 @@ class Reduction:
         self._land()
 
     def _send(self, bucket: Bucket) -> None:
-        group, matrix = self._options.group, self._pack(bucket)
+        matrix = self._pack(bucket)
         if self._options.divisor != 1:
             matrix.div_(self._options.divisor)  # first, so that a 16-bit sum does not overflow
         self._land()
-        result, work = matrix[0], None
-        if not is_alone(group) and bucket.by_rank:
-            result = torch.empty_like(result)
-            work = deepspeed.comm.reduce_scatter_fn(result, matrix.view(-1), group=group, async_op=True)
-        elif not is_alone(group):
-            work = deepspeed.comm.all_reduce(result, group=group, async_op=True)
-        self._in_flight = _InFlight(bucket, matrix, result, work)
+        self._in_flight = _InFlight(bucket, matrix, *self._start(matrix, bucket.by_rank))
         if not self._options.overlap:
             self._land()
+
+    def _start(self, matrix: torch.Tensor, by_rank: bool) -> tuple[torch.Tensor, Any]:
+        """Returns the result, and the work to wait for."""
+        group = self._options.group
+        if is_alone(group):
+            return matrix[0], None
+        self.sent = Sent(self.sent.collectives + 1, (matrix.shape, str(matrix.dtype).removeprefix("torch."), by_rank))
+        if not by_rank:
+            return matrix[0], deepspeed.comm.all_reduce(matrix[0], group=group, async_op=True)
+        result = torch.empty_like(matrix[0])
+        return result, deepspeed.comm.reduce_scatter_fn(result, matrix.view(-1), group=group, async_op=True)
 
     def _pack(self, bucket: Bucket) -> torch.Tensor:
         height, width = bucket.shape

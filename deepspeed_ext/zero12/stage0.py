@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from .. import ops
 from ..state.trainable_state import TrainableState
-from ..switching.window import Window
+from ..switching.window import GradientWindow
 from .buckets import Entry
 from .reduction import Reduction, ReductionOptions
 
@@ -16,7 +18,7 @@ from .reduction import Reduction, ReductionOptions
 class Stage0Reduction(Reduction):
     """A round all-reduces and ends in ``param.grad``. The slots take their parts from there when they are needed."""
 
-    def __init__(self, options: ReductionOptions, state: TrainableState, window: Window) -> None:
+    def __init__(self, options: ReductionOptions, state: TrainableState, window: GradientWindow) -> None:
         super().__init__(options._replace(reduce_scatter=False), state, window)
         self._reduced: dict[Entry, torch.Tensor] = {}
         """It waits for the round's end, or a late gradient would be added to it and reduced with it again."""
@@ -38,15 +40,15 @@ class Stage0Reduction(Reduction):
         if self.in_round:
             super().finish()
             self._hand_back()
-            self._averaged, self._outlives_zero_grad = True, False
+            self._averaged = True
 
     def abandon(self) -> None:
         super().abandon()
         self._hand_back()
 
-    def discard(self) -> None:
-        super().discard()
-        self._averaged = False
+    def discard(self, params: Collection[nn.Parameter] | None = None) -> None:
+        super().discard(params)
+        self._averaged &= params is not None
 
     @torch.no_grad()
     def fill_slots(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -10,12 +11,15 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import compat
+from ..distributed.agreement import ToCompare
 from ..distributed.collectives import is_alone
 from ..selection import TensorInfo
 from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
+from ..switching.backend import Sent, ZeroGradOf
+from ..switching.job import TrainingJob
 from ..switching.model_changes import ModelChanges
 from ..zero.row_backward import RowBackward
 from .collective_log import CollectiveLog
@@ -24,6 +28,11 @@ from .gradient_hooks import GradientHooks
 from .new_parameters import NewParameters
 from .reduction import Reduction
 from .uneven_backward import describe_graph, uneven_backward
+
+_COLLECTIVES = (
+    "the weights that they have gathered and reduced. All ranks must run the same modules in the same order, or the "
+    "module that chooses among them must be a ZeRO leaf module. Load a checkpoint before you train on"
+)
 
 
 class Stage3Shard(Shard):
@@ -36,15 +45,14 @@ class Stage3Backend:
     """The ``Backend`` for sharded weights. It owns the objects that gather weights and reduce gradients."""
 
     forward_communicates = backward_communicates = True
+    discards_between_micro_batches = (ZeroGradOf.OPTIMIZER,)
 
     def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
         self._zero = zero
         self._new_parameters = NewParameters(engine, zero)
-        self._log = CollectiveLog()
-        self.gatherer = Gatherer(engine, zero, budget, self._log)
-        self.reduction = Reduction(zero, self._log)
-        self.hooks = GradientHooks(zero, self.reduction)
-        self._row_backward = RowBackward(zero.module, self.reduction.rows)
+        self.log = CollectiveLog()
+        self.gatherer = Gatherer(engine, zero, budget, self.log)
+        self.reduction = Reduction(zero, self.log)
         self.group = zero.dp_process_group
         self.optimizer = zero.optimizer
         self.state_options = StateOptions(
@@ -55,6 +63,12 @@ class Stage3Backend:
             gradient_dtype=partial(compat.gradient_dtype, zero),
             cohort_size=int(zero.sub_group_size),
         )
+
+    def serve(self, job: TrainingJob) -> None:
+        """Call it before the job starts."""
+        self._job = job
+        self.hooks = GradientHooks(self._zero, self.reduction, job.window)
+        self._row_backward = RowBackward(self._zero.module, self.reduction.rows, job.window)
 
     @property
     def loss_scaler(self) -> compat.LossScaler:
@@ -92,8 +106,8 @@ class Stage3Backend:
         if buckets:
             compat.fit_reduce_buckets(self._zero, ())
 
-    def describe_collectives(self) -> str:
-        return str(self._log)
+    def describe_passes(self) -> ToCompare:
+        return {_COLLECTIVES: str(self.log), **self.gatherer.writes.to_compare(self._zero.param_names)}
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         return "" if is_alone(self.group) else describe_graph(loss)
@@ -101,11 +115,38 @@ class Stage3Backend:
     def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
         return nullcontext() if alike else uneven_backward(self._zero, self.gatherer, self.hooks, loss)
 
-    def discard_gradients(self) -> None:
-        self._zero.zero_grad()
+    def reduce_the_rest(self) -> None:
+        """A backward that the engine did not see leaves gradients in the buckets."""
+        self.hooks.reduce_pending()
+        self.reduction.finish()
+        compat.wait_for_reduction(self._zero)
+
+    def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
+        if params is not None:
+            self.reduce_the_rest()  # a bucket cannot give up a part of its content
+        else:
+            if self._job.window.is_open:
+                compat.wait_for_reduction(self._zero)
+            self.hooks.forget_pending()
+            self.reduction.discard()
+            compat.clear_gradients(self._zero)
+        self._job.state.forget_gradients(params)
 
     def wait_for_gradients(self) -> None:
         compat.wait_for_reduction(self._zero)
+        # Accelerate steps inside its backward, and DeepSpeed lets scripts read that step's gradient afterwards.
+        if not self._job.window.has_just_stepped:
+            self._job.state.fill_slots()
+
+    @property
+    def sent(self) -> Sent:
+        return Sent(self.log.collectives, self.gatherer.just_prefetched() or None)
+
+    def catch_up(self, furthest: Sent) -> None:
+        self.gatherer.release_all()
+        if self.log.collectives < furthest.collectives:
+            self.gatherer.join_prefetch(set(furthest.last))
+        self.log.clear()
 
     def has_stale_weights(self) -> bool:
         return self.gatherer.has_stale_copies()
@@ -120,7 +161,8 @@ class Stage3Backend:
     def before_load(self) -> None:
         get_accelerator().synchronize()
         self.gatherer.forget()
-        self._log.clear()
+        self.log.clear()
+        self.gatherer.writes.forget()
 
     def after_load(self) -> None:
         get_accelerator().synchronize()

@@ -20,6 +20,8 @@ class CollectiveLog:
         self.clear()
 
     def clear(self) -> None:
+        self.collectives = 0
+        """How many have been started. A gradient is in the hash from when it is queued."""
         self._hash = hashlib.blake2b(digest_size=7)
 
     def add(self, kind: str, params: Iterable[nn.Parameter]) -> None:

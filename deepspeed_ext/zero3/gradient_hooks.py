@@ -19,16 +19,19 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from .. import compat
-from ..switching.requires_grad import set_flag, with_gradient_input
+from ..switching.requires_grad import with_gradient_input
+from ..switching.window import GradientWindow
+from ..zero.parameter_hooks import hook_parameter
 from .reduction import Reduction
 
 
 class GradientHooks:
     """Owns the autograd hooks of the trainable parameters, and of the leaf modules that hold any."""
 
-    def __init__(self, zero: compat.Stage3Optimizer, reduction: Reduction) -> None:
+    def __init__(self, zero: compat.Stage3Optimizer, reduction: Reduction, window: GradientWindow) -> None:
         self._zero = zero
         self._reduction = reduction
+        self._window = window
         self.params: list[nn.Parameter] = []
         self._paused = False
         self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
@@ -49,16 +52,12 @@ class GradientHooks:
             if module is not None and module not in self._leaves:
                 self._leaves[module] = _Leaf(module, self)
             (self._plain if module is None else self._leaves[module].params).append(param)
-            if param not in self._handles:
-                param.grad = None
-                hook = self._on_gradient if module is None else self._leaves[module].mark_pending
-                # Registering needs the flag, which is off while a freeze waits for the next forward.
-                flag = param.requires_grad
-                set_flag(param, True)
-                self._handles[param] = [param.register_post_accumulate_grad_hook(hook)]
-                if module is None:
-                    self._handles[param].append(param.register_hook(partial(self._before_gradient, param)))
-                set_flag(param, flag)
+            if param in self._handles:
+                continue
+            if module is None:
+                self._handles[param] = hook_parameter(param, self._window, self._before_gradient, self._on_gradient)
+            else:
+                self._handles[param] = hook_parameter(param, self._window, None, self._leaves[module].mark_pending)
         for module in [module for module, leaf in self._leaves.items() if not leaf.params]:
             self._leaves.pop(module).remove()
 

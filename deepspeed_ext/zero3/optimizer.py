@@ -42,7 +42,9 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def _start(self, engine: compat.Engine, startup: Startup) -> None:
         self._backend = Stage3Backend(engine, self, startup.config.budget)
         self._gatherer = self._backend.gatherer
-        self._start_job(TrainingJob(engine, self._backend, startup), startup)
+        job = TrainingJob(engine, self._backend, startup)
+        self._backend.serve(job)
+        self._start_job(job, startup)
 
     def destroy(self) -> None:
         if not self._job.condition.stopped:
@@ -58,13 +60,13 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
 
     def backward_prologue(self) -> None:
         self._job.reload_gradients()
-        self._job.auto_refresh.before_backward()
+        self._job.auto_refresh.on_model_output()
         super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
-        if self._backend.reduction.has_gradient(param):
+        if self._backend.reduction.has_gradient(param) and compat.is_gradient_complete(param):
             self._job.reload_gradients()
-            self._job.window.received.add(param)
+            self._job.window.receive([param])
             self._job.state.unstage(self._job.state.shard_of(param))
         super().reduce_ready_partitions_and_remove_grads(param)
 
@@ -81,6 +83,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def partition_grads(self, params_to_release: list[Any], grad_partitions: list[torch.Tensor]) -> None:
         """The slots decide between overwriting and adding, because DeepSpeed's releases differ in that."""
         state, accelerator, is_last = self._job.state, get_accelerator(), compat.is_last_micro_batch(self)
+        self._backend.log.collectives += 1
         for param, gradient in zip(params_to_release, grad_partitions, strict=True):
             shard = state.shard_of(param)
             state.add_gradient(shard, gradient.view(-1)[: shard.stop - shard.start], is_last, non_blocking=True)
@@ -94,35 +97,18 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def _finalize_offload_gradient_accumulation(self) -> None:
         """The step reads from the slots whatever has not been staged."""
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the gradients received so far, which closes the accumulation window."""
-        if self._job.window.is_open:
-            compat.wait_for_reduction(self)
-            self._job.window.close()
-        self._backend.hooks.forget_pending()
-        self._backend.reduction.discard()
-        self._job.state.slots.written.clear()
-        for bucket in self.ipg_buckets.values():
-            bucket.clear_params()
-        for params in self.fp16_groups:
-            self.free_grad_in_param_list(params)
-        super().zero_grad(set_to_none)
-
     # Step
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
-        # A backward that the engine did not see leaves gradients in the buckets.
-        self._backend.hooks.reduce_pending()
-        self._backend.reduction.finish()
-        compat.wait_for_reduction(self)
+        self._backend.reduce_the_rest()
         anything_trains = self._job.auto_refresh.before_step()
         state, device = self._job.state, torch.device(get_accelerator().current_device_name())
 
         def measure() -> tuple[torch.Tensor, torch.Tensor]:
             self._job.reload_states()
             state.fill_slots()
-            state.slots.written.clear()
+            state.forget_gradients(None)
             self._pre_step()
             return state.squared_norms(device), torch.tensor([self._gatherer.before_step()], device="cpu")
 
@@ -146,7 +132,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
         self._job.reload_gradients()
-        compat.wait_for_reduction(self)
+        self._backend.wait_for_gradients()
         if not partition_gradients:
             return super().has_overflow(partition_gradients)
         self._job.state.slots.mask()

@@ -22,7 +22,7 @@ class Reduction:
     """
 
     def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
-        self.rows = RowReduction(zero)
+        self.rows = RowReduction(zero, log)
         self._zero = zero
         self._log = log
         self._layer_of: dict[nn.Parameter, Unit] = {}

@@ -13,6 +13,7 @@ from .. import compat, ops
 from ..selection import Rows
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
+from .collective_log import CollectiveLog
 
 
 class _Layout(NamedTuple):
@@ -31,10 +32,11 @@ class RowReduction:
     would send their size once for every rank.
     """
 
-    def __init__(self, zero: compat.Stage3Optimizer) -> None:
+    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
         self.computed: dict[nn.Parameter, torch.Tensor] = {}
         """Packed gradients that backward has worked out in place of ``param.grad``."""
         self._zero = zero
+        self._log = log
         self._slots: GradientSlots | None = None
         self._layouts: dict[nn.Parameter, _Layout] = {}
         self._bucket: list[tuple[nn.Parameter, torch.Tensor]] = []
@@ -82,6 +84,7 @@ class RowReduction:
             with compat.on_reduce_stream(self._zero, flat):
                 flat.div_(compat.gradient_divisor(self._zero))  # first, so that a 16-bit sum does not overflow
                 deepspeed.comm.all_reduce(flat, group=self._zero.dp_process_group)
+                self._log.collectives += 1
                 for (param, _), reduced in zip(entries, flat.split([len(p) for _, p in entries]), strict=True):
                     self._store(param, reduced)
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from deepspeed.utils import safe_set_full_fp32_param
@@ -18,6 +20,8 @@ from tests.support.engines import (
 from tests.support.models import build, seeded
 
 pytestmark = pytest.mark.every_stage
+
+NEAREST = {"drop_rounding": "nearest"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -57,7 +61,7 @@ class Table(nn.Module):
 
 def drop_rows(persistent):
     threshold = {"stage3_param_persistence_threshold": 10**6 * persistent}
-    config = make_config({"drop_rounding": "stochastic", "trainable": ["table[:400]", "other"]}, threshold, **BF16)
+    config = make_config({"trainable": ["table[:400]", "other"]}, threshold, **BF16)
     engine = initialize(build(Table), config, lambda params: torch.optim.SGD(params, lr=0.0))
     dsx.set_trainable(engine, ["table[:600]", "other"])
     before = weights(engine.module)["table"]
@@ -88,11 +92,11 @@ def test_a_dropped_update_survives_on_average_and_alike_on_any_world_size(launch
 @pytest.mark.parametrize(
     ("lr", "block", "precision", "count"),
     [
-        (1e-5, {}, BF16, 1),
-        (1e-3, {}, BF16, 0),
-        (1e-5, {}, {}, 0),
-        (1e-5, {"on_freeze": "keep"}, BF16, 0),
-        (1e-5, {"drop_rounding": "stochastic"}, BF16, 0),
+        (1e-5, NEAREST, BF16, 1),
+        (1e-3, NEAREST, BF16, 0),
+        (1e-5, NEAREST, {}, 0),
+        (1e-5, {**NEAREST, "on_freeze": "keep"}, BF16, 0),
+        (1e-5, {}, BF16, 0),
     ],
 )
 def test_warns_once_when_rounding_to_nearest_would_undo_the_training(lr, block, precision, count):
@@ -103,3 +107,14 @@ def test_warns_once_when_rounding_to_nearest_would_undo_the_training(lr, block, 
             train_step(engine)
     assert len(messages) == count
     assert all("'stochastic'" in message and "on_freeze" in message for message in messages)
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.ranks(2)
+def test_by_default_a_turn_at_a_small_rate_is_not_rounded_away():
+    schedule = {"type": "badam", "every": 20, "order": "ascending", "blocks": [["table"], ["other"]]}
+    engine = initialize(build(Table), make_config({"schedule": schedule}, **BF16), partial(torch.optim.Adam, lr=5e-6))
+    before = weights(engine.module)["table"]
+    for _ in range(21):
+        train_step(engine)
+    assert float((before - weights(engine.module)["table"]).double().mean()) == pytest.approx(20 * 5e-6, rel=0.05)

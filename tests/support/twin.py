@@ -53,13 +53,15 @@ class Twin:
         """Starts as Trainer would: by flags, with only the trainable parameters in a decay and a no-decay group.
 
         ``keep`` is how much of the model stays gathered: "none", "half" or "all". ``TEST_KEEP`` gives its default.
+        Dropped masters are rounded to the nearest, as the reference does.
         """
         self.dtype = torch.bfloat16 if "bf16" in top else torch.float16 if "fp16" in top else torch.float32
         plain = build(make).to(device(), self.dtype)
         budgets = {"none": 0, "half": sum(param.nbytes for param in plain.parameters()) // 2, "all": "all"}
         self.budget = budgets[keep or os.environ.get("TEST_KEEP", "none")]
-        config = make_config({"keep_gathered": self.budget, **dict(block)}, zero, **top)
-        self.on_freeze = dict(block).get("on_freeze", "drop")
+        config = make_config({"keep_gathered": self.budget, "drop_rounding": "nearest", **dict(block)}, zero, **top)
+        self.on_freeze = dict(block).get("on_freeze") or "drop"
+        self.on_flags = dict(block).get("on_freeze") or "keep"
         with (
             deepspeed.zero.Init(config_dict_or_path=config)
             if zero_init and ranks.stage == 3
@@ -111,7 +113,7 @@ class Twin:
     def flip(self, patterns):
         """Only set the flags, as code that knows nothing of the package does."""
         _flip(self.model, pick(self.reference.model, patterns))
-        self.reference.select(patterns, self.on_freeze)
+        self.reference.select(patterns, self.on_flags)
 
     def reset(self, patterns):
         dsx.reset_optimizer_state(self.engine, patterns)

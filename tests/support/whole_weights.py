@@ -33,8 +33,8 @@ class WholeWeights:
     def publish_weights(self, rows):
         self.published += [shard.name for shard in rows]
 
-    def describe_collectives(self):
-        return ""
+    def describe_passes(self):
+        return {}
 
     def has_stale_weights(self):
         return False
@@ -57,7 +57,7 @@ def start_job(model, make_optimizer, **block):
 
 
 def backward(job, loss):
-    job.auto_refresh.before_backward()
+    job.switcher.restore_scheduled_flags()
     loss.backward()
     slots = job.state.slots
     for shard, slot in slots.by_shard.items():
@@ -65,7 +65,7 @@ def backward(job, loss):
             slot.zero_()
         if shard.param.grad is not None:
             slots.write(shard, slots.read(shard, shard.info.all_rows, "cpu") + shard.param.grad.view(-1))
-            job.window.received.add(shard.param)
+            job.window.receive([shard.param])
             shard.param.grad = None
 
 

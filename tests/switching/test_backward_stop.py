@@ -48,15 +48,15 @@ def test_lower_layers_are_neither_recomputed_nor_gathered(when, reentrant):
             runs.clear()
             gathered.clear()
             engine.backward(loss)
+            gradients = {t.name: safe_get_full_grad(model.get_parameter(t.name)) for t in dsx.summary(engine).trainable}
             assert runs == dict.fromkeys(range(lowest, 3), 1)
             layers = {int(name.split(".")[2]) for name in gathered if "layers" in name}
             assert layers | {2} == set(range(lowest, 3))  # the top one may have stayed since the forward
             engine.optimizer.zero_grad()
         plain.zero_grad()
         plain(**batch).loss.backward()
-        for tensor in dsx.summary(engine).trainable:
-            expected = plain.get_parameter(tensor.name).grad
-            torch.testing.assert_close(safe_get_full_grad(model.get_parameter(tensor.name)), expected)
+        for name, gradient in gradients.items():
+            torch.testing.assert_close(gradient, plain.get_parameter(name).grad)
 
 
 @pytest.mark.ranks(1)
@@ -91,3 +91,41 @@ def test_the_hook_is_back_when_checkpointing_comes_from_a_wrapper():
         model.model.layers[index] = wrap(layer)
     engine.backward(engine(**batch).loss)
     assert safe_get_full_grad(model.model.layers[1].mlp.up_proj.weight).abs().sum() > 0
+
+
+class FusedHead(torch.autograd.Function):
+    """As Liger's loss, it works out the head's gradient only if the hidden states require one."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        logits = hidden @ weight.T
+        ctx.gradients = (2 * logits @ weight, 2 * logits.T @ hidden) if hidden.requires_grad else (None, None)
+        return logits.square().sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return tuple(None if part is None else part * gradient for part in ctx.gradients)
+
+
+class Head(torch.nn.Linear):
+    def forward(self, hidden):
+        return FusedHead.apply(hidden.flatten(0, 1), self.weight)
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_fused_loss_trains_the_head_alone(reentrant):
+    model, plain = build(FAMILIES["llama"]).train(), build(FAMILIES["llama"]).to(device())
+    for each in (model, plain):
+        torch.manual_seed(0)
+        each.lm_head = Head(each.config.hidden_size, 5, bias=False).to(device())
+    getattr(model, f"{checkpointing()}_enable")({"use_reentrant": reentrant})
+    engine = initialize(model, make_config({"trainable": ["lm_head"]}))
+    runs = []
+    model.model.layers[-1].input_layernorm.register_forward_pre_hook(lambda *_: runs.append(True))
+    tokens = collate(samples("llama", 4), device())["input_ids"]
+    engine.backward(engine(input_ids=tokens).logits)
+    plain(input_ids=tokens).logits.backward()
+    torch.testing.assert_close(safe_get_full_grad(model.lm_head.weight), plain.lm_head.weight.grad)
+    assert len(runs) == 1

@@ -10,8 +10,9 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, adamw, device, raises_everywhere
+from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, adamw, device, raises_everywhere, weights
 from tests.support.models import VOCABULARY, WIDTH, seeded
+from tests.support.runs import edit
 from tests.support.twin import TIGHT, Twin
 
 pytestmark = pytest.mark.every_stage
@@ -63,7 +64,7 @@ def test_getters_keep_full_shapes(mode):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("how", ["full", "local"])
 @pytest.mark.parametrize("mode", MODES)
-def test_setters_reach_trainable_rows_only(mode, how, stage):
+def test_setters_reach_every_weight_and_the_state_of_trainable_rows(mode, how, stage):
     how = how if stage == 3 else "full"  # DeepSpeed has the local functions for stage 3 only
     twin, param = two_cohorts(**MODES[mode], **BF16)
     fit = partial(local_part, param) if how == "local" else lambda values: values
@@ -72,10 +73,12 @@ def test_setters_reach_trainable_rows_only(mode, how, stage):
         twin.engine.empty_partition_cache()
     getattr(utils, f"safe_set_{how}_fp32_param")(param, fit(master))
     getattr(utils, f"safe_set_{how}_optimizer_state")(param, fit(moment), "exp_avg")
+    twin.reference.params[NAME].data.copy_(master)
     for row in ROWS:
         unit = twin.reference.masters[NAME, row]
-        twin.reference.weight((NAME, row)).copy_(unit.data.copy_(master[row]))
+        unit.data.copy_(master[row])
         twin.reference.optimizer.state[unit]["exp_avg"].copy_(moment[row])
+    twin.resync()
     twin.check()
 
     twin.engine.backward(twin.engine(twin.batch()))
@@ -93,7 +96,35 @@ def test_setters_refuse_what_would_be_lost():
         utils.safe_set_full_fp32_param(twin.params["head.weight"], random_values(0)[0])
     twin.flip(["head", NAME])
     with raises_everywhere(dsx.DeepSpeedExtError, "refresh_trainable"):
-        utils.safe_set_full_fp32_param(twin.params[NAME], random_values(0))
+        utils.safe_set_full_grad(twin.params[NAME], random_values(0))
+    twin.train()
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.ranks(3)
+def test_setting_a_weight_reaches_frozen_rows_and_their_kept_masters():
+    twin = Twin([NAME, "head"], keep="all", **BF16)
+    twin.train()
+    for seed, selection in enumerate(([f"{NAME}[:2]", "head"], ["head"])):
+        twin.select(selection, "keep")
+        utils.safe_set_full_fp32_param(twin.params[NAME], values := random_values(seed))
+        twin.reference.params[NAME].data.copy_(values)
+        for row in range(VOCABULARY):
+            twin.reference.masters[NAME, row].data.copy_(values[row])
+        twin.resync()
+        twin.train()
+    twin.select([NAME])
+    twin.train()
+
+
+@pytest.mark.ranks(2)
+def test_reading_a_master_while_other_weights_are_swapped_in_changes_nothing():
+    twin = Twin(["head", "gain"], **BF16)
+    twin.train()
+    param, live = twin.params["head.weight"], weights(twin.model)["head.weight"]
+    for values in (live + 1, live):
+        edit(twin.engine, "head.weight", lambda data, values=values: data.copy_(values))
+        assert_close(utils.safe_get_full_fp32_param(param).bfloat16(), values, atol=0, rtol=0)
     twin.train()
 
 

@@ -39,6 +39,7 @@ class Copies:
         self._shards = Checksums[nn.Parameter]()
         self._persistent_copies = Checksums[nn.Parameter]()
         self._in_flight: list[nn.Parameter] = []
+        self._prefetched_at = 0
         self._ask: Callable[[nn.Parameter], torch.Tensor] | None = None
         self._asked: set[nn.Parameter] = set()
 
@@ -62,7 +63,11 @@ class Copies:
 
     def prefetch(self, params: Sequence[nn.Parameter]) -> None:
         self._start(params)
-        self._in_flight = list(params)
+        self._in_flight, self._prefetched_at = list(params), self._log.collectives
+
+    def just_prefetched(self) -> Sequence[nn.Parameter]:
+        """What is in flight, if no other collective has been started since."""
+        return self._in_flight if self._prefetched_at == self._log.collectives else ()
 
     def finish_prefetch(self) -> None:
         params, self._in_flight = self._in_flight, []
@@ -125,6 +130,12 @@ class Copies:
         if visible and not compat.is_inside_gathered_parameters(param):
             compat.free(param)
 
+    def follow_write(self, param: nn.Parameter) -> None:
+        """A forward has changed the whole copy, and the shard with it. It is local, so no copy may go missing."""
+        if param in self._kept:
+            self._kept[param] = param.data
+        compat.drop_secondary_shard(param)  # the release makes another
+
     def may_last(self, param: nn.Parameter) -> bool:
         return self.stays(param) or self._transport.has_secondary_shards
 
@@ -154,6 +165,7 @@ class Copies:
             if self.stays(param) or param not in self._shards:  # nothing vouches for a secondary shard of these
                 compat.drop_secondary_shard(param)
         self._log.add("gather", params)
+        self._log.collectives += 1
         self._transport.start(params)
 
     def _finish(self, params: Sequence[nn.Parameter]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -17,6 +17,7 @@ from .copies import Copies
 from .hooks import GatherHooks
 from .policy import Policy
 from .units import Params, Unit, find_units
+from .writes import ForwardWrites
 
 
 class Gatherer:
@@ -30,7 +31,8 @@ class Gatherer:
         self._limits = compat.gather_limits(compat.config_of(engine))
         self._copies = Copies(zero, log)
         self._policy = Policy(self._copies, self._limits)
-        self._hooks = GatherHooks(zero.module, self._policy, self._check_before_use)
+        self.writes = ForwardWrites(self._copies.follow_write)
+        self._hooks = GatherHooks(zero.module, self._policy, self.writes, self._check_before_use)
         self._checked: set[nn.Parameter] = set()
         self._trusted = False
         self._dropped_alone = False
@@ -96,6 +98,16 @@ class Gatherer:
             if not in_use and not compat.is_released(param):  # someone else has gathered it
                 compat.free(param)
         self._fetch_held(params)
+
+    def just_prefetched(self) -> list[int]:
+        return list(map(compat.id_of, self._copies.just_prefetched()))
+
+    def join_prefetch(self, ids: Container[int]) -> None:
+        """Other ranks have started the all-gather of these parameters, and none of the ranks will use it."""
+        params = [param for param in self._sizes if compat.id_of(param) in ids]
+        self._copies.prefetch(params)
+        for param in params:
+            self._copies.release(param)
 
     def stop(self) -> None:
         self.release_all()

@@ -8,8 +8,9 @@ Note [When a backward is over]
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any
@@ -24,6 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from ... import compat
 from .policy import Policy
 from .units import Params, Unit
+from .writes import ForwardWrites, Snapshot
 
 _CALL = "deepspeed_ext.call"
 
@@ -40,6 +42,7 @@ class Call:
     with_gradients: bool
     recomputed: bool
     ended: int = -1
+    snapshot: Snapshot = field(default_factory=dict)
 
 
 def call_of(node: Node) -> Call | None:
@@ -54,12 +57,15 @@ def _metadata(node: Any) -> dict[str, Any]:
 class GatherHooks:
     """Owns the calls that are running. Inside a layer, a module's hooks gather and release nothing."""
 
-    def __init__(self, model: nn.Module, policy: Policy, check: Callable[[Unit, Params, bool], None]) -> None:
+    def __init__(
+        self, model: nn.Module, policy: Policy, writes: ForwardWrites, check: Callable[[Unit, Params, bool], None]
+    ) -> None:
         """``check`` runs before a forward uses these parameters, and is told whether the call is the outermost."""
         self.predictable = True
         """Whether all ranks' backward will need the same weights in the same order."""
         self._model = model
         self._policy = policy
+        self._writes = writes
         self._check = check
         self._units: dict[nn.Module, Unit] = {}
         self._handles: dict[nn.Module, list[RemovableHandle]] = {}
@@ -140,6 +146,8 @@ class GatherHooks:
             self._policy.enter_backward(unit, call.params, [] if inspected else self._take_recomputed(), True)
         elif call.params:
             self._policy.begin_forward(unit, call.params, call.with_gradients)
+        if call.params:
+            call.snapshot = self._writes.before(unit, call.params)
 
     def _after_forward(self, module: nn.Module, output: Any) -> Any:
         call = self._running[-1] if self._running else None
@@ -155,6 +163,7 @@ class GatherHooks:
             self._policy.hold(param for param in params if param not in set(call.params))
             call.params = tuple(dict.fromkeys([*call.params, *params]))
         if call.params:
+            self._writes.after(call.unit, call.params, call.snapshot)
             output = compat.map_tensors(partial(self._pass_on, call), output)
         if call.recomputed:
             self._recomputed.append(call)
@@ -164,7 +173,7 @@ class GatherHooks:
         else:
             self._policy.let_go(call.params)
         if not self._running:
-            self._policy.end_pass(call.unit, call.with_gradients)
+            self._policy.end_pass(call.unit, call.with_gradients, failed=output is None and any(sys.exc_info()))
         return output
 
     def _pass_on(self, call: Call, tensor: torch.Tensor) -> torch.Tensor:

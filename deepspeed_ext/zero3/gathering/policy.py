@@ -71,9 +71,11 @@ class Policy:
         self.predictor.end_unit(unit, with_gradients)
         self.let_go(params)
 
-    def end_pass(self, outermost: Unit, with_gradients: bool) -> None:
+    def end_pass(self, outermost: Unit, with_gradients: bool, failed: bool = False) -> None:
         """Nothing stays in flight, so that the caller finds each parameter either whole or released."""
         self.predictor.end_pass(outermost)
+        if failed:  # the other ranks may have failed before they started the prefetch
+            return
         self._weights.finish_prefetch()
         if not with_gradients:
             self.release(param for params in self._order.params for param in params)

@@ -1,0 +1,48 @@
+"""Parameters that require a gradient at ``initialize`` and that the optimizer was not given. PyTorch leaves them be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from .requires_grad import set_flag, with_gradient_output
+
+
+class Unlisted:
+    """Keeps their flags off, so that no gradient is computed for them and setting a flag is an ordinary thaw.
+
+    Their modules' outputs still require a gradient. A reentrant checkpoint or a fused loss may depend on that.
+    """
+
+    def __init__(self, model: nn.Module, params: Iterable[nn.Parameter]) -> None:
+        self.params = set(params)
+        self._hooks: dict[nn.Module, RemovableHandle] = {}
+        for module in model.modules() if self.params else ():
+            if self._is_in(module):
+                self._hooks[module] = module.register_forward_hook(_keep_graph)
+        for param in self.params:
+            set_flag(param, False)
+
+    def forget(self, params: Iterable[nn.Parameter]) -> None:
+        """A selection or a thaw has decided about these, so they are like any others from now on."""
+        if self.params:
+            self.params.difference_update(params)
+            for module in [module for module in self._hooks if not self._is_in(module)]:
+                self._hooks.pop(module).remove()
+
+    def give_back(self, params: Iterable[nn.Parameter]) -> None:
+        """Those of these that are unlisted get their flags again."""
+        own = self.params.intersection(params)
+        for param in own:
+            set_flag(param, True)
+        self.forget(own)
+
+    def _is_in(self, module: nn.Module) -> bool:
+        return not self.params.isdisjoint(module.parameters(recurse=False))
+
+
+def _keep_graph(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    return with_gradient_output(output)

@@ -1,0 +1,99 @@
+"""Carries what a module writes to its own weights in ``forward`` back to the shards. ZeRO-3 alone drops it.
+
+A write through ``.data`` leaves no trace but the values, and reading every weight twice in every forward would cost too
+much. So a module's values are compared in its calls number 1, 2, 4, 8 and so on, counted apart for training and
+evaluation, and in every call once it has been seen to write. Any other kind of write is seen in any call.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from ... import compat
+from ...distributed.agreement import ToCompare, digest
+from ...state.checksums import content_digest
+from .units import Unit
+
+
+class _Before(NamedTuple):
+    trace: tuple[int, int]
+    content: str | None
+
+
+Snapshot = dict[nn.Parameter, _Before]
+
+
+class ForwardWrites:
+    """Owns the record of what has been written. It never communicates."""
+
+    def __init__(self, on_write: Callable[[nn.Parameter], None]) -> None:
+        self._on_write = on_write
+        self._calls: Counter[tuple[nn.Module, bool]] = Counter()
+        self._writers: set[nn.Module] = set()
+        self._written: dict[nn.Parameter, str] = {}
+
+    def before(self, unit: Unit, params: Iterable[nn.Parameter]) -> Snapshot:
+        """The parameters are whole."""
+        key = (unit.module, unit.module.training)
+        self._calls[key] += 1
+        compares = self._calls[key].bit_count() == 1 or unit.module in self._writers
+        plain = filter(_is_plain, params)
+        return {param: _Before(_trace(param), content_digest(param) if compares else None) for param in plain}
+
+    def after(self, unit: Unit, params: Iterable[nn.Parameter], snapshot: Snapshot) -> None:
+        """``params`` includes those of other modules that the call turned out to use."""
+        for param in params:
+            if param not in snapshot and _is_plain(param):
+                shard, own = _own_parts(param)
+                if not torch.equal(shard, own.to(shard.device)):
+                    self._write_back(param)
+        for param, (trace, content) in snapshot.items():
+            if (content is None and trace == _trace(param)) or not _is_plain(param):
+                continue
+            if (now := content_digest(param)) != content:
+                self._writers.add(unit.module)
+                self._write_back(param)
+                self._written[param] = digest((self._written.get(param), now))
+
+    def to_compare(self, names: dict[nn.Parameter, str]) -> ToCompare:
+        """Each rank keeps only its shard of what it wrote, so different writes have been mixed."""
+        return {_SUBJECT.format(names.get(param)): f"#{content}" for param, content in self._written.items()}
+
+    def forget(self) -> None:
+        """A load replaces what has been written."""
+        self._written = {}
+
+    def _write_back(self, param: nn.Parameter) -> None:
+        shard, own = _own_parts(param)
+        with torch.inference_mode(False), torch.no_grad():
+            shard.copy_(own)
+        get_accelerator().synchronize()  # the all-gather stream does not wait for this one
+        self._on_write(param)
+
+
+_SUBJECT = (
+    "what a forward has written to {}, of which ZeRO-3 keeps one copy. Write the same on every rank, or keep those "
+    "values in a buffer, and load a checkpoint before you train on"
+)
+
+
+def _is_plain(param: nn.Parameter) -> bool:
+    """A subclass, such as a quantized weight, may rearrange its data as it likes."""
+    return type(param) is nn.Parameter and param.shape == compat.full_shape(param)
+
+
+def _trace(param: nn.Parameter) -> tuple[int, int]:
+    return param._version, param.data_ptr()
+
+
+def _own_parts(param: nn.Parameter) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's shard without its padding, and the same elements of the whole copy."""
+    shard = compat.local_weights(param)
+    own = param.detach().reshape(-1)[compat.partition_of(param).rank * len(shard) :][: len(shard)]
+    return shard[: len(own)], own
