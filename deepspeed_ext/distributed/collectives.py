@@ -54,13 +54,13 @@ def all_gather_shards(shard: torch.Tensor, shape: torch.Size, group: Group) -> t
     return whole[: shape.numel()].view(shape)
 
 
-def broadcast(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """A copy of the first rank's tensor, on the accelerator. On the other ranks only its shape and dtype are read."""
+def broadcast(tensor: torch.Tensor, group: Group, source: int = 0) -> torch.Tensor:
+    """A copy of the source rank's tensor, on the accelerator. On the other ranks only its shape and dtype are read."""
     copy = tensor.detach().new_empty(tensor.shape, device=get_accelerator().current_device_name())
-    if dist.get_rank(group) == 0:
+    if dist.get_rank(group) == source:
         copy.copy_(tensor.detach())
     if copy.numel():
-        dist.broadcast(_bytes(copy), group=group, group_src=0)
+        dist.broadcast(_bytes(copy), group=group, group_src=source)
     return copy
 
 

@@ -183,6 +183,11 @@ class TrainableState:
         else:
             self.unstage(shard)
 
+    def set_gradient(self, shard: Shard, gradient: torch.Tensor) -> None:
+        """Replace the window's reduced gradient by one that is laid out like the shard."""
+        self.slots.write(shard, gradient)
+        self.unstage(shard)
+
     def forget_gradients(self, params: Iterable[nn.Parameter] | None) -> None:
         """The slots of these, or of all, count as empty."""
         if params is None:

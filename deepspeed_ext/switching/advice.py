@@ -45,8 +45,7 @@ class Advisor:
         if self._first(f"unused {label}"):
             warn(
                 f"the loss of a batch does not depend on {label}, which is all that trains now, so that batch adds a "
-                "zero gradient. If the model never uses it, leave it out. If it is under reentrant activation "
-                "checkpointing with no input that requires a gradient, use use_reentrant=False"
+                "zero gradient. If the model never uses it, leave it out"
             )
 
     def on_foreign_hooks(self, names: list[str]) -> None:
@@ -76,9 +75,8 @@ class Advisor:
         starved = [name for name in without_gradient if name in thawed and self._first(f"no gradient for {name}")]
         if starved:
             warn(
-                f"{name_some(starved)} became trainable but got no gradient in their first step. Either the loss does "
-                "not use them, or they are under reentrant activation checkpointing with no input that requires a "
-                "gradient; then use use_reentrant=False"
+                f"{name_some(starved)} became trainable but got no gradient in their first step. If the loss never "
+                "uses them, leave them out"
             )
 
     def _first(self, topic: str) -> bool:

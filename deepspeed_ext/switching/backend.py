@@ -38,6 +38,15 @@ class Sent(NamedTuple):
     """If the rank did not wait for the last of them, what another rank needs to make it too, as plain data."""
 
 
+class HeldGradients(NamedTuple):
+    """An open window's gradient is the sum of two parts."""
+
+    reduced: Collection[nn.Parameter]
+    """The parameters whose slots hold a part. They are the same on all ranks."""
+    local: Mapping[nn.Parameter, torch.Tensor]
+    """This rank's own gradients, of the trainable rows only, flat. The ranks' sum has yet to be divided."""
+
+
 class Backend(Protocol):
     """Owns where the weights live and how gradients get into the slots.
 
@@ -111,6 +120,16 @@ class Backend(Protocol):
 
     def wait_for_gradients(self) -> None:
         """Make each slot hold the reduced gradient so far, or zeros if there is none. It is local."""
+
+    @property
+    def local_divisor(self) -> float | None:
+        """What the ranks' sum of local gradients is divided by, or None if the backend reduces every one at once."""
+
+    def held_gradients(self) -> HeldGradients:
+        """For a save. It changes no result of the run."""
+
+    def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        """For a load. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
 
     # Interrupted passes
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import compat
 from ..errors import DeepSpeedExtError
-from .job import job_of
+from .job import TrainingJob, job_of
 
 _ENGINE_CALLS = ("forward", "backward", "step", "save_checkpoint", "load_checkpoint")
 
@@ -18,6 +18,10 @@ _engines: WeakSet[compat.Engine] = WeakSet()
 
 def register(engine: compat.Engine) -> None:
     _engines.add(engine)
+
+
+def live_jobs() -> list[TrainingJob]:
+    return [job for engine in _live() if (job := job_of(engine.optimizer))]
 
 
 def engine_that_trains(module: nn.Module) -> compat.Engine | None:

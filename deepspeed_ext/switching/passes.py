@@ -42,6 +42,10 @@ class Passes:
         self._unfinished = False
 
     @property
+    def running(self) -> bool:
+        return self._unfinished
+
+    @property
     def interrupted(self) -> bool:
         return self._unfinished or _is_handling_an_error_of_a_pass()
 

@@ -51,6 +51,8 @@ class GradientWindow:
     def __init__(self, engine: Engine, backend: Backend) -> None:
         self._engine = engine
         self._backend = backend
+        self._unfinished = 0
+        """How many backwards have begun and not ended."""
         self._close(_Event.STEP)
 
     @property
@@ -76,6 +78,10 @@ class GradientWindow:
     def is_torn(self) -> bool:
         """Whether a backward has been cut short, so that only some tensors have its gradient."""
         return self._unfinished > 0
+
+    @property
+    def is_between_micro_batches(self) -> bool:
+        return self._last is _Event.MICRO_STEP
 
     @property
     def has_just_stepped(self) -> bool:
@@ -174,7 +180,7 @@ class GradientWindow:
     def _close(self, event: _Event) -> None:
         self._last = event
         self._reduced: Counter[nn.Parameter] = Counter()
-        self._unfinished: int = 0
+        self._unfinished = 0
         self._unreduced = self._forward_seen = self._awaits_backward = self._discard_on_demand = False
 
 

@@ -48,8 +48,7 @@ class TensorAccess:
             return
         shard, value = self._writable(param, value, full)
         self._wait_for_gradients()
-        self._state.unstage(shard)
-        self._state.slots.write(shard, value)
+        self._state.set_gradient(shard, value)
         if full:  # a local write may be made on one rank alone, and the window must be the same on all
             self._window.receive([param])
 

@@ -18,6 +18,7 @@ from ..switching.job import TrainingJob
 from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
 from ..unsharded.tensor_access import TensorAccess
+from .reentrant import wrap_reentrant_checkpoints
 from .zero_grad import follow_zero_grad
 
 
@@ -64,6 +65,7 @@ class DynamicOptimizer:
             raise
         compat.stop_averaging_at_outputs(job.engine)
         follow_zero_grad(job)
+        wrap_reentrant_checkpoints()
         self._tensors = TensorAccess(job)
         self._checkpointer = Checkpointer(job)
 

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import functools
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import ref
 
 from torch import nn
 
 from ..switching.backend import ZeroGradOf
 from ..switching.job import TrainingJob
-
-_jobs: WeakSet[TrainingJob] = WeakSet()
+from ..switching.live_engines import live_jobs
 
 
 def follow_zero_grad(job: TrainingJob) -> None:
-    _jobs.add(job)
     _wrap_modules()
     original, weak_job = job.state.optimizer.zero_grad, ref(job)
 
@@ -38,7 +36,7 @@ def _wrap_modules() -> None:
 
     @functools.wraps(original)
     def zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        for job in [job for job in _jobs if job.window.is_open]:
+        for job in [job for job in live_jobs() if job.window.is_open]:
             trainable = {job.state.shards[name].param for name in job.state.active}
             if params := trainable.intersection(module.parameters()):
                 job.window.zero_grad(ZeroGradOf.MODEL, None if params == trainable else params)

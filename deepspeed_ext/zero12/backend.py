@@ -20,7 +20,7 @@ from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
-from ..switching.backend import Sent, ZeroGradOf
+from ..switching.backend import HeldGradients, Sent, ZeroGradOf
 from ..switching.job import TrainingJob
 from ..switching.model_changes import ModelChanges
 from ..zero.row_backward import RowBackward
@@ -154,6 +154,16 @@ class WholeBackend:
         self.reduction.fill_slots()
 
     @property
+    def local_divisor(self) -> float:
+        return compat.divisor_of_engine(self._engine)
+
+    def held_gradients(self) -> HeldGradients:
+        return self.reduction.held()
+
+    def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        self.reduction.restore(shard, reduced, local)
+
+    @property
     def sent(self) -> Sent:
         return self.reduction.sent
 
@@ -174,6 +184,15 @@ class WholeBackend:
     def publish_weights(self, rows: RowsByShard) -> None:
         entries = (Entry(shard, picked) for shard, picked in rows.items())
         agree(self.group, "gathering weights", lambda: self.prepare_gather(entries)).run()
+
+    def share_edit(self, params: list[nn.Parameter], rank: int) -> None:
+        """Give every rank the values that this rank of the group has."""
+        self._bring_weights_back()
+        shards = {self._job.state.shard_of(param).name: param for param in params}
+        layout = {name: f"take {list(param.shape)} from rank {rank}" for name, param in shards.items()}
+        agree(self.group, "GatheredParameters", lambda: layout, lambda own: own)
+        for name in sorted(shards):
+            shards[name].data.copy_(broadcast(shards[name], self.group, rank))
 
     def before_load(self) -> None:
         get_accelerator().synchronize()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from .. import ops
 from ..selection import Rows
 from ..state.gradient_slots import is_packed
 from ..state.shard import Shard
@@ -27,6 +28,20 @@ class Entry:
         start = shard.elements_before(sent)
         self.own = slice(start, start + self.own_table.numel)
         """This rank's part of what is sent."""
+
+    def trainable_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """Both tensors are flat."""
+        if self.table is None:
+            return whole
+        ops.gather(whole, self.table, rows := whole.new_empty(self.table.numel))
+        return rows
+
+    def padded(self, rows: torch.Tensor) -> torch.Tensor:
+        """The reverse, with zeros for the frozen rows."""
+        if self.table is None:
+            return rows
+        ops.scatter(rows, self.table, whole := rows.new_zeros(self.shard.info.numel))
+        return whole
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import compat, ops
+from .. import compat
 from ..selection import Rows
 from ..switching.window import GradientWindow
 from ..zero.parameter_hooks import hook_parameter
@@ -67,6 +67,24 @@ class LocalGradients:
         self._add(param, self._take_grad(param))
         return self._sums.pop(param)
 
+    def peek(self, param: nn.Parameter) -> torch.Tensor:
+        """All that has been added up for the trainable rows, flat. The gradient stays where it is."""
+        entry, parts = self.entries[param], []
+        if param.grad is not None:
+            parts.append(entry.trainable_part(param.grad.detach().to_dense().reshape(-1)))
+        if param in self._sums:
+            parts.append(self._sums[param] if entry.packed else entry.trainable_part(self._sums[param]))
+        return sum(parts[1:], parts[0])
+
+    def put(self, param: nn.Parameter, rows: torch.Tensor, in_grad: bool) -> None:
+        """Add what ``peek`` gave, in the place where a backward would have left it, or else to ``param.grad``."""
+        entry, rows = self.entries[param], rows.to(param.device, copy=True)
+        if not in_grad and (entry.packed or self._dtype_of(param) != param.dtype):
+            self._add(param, rows if entry.packed else entry.padded(rows))
+        else:
+            whole = entry.padded(rows).to(param.dtype).view_as(param)
+            param.grad = whole if param.grad is None else param.grad + whole
+
     def discard(self, params: Iterable[nn.Parameter] | None = None) -> None:
         for param in self.entries if params is None else params:
             self._sums.pop(param, None)
@@ -77,9 +95,7 @@ class LocalGradients:
             return None
         entry, flat = self.entries[param], param.grad.detach().to_dense().contiguous().view(-1)
         if entry.packed:
-            assert entry.table is not None
-            whole, flat = flat, flat.new_empty(entry.numel)
-            ops.gather(whole, entry.table, flat)
+            flat = entry.trainable_part(flat)
         param.grad = None
         return flat
 

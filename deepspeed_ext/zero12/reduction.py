@@ -12,8 +12,9 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ..distributed.collectives import Group, is_alone
+from ..state.shard import Shard
 from ..state.trainable_state import TrainableState
-from ..switching.backend import Sent
+from ..switching.backend import HeldGradients, Sent
 from ..switching.window import GradientWindow
 from .buckets import Bucket, Entry, fill_buckets, to_columns
 from .local_gradients import LocalGradients
@@ -122,6 +123,20 @@ class Reduction:
         self._state.fill_slots()
         if self._state.host_gradients:
             get_accelerator().synchronize()
+
+    def held(self) -> HeldGradients:
+        self.fill_slots()
+        return HeldGradients(self._window.received, self._local_parts())
+
+    def restore(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        if reduced is not None:
+            self._state.set_gradient(shard, reduced)
+            self._window.receive([shard.param])
+        if local is not None:
+            self.local.put(shard.param, local, in_grad=False)
+
+    def _local_parts(self) -> dict[nn.Parameter, torch.Tensor]:
+        return {param: self.local.peek(param) for param in filter(self.local.has, self.local.entries)}
 
     def catch_up(self, furthest: Sent) -> None:
         if self.sent.collectives < furthest.collectives:

@@ -9,7 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import ops
+from ..distributed.collectives import all_gather_shards
+from ..state.shard import Shard
 from ..state.trainable_state import TrainableState
+from ..switching.backend import HeldGradients
 from ..switching.window import GradientWindow
 from .buckets import Entry
 from .reduction import Reduction, ReductionOptions
@@ -23,6 +26,8 @@ class Stage0Reduction(Reduction):
         self._reduced: dict[Entry, torch.Tensor] = {}
         """It waits for the round's end, or a late gradient would be added to it and reduced with it again."""
         self._averaged = False
+        self._term = options.divisor / dist.get_world_size(options.group)
+        """What makes an averaged gradient one rank's term of the sum again."""
 
     def has_local_gradients(self) -> bool:
         return self._window.unreduced if self._averaged else super().has_local_gradients()
@@ -30,10 +35,9 @@ class Stage0Reduction(Reduction):
     def before_backward(self) -> None:
         """The window goes on after a round, so make the ranks' equal gradients terms of a sum again."""
         super().before_backward()
-        factor = self._options.divisor / dist.get_world_size(self._options.group)
-        for param in self.local.entries if self._averaged and factor != 1 else ():
+        for param in self.local.entries if self._averaged and self._term != 1 else ():
             if param.grad is not None:
-                param.grad.mul_(factor)
+                param.grad.mul_(self._term)
         self._averaged = False
 
     def finish(self) -> None:
@@ -55,10 +59,25 @@ class Stage0Reduction(Reduction):
         from_grad = [e for e in self.local.entries.values() if self._averaged and e.param.grad is not None]
         for entry in from_grad:
             assert entry.param.grad is not None
-            self._state.slots.write(entry.shard, entry.param.grad.reshape(-1)[entry.shard.start : entry.shard.stop])
-            self._state.unstage(entry.shard)
+            self._state.set_gradient(entry.shard, entry.param.grad.reshape(-1)[entry.shard.start : entry.shard.stop])
         super().fill_slots()
         self._state.slots.written.difference_update(entry.shard for entry in from_grad)  # the script may yet clear them
+
+    def held(self) -> HeldGradients:
+        scales = self._averaged and self._term != 1
+        return HeldGradients(
+            (), {param: own * self._term if scales else own for param, own in self._local_parts().items()}
+        )
+
+    def restore(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        if reduced is not None:
+            whole = all_gather_shards(reduced, shard.param.shape, self._options.group).reshape(-1)
+            self.local.put(
+                shard.param, self.local.entries[shard.param].trainable_part(whole) * self._term, in_grad=True
+            )
+            self._window.hold_unreduced()
+        if local is not None:
+            self.local.put(shard.param, local, in_grad=True)
 
     def _hold(self, param: nn.Parameter) -> None:
         """The gradient stays where it is."""
@@ -72,9 +91,8 @@ class Stage0Reduction(Reduction):
         while self._reduced:
             entry, flat = self._reduced.popitem()
             param = entry.param
-            if entry.table is not None and entry.packed:
-                packed, flat = flat, flat.new_zeros(param.numel())
-                ops.scatter(packed, entry.table, flat)
+            if entry.packed:
+                flat = entry.padded(flat)
             elif entry.table is not None:
                 ops.mask(flat, entry.table)
             param.grad = flat.view_as(param) if param.grad is None else param.grad + flat.view_as(param)

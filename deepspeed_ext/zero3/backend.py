@@ -18,7 +18,7 @@ from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
-from ..switching.backend import Sent, ZeroGradOf
+from ..switching.backend import HeldGradients, Sent, ZeroGradOf
 from ..switching.job import TrainingJob
 from ..switching.model_changes import ModelChanges
 from ..zero.row_backward import RowBackward
@@ -46,6 +46,7 @@ class Stage3Backend:
 
     forward_communicates = backward_communicates = True
     discards_between_micro_batches = (ZeroGradOf.OPTIMIZER,)
+    local_divisor = None
 
     def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
         self._zero = zero
@@ -137,6 +138,16 @@ class Stage3Backend:
         # Accelerate steps inside its backward, and DeepSpeed lets scripts read that step's gradient afterwards.
         if not self._job.window.has_just_stepped:
             self._job.state.fill_slots()
+
+    def held_gradients(self) -> HeldGradients:
+        self.reduce_the_rest()
+        self.wait_for_gradients()
+        return HeldGradients(self._job.window.received, {})
+
+    def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        if reduced is not None:
+            self._job.state.set_gradient(shard, reduced)
+            self._job.window.receive([shard.param])
 
     @property
     def sent(self) -> Sent:

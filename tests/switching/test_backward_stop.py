@@ -13,6 +13,7 @@ import deepspeed_ext as dsx
 from tests.support.engines import device, initialize, make_config
 from tests.support.models import Net, build, own_batch
 from tests.support.transformers import FAMILIES, collate, samples
+from tests.support.twin import Twin
 from tests.support.versions import checkpointing
 
 pytestmark = pytest.mark.every_stage
@@ -129,3 +130,22 @@ def test_a_fused_loss_trains_the_head_alone(reentrant):
     plain(input_ids=tokens).logits.backward()
     torch.testing.assert_close(safe_get_full_grad(model.lm_head.weight), plain.lm_head.weight.grad)
     assert len(runs) == 1
+
+
+class OwnCheckpoints(Net):
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for layer in self.layers:
+            hidden = checkpoint(lambda inputs, layer=layer: layer(inputs), hidden, use_reentrant=True)
+        return self.head(hidden).square().mean()
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.ranks(2)
+def test_a_block_trains_inside_a_models_own_reentrant_checkpoint():
+    twin, runs = Twin(["layers.1"], OwnCheckpoints), []
+    twin.model.layers[0].register_forward_pre_hook(lambda *_: runs.append(True))
+    twin.train(2)
+    assert len(runs) == 2
+    twin.select(["layers.0.linear[:2]", "head"])
+    twin.train()

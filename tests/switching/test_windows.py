@@ -303,7 +303,7 @@ def test_warns_once_when_dropped_state_is_soon_wanted_back(on_freeze, pause, cou
 def test_warns_once_about_a_thawed_parameter_that_gets_no_gradient():
     class Starving(TwoLayers):
         def forward(self, inputs):
-            return self.second(torch.utils.checkpoint.checkpoint(self.first, inputs, use_reentrant=True)).mean()
+            return self.second(self.first(inputs).detach()).mean()
 
     engine = initialize(build(Starving), make_config({"trainable": ["second"]}))
     with our_warnings() as messages:
