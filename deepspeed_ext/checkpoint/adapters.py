@@ -3,12 +3,63 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from ..selection.catalog import unwrapped
+
+# The names under which PEFT's layers hold the module that they have wrapped.
+PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")
+# The buffers of torch's norms, which change in training although the norm is frozen.
+RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+_WAS_MERGED = "_deepspeed_ext_was_merged"
+
+
+class AdapterKeys:
+    """Gives the key under which one adapter's file can hold a tensor of the base model.
+
+    PEFT loads every key of that file into the model. The model then has only this adapter, so the layers that only
+    other adapters have wrapped have their plain names again.
+    """
+
+    def __init__(self, adapter: str, tensors: Iterable[str]) -> None:
+        """``tensors`` names the tensors of all adapters."""
+        own = (unwrapped(name) for name in tensors if adapter in name.split("."))
+        self._wrapped = {path for name in own for path in _ancestors(name)}
+
+    def of(self, name: str) -> str:
+        parts = unwrapped(name).split(".")
+        return ".".join(
+            part
+            for index, part in enumerate(parts)
+            if part not in PEFT_WRAPPERS or ".".join(parts[:index]) in self._wrapped
+        )
+
+
+def merged_layers(model: nn.Module) -> list[str]:
+    """Lists the layers whose base weights hold an adapter now."""
+    return [unwrapped(path) for path, module in model.named_modules() if vars(module).get("merged_adapters")]
+
+
+def note_merged_layers(model: nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).get("merged_adapters"):
+            vars(module)[_WAS_MERGED] = True
+
+
+def once_merged_layers(model: nn.Module) -> list[str]:
+    """Lists the layers that hold an adapter now, or did when ``note_merged_layers`` was called."""
+    noted = [unwrapped(path) for path, module in model.named_modules() if _WAS_MERGED in vars(module)]
+    return sorted({*noted, *merged_layers(model)})
+
+
+def layer_of(name: str) -> str | None:
+    """Returns the path of the adapted layer that has this base weight, or None if no adapter wraps the weight."""
+    layer, found, _ = unwrapped(name).partition(".base_layer.")
+    return layer if found else None
 
 
 def adapter_names(model: nn.Module) -> set[str]:

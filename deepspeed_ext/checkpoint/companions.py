@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import name_some, warn
+from .base_model import folders_of_base
 from .schema import HuggingFace
 
 GENERATION_CONFIG = "generation_config.json"
@@ -17,8 +18,10 @@ GENERATION_CONFIG = "generation_config.json"
 _SIGNS_OF_A_TOKENIZER = ("tokenizer_config.json", "tokenizer.json")
 _TOKENIZER_FILES = (
     *("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "*vocab.*", "merges.txt"),
-    *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*", "*processor_config.json"),
+    *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
 )
+# ms-swift reads the model's type and its chat template from the first, and further settings of LoRA from the second.
+_FILES_OF_TRAINERS = ("args.json", "additional_config.json")
 
 
 class Companions:
@@ -28,11 +31,17 @@ class Companions:
         self._model = model
         self._of_run = list(_folders_of_run(checkpoint.absolute()))
         given = [] if base is None else [base if base.is_dir() else base.parent]
-        self._folders = [*self._of_run, *given, *_folders_of_base(model)]
+        self._folders = [*self._of_run, *given, *folders_of_base(model)]
 
     def copy_generation_config(self, destination: Path) -> None:
-        if source := next((f for f in self._folders if (f / GENERATION_CONFIG).is_file()), None):
-            shutil.copyfile(source / GENERATION_CONFIG, destination / GENERATION_CONFIG)
+        _copy_first(GENERATION_CONFIG, self._folders, destination)
+
+    def copy_settings(self, destination: Path, output: Path) -> None:
+        """Copies the configs of the processors, unless ``output`` has its own, and those of the tool that trained."""
+        for name in {path.name for folder in self._folders for path in folder.glob("*processor_config.json")}:
+            _copy_first(name, [output, *self._folders], destination)
+        for name in _FILES_OF_TRAINERS:
+            _copy_first(name, self._of_run, destination)
 
     def copy_model_code(self, destination: Path) -> None:
         """A model that is loaded with ``trust_remote_code`` names Python files beside its config."""
@@ -51,25 +60,31 @@ class Companions:
 
     def copy_tokenizer(self, destination: Path) -> Path | None:
         """Returns the folder that it came from."""
-        source = next(filter(has_tokenizer, self._folders), None)
+        source = next(filter(self._has_fitting_tokenizer, self._folders), None)
         if source is None:
             return None
         for path in {path for pattern in _TOKENIZER_FILES for path in source.glob(pattern) if path.is_file()}:
             copy = destination / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
-        with suppress(OSError, ValueError):
-            sizes = [_vocabulary(json.loads((source / "config.json").read_bytes())), _vocabulary(self._model.config)]
-            if source not in self._of_run and sizes[0] != sizes[1]:
-                warn(
-                    f"the tokenizer is that of {source}, whose vocabulary has {sizes[0]} entries, and the model's has "
-                    f"{sizes[1]}. If the run has added tokens, save its own tokenizer into the exported folder"
-                )
         return source
+
+    def _has_fitting_tokenizer(self, folder: Path) -> bool:
+        """The base model's tokenizer would split the tokens that a run has added, and nothing would show it."""
+        with suppress(OSError, ValueError):
+            if folder not in self._of_run:
+                size = _vocabulary(json.loads((folder / "config.json").read_bytes()))
+                return has_tokenizer(folder) and size == _vocabulary(self._model.config)
+        return has_tokenizer(folder)
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _SIGNS_OF_A_TOKENIZER)
+
+
+def _copy_first(name: str, folders: list[Path], destination: Path) -> None:
+    if source := next((folder for folder in folders if (folder / name).is_file()), None):
+        shutil.copyfile(source / name, destination / name)
 
 
 def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
@@ -80,20 +95,6 @@ def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
         yield directory
         if re.fullmatch(r"checkpoint-\d+", directory.name):
             yield directory.parent
-
-
-def _folders_of_base(model: HuggingFace) -> Iterator[Path]:
-    """A name on the hub is looked up in the local cache alone."""
-    names = [model.name_or_path, *(config.get("base_model_name_or_path") for config in model.adapters.values())]
-    for name in (name for name in names if name and isinstance(name, str)):
-        with suppress(ImportError, OSError, ValueError):
-            if Path(name).is_dir():
-                yield Path(name)
-                continue
-            from huggingface_hub import try_to_load_from_cache
-
-            if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-                yield Path(config).parent
 
 
 def _vocabulary(config: dict) -> object:

@@ -14,7 +14,7 @@ import torch
 from ..errors import CheckpointError, name_some
 from ..selection.catalog import unwrapped
 from .dtypes import convert
-from .hugging_face import exported_name
+from .hugging_face import exported_name, is_plain_lora
 from .output_files import Item
 from .schema import HuggingFace, Parameter
 from .weights import Weights
@@ -58,7 +58,7 @@ class Merge:
         buffers = {unwrapped(name): buffer for name, buffer in weights.buffers(dtype).items()}
         for name, buffer in buffers.items():
             if target := self._target(name, buffers):
-                self.items.append(Item([target], buffer.nbytes, buffer.clone))
+                self.items.append(Item.of(target, buffer))
 
     def _items_of(self, parameter: Parameter) -> list[Item]:
         """An adapter on one of two tied layers has changed that one alone, so the names may go separate ways."""
@@ -70,8 +70,11 @@ class Merge:
                 by_updates[tuple(self._updates(name, parameter))].append(target)
             replaced |= target is None and ".original_module." in name
         self.unties |= len(parameter.names) > 1 and (replaced or len(by_updates) > 1)
-        nbytes = parameter.numel * self._weights.output_dtype(parameter.dtype, self._dtype).itemsize
-        return [Item(names, nbytes, partial(self._read, parameter, each)) for each, names in by_updates.items()]
+        dtype = self._weights.output_dtype(parameter.dtype, self._dtype)
+        return [
+            Item(names, parameter.shape, dtype, partial(self._read, parameter, each))
+            for each, names in by_updates.items()
+        ]
 
     def _target(self, name: str, known: Container[str]) -> str | None:
         """The tensor's name in the merged model, or None if it has no place of its own there."""
@@ -143,6 +146,8 @@ def _active_adapters(model: HuggingFace, recorded: dict[str, list[str]]) -> list
     active = [name for name in recorded.get("") or list(model.adapters)[:1] if name in model.adapters]
     for name in active:
         config = model.adapters[name]
+        if not is_plain_lora(config):
+            raise _cannot_merge(f"the adapter {name!r} is not LoRA, or has trainable tokens")
         if options := [key for key, value in config.items() if value and _VARIANT.fullmatch(key) and key not in _KNOWN]:
             raise _cannot_merge(f"the adapter {name!r} has {name_some(options)}")
         if config.get("use_dora") and len(active) > 1:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +20,10 @@ from .dtypes import as_bytes
 from .safetensors_header import lay_out
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+DIFFUSERS_SAFETENSORS = "diffusion_pytorch_model.safetensors"
 
-_MODEL_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
-_ADAPTER_FILE = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
+_MODEL_FILE = re.compile(r"((diffusion_)?pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_ADAPTER_FILE = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)|pytorch_lora_weights\.safetensors")
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 
 
@@ -29,8 +31,20 @@ class Item(NamedTuple):
     """A tensor that is read when its shard is written."""
 
     names: list[str]
-    nbytes: int
+    shape: Sequence[int]
+    dtype: torch.dtype
     read: Callable[[], torch.Tensor]
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> Item:
+        return cls([name], tensor.shape, tensor.dtype, tensor.clone)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
 def parse_size(size: int | str) -> int:
@@ -54,12 +68,12 @@ def write_shards(items: Iterable[Item], path: Path, max_size: float) -> None:
         shards[-1].append(item)
         size += item.nbytes
     if len(shards) == 1:
-        _write_shard(shards[0], path)
+        write_file(shards[0], path)
         return
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         file = path.with_stem(f"{path.stem}-{number:05d}-of-{len(shards):05d}")
-        _write_shard(shard, file)
+        write_file(shard, file)
         weight_map.update((name, file.name) for item in shard for name in item.names)
     total = sum(item.nbytes for shard in shards for item in shard)
     write_json(path.with_name(f"{path.name}.index.json"), {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -92,13 +106,14 @@ def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
             files.sync_directory(path)
 
 
-def _write_shard(shard: list[Item], path: Path) -> None:
+def write_file(shard: list[Item], path: Path, metadata: Mapping[str, str] | None = None) -> None:
     tensors: dict[str, torch.Tensor] = {}
     for item in shard:
         tensors.update(dict.fromkeys(item.names, item.read()))
     try:
         if path.suffix == ".safetensors":
-            header, offsets = lay_out({name: (t.dtype, t.shape) for name, t in tensors.items()}, {"format": "pt"})
+            layout = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+            header, offsets = lay_out(layout, {"format": "pt", **(metadata or {})})
             with path.open("wb") as file:
                 file.write(header)
                 file.writelines(

@@ -6,7 +6,7 @@ weights that this stage trained for the base model's.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Any
 
@@ -15,20 +15,59 @@ from torch import nn
 from ..selection import Catalog
 
 _CREATED = "_deepspeed_ext_created"
+_TRAINED = "_deepspeed_ext_trained"
+_HAS_BLOCK = "_deepspeed_ext_has_block"
 _REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def mark_created(model: nn.Module, names: Iterable[str]) -> None:
     """Records that these tensors are not the base model's, so that no checkpoint leaves them out."""
-    for name in names:
-        path, _, key = name.rpartition(".")
-        vars(model.get_submodule(path)).setdefault(_CREATED, set()).add(key)
+    _mark(model, names, _CREATED)
+
+
+def mark_trained(model: nn.Module, names: Iterable[str]) -> None:
+    """Records that training gave these tensors their values, so that no library can make them again."""
+    _mark(model, names, _TRAINED)
 
 
 def created_names(model: nn.Module, catalog: Catalog) -> set[str]:
-    modules = model.named_modules()
-    marked = {f"{path}.{key}" if path else key for path, module in modules for key in vars(module).get(_CREATED, ())}
+    marked = _marked(model, _CREATED)
     return {name for name, tensor in catalog.tensors.items() if not marked.isdisjoint(tensor.names)}
+
+
+def trained_names(model: nn.Module) -> set[str]:
+    return _marked(model, _TRAINED)
+
+
+def changed_names(model: nn.Module, non_base: Set[str] | None = None) -> set[str]:
+    """Names the parameters that differ from the base model's, less those that PEFT's own save and load provide for.
+
+    ``non_base`` is a live engine's own account, which leaves out weights that only rounding has changed.
+    """
+    created = _marked(model, _CREATED) if non_base is None else set(non_base)
+    presumed = {model.get_parameter(name) for name in made_by_libraries(model)}
+    params = dict(model.named_parameters(remove_duplicate=False))
+    changed = {params[name] for name in created & params.keys()} - presumed
+    changed.update(params[name] for name in trained_names(model) & params.keys())
+    return {name for name, param in params.items() if param in changed}
+
+
+def replace_marks(model: nn.Module, trained: Iterable[str]) -> None:
+    """Makes ``changed_names`` of a model's copy give just these names."""
+    for module in model.modules():
+        vars(module).update({_CREATED: set(), _TRAINED: set()})
+    mark_trained(model, trained)
+
+
+def note_block(model: nn.Module, has_block: bool) -> None:
+    """Records whether the model's job has our block. A later job without it does not undo what the first one did."""
+    for module in model.modules():
+        vars(module)[_HAS_BLOCK] = has_block or vars(module).get(_HAS_BLOCK, False)
+
+
+def had_block(model: nn.Module) -> bool | None:
+    """Returns None for a model that has not been part of any job."""
+    return max((vars(module)[_HAS_BLOCK] for module in model.modules() if _HAS_BLOCK in vars(module)), default=None)
 
 
 def made_by_libraries(model: nn.Module) -> set[str]:
@@ -52,6 +91,17 @@ def made_by_libraries(model: nn.Module) -> set[str]:
 def rewrites_base(adapter_config: dict[str, Any]) -> bool:
     """Tells whether creating this adapter moves a part of the base weights into it."""
     return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
+
+
+def _mark(model: nn.Module, names: Iterable[str], mark: str) -> None:
+    for name in names:
+        path, _, key = name.rpartition(".")
+        vars(model.get_submodule(path)).setdefault(mark, set()).add(key)
+
+
+def _marked(model: nn.Module, mark: str) -> set[str]:
+    modules = model.named_modules()
+    return {f"{path}.{key}" if path else key for path, module in modules for key in vars(module).get(mark, ())}
 
 
 def _vocabulary_may_be_resized(config: Any) -> bool:

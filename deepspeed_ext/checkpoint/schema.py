@@ -219,6 +219,15 @@ class HuggingFace(BaseModel):
     """The adapted layers that store their weights transposed, as GPT-2's do. Format 1 does not record them."""
     merged: bool = False
     """Whether the weights held an adapter already, as after PEFT's ``merge_adapter``."""
+    once_merged: list[str] = []
+    """The layers that an adapter has been merged into. Unmerging it leaves rounding errors in their base weights."""
+    trained: list[str] = []
+    """Parameters of a PEFT model that are known to have trained, also under an earlier engine."""
+    library: Literal["transformers", "diffusers"] = "transformers"
+    unsaved: list[str] = []
+    """Names that ``save_pretrained`` leaves out."""
+    conversions: list[Config] | None = None
+    """How transformers renames, fuses and splits the tensors of this model's files. None means in its usual way."""
 
 
 class Manifest(BaseModel):

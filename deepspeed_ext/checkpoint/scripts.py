@@ -19,7 +19,6 @@ from ..errors import CheckpointError, DeepSpeedExtError, name_some, warn
 from . import files
 from .directory import StrPath, check_tag, latest_tag, read_manifest
 from .dtypes import FLOAT_NAMES, requested_dtype
-from .export import items_of
 from .output_files import PICKLE, SAFETENSORS, Item, output_folder, parse_size, write_shards
 from .reader import Reader
 from .weights import Weights
@@ -143,4 +142,4 @@ def _items(directory: StrPath, tag: str | None, dtype: torch.dtype | None, exclu
     omitted = [parameter.name for parameter in weights.reader.manifest.parameters if parameter.omitted]
     if omitted and not exclude_base:
         warn(f"the output lacks {name_some(omitted)}, which the save excluded; deepspeed-ext export --base adds them")
-    return items_of(weights, [p for p in weights.available() if not (exclude_base and p.base)], dtype)
+    return weights.items([p for p in weights.available() if not (exclude_base and p.base)], dtype)

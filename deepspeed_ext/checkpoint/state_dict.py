@@ -10,13 +10,14 @@ from torch import nn
 from ..compat import is_sharded
 from ..errors import CheckpointError
 from ..selection import Catalog
+from .adapter_files import trained_parameters
 from .base_model import BaseWeights
 from .buffers import load_other_state
 from .directory import StrPath
 from .dtypes import requested_dtype
 from .fingerprint import is_omitted_weight
 from .matching import match_other_state, match_parameters, misfit, wrong_base
-from .provenance import mark_created
+from .provenance import mark_created, mark_trained, note_block
 from .reader import Reader
 from .weights import Weights
 
@@ -79,5 +80,8 @@ def load_state_dict_from_zero_checkpoint(
         for parameter, param in stored:
             param.copy_(weights.tensor(parameter, param.dtype))
     mark_created(model, [match.names[parameter.name] for parameter, _ in stored if not parameter.base])
+    trained = trained_parameters(reader.manifest)
+    mark_trained(model, [match.names[parameter.name] for parameter, _ in stored if parameter.name in trained])
+    note_block(model, True)
     load_other_state(model, saved)
     return model

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 
@@ -12,6 +13,7 @@ from ..selection import Rows
 from .base_model import BaseWeights
 from .dtypes import convert
 from .matching import wrong_base
+from .output_files import Item
 from .reader import Reader
 from .schema import MASTER, WEIGHT, Parameter
 
@@ -47,6 +49,14 @@ class Weights:
             for name, value in self.reader.value(0, "module").items()
             if torch.is_tensor(value)
         }
+
+    def items(self, parameters: Iterable[Parameter], dtype: torch.dtype | None) -> list[Item]:
+        """Lists these parameters and all buffers for writing, under the names that they had in the model."""
+        items = [
+            Item(p.names, p.shape, self.output_dtype(p.dtype, dtype), partial(self.tensor, p, dtype))
+            for p in parameters
+        ]
+        return items + [Item.of(name, buffer) for name, buffer in self.buffers(dtype).items()]
 
     def tensor(self, parameter: Parameter, dtype: torch.dtype | None) -> torch.Tensor:
         """Returns the full tensor in ``dtype``, or else in the model's dtype, using the masters where they exist."""
@@ -90,7 +100,7 @@ class Weights:
     def _from_base(self, parameter: Parameter) -> torch.Tensor:
         if self.base is None:
             raise CheckpointError(f"{self.reader.path} leaves out {parameter.name}, and no base model was given")
-        whole = self.base.find(parameter)
+        whole = self.base.find(parameter, self.reader.manifest)
         if whole is None:
             raise wrong_base(self.reader, [parameter])
         return whole

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path, help="the folder to write; weights that are already there are replaced")
     parser.add_argument("--tag", help="which checkpoint (default: the latest)")
     parser.add_argument("--dtype", choices=FLOAT_NAMES, help="the dtype of the output (default: the model's)")
-    parser.add_argument("--base", help="the safetensors file or folder that has the weights which the save excluded")
+    parser.add_argument(
+        "--base", help="the base model, if the save excluded it: a folder, a file, or the name of a cached hub model"
+    )
     parser.add_argument("--merge-adapter", action="store_true", help="fold the active LoRA adapters into the weights")
     parser.add_argument(
         "--max-shard-size",
@@ -36,5 +38,6 @@ def run(args: argparse.Namespace) -> int:
     export = Export(weights, requested_dtype(args.dtype), args.merge_adapter)
     with progress_bar("exporting", export.nbytes) as advance:
         tokenizer = export.write(args.output, max_shard_size, advance)
-    print(f"wrote {args.output}, " + (f"with the tokenizer of {tokenizer}" if tokenizer else "and found no tokenizer"))
+    source = f"with the tokenizer of {tokenizer}" if tokenizer else "and found no tokenizer of the model's vocabulary"
+    print(f"wrote {args.output}, {source}")
     return 0

@@ -25,12 +25,13 @@ from torch.nn.modules.module import (
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
-from ..checkpoint.provenance import mark_created
+from ..checkpoint.provenance import mark_created, note_block
 from ..compat import ZeroInit, enclosing_init, group_of_init
 from ..distributed.agreement import ToCompare, agree_keeping_error_type, digest
 from ..distributed.collectives import all_gather_shards
 from ..distributed.shard_math import shard_of
 from ..errors import ConfigError, UnsupportedError, warn
+from ..patches.saving import asks_for_block
 from ..unsharded.stand_in import StandIn
 from ..unsharded.zero_init import named_for_fp32, shard_model
 from .plain import without_zero3
@@ -70,6 +71,8 @@ def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_arg
                 group_of_init(init), "from_pretrained", prepare, lambda _: parts.to_compare
             )
             shard_model(model, init, parts.whole_of)
+            if asks_for_block(deepspeed_config()):
+                note_block(model, True)
             if getattr(
                 model, "use_kernels", False
             ):  # transformers chose its hub kernels while the model was on the host

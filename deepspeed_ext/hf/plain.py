@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import deepspeed as integration
 
+from ..checkpoint.hugging_face import is_diffusers_model
 from ..compat import outside_init
 from ..errors import DeepSpeedExtError
 
@@ -34,12 +35,12 @@ def is_peft_model(model: nn.Module) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
-def transformers_model(module: nn.Module) -> Any:
+def transformers_model(module: nn.Module, diffusers_too: bool = False) -> Any:
     """Unwraps ``torch.compile`` and ``DistributedDataParallel`` to find the transformers or PEFT model."""
-    if isinstance(module, PreTrainedModel) or is_peft_model(module):
+    if isinstance(module, PreTrainedModel) or is_peft_model(module) or (diffusers_too and is_diffusers_model(module)):
         return module
     if isinstance(module, torch._dynamo.OptimizedModule | nn.parallel.DistributedDataParallel):
-        return transformers_model(next(module.children()))
+        return transformers_model(next(module.children()), diffusers_too)
     raise DeepSpeedExtError(f"expected a transformers or PEFT model, or its engine, and got {type(module).__name__}")
 
 

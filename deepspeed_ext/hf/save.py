@@ -6,7 +6,6 @@ import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,20 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..api.engine_lookup import look_up
-from ..checkpoint.output_files import SAFETENSORS, Item, output_folder, parse_size, write_json, write_shards
+from ..checkpoint.hugging_face import is_diffusers_model
+from ..checkpoint.layout import converted
+from ..checkpoint.output_files import (
+    DIFFUSERS_SAFETENSORS,
+    SAFETENSORS,
+    Item,
+    output_folder,
+    parse_size,
+    write_json,
+    write_shards,
+)
+from ..checkpoint.provenance import replace_marks
 from ..errors import CheckpointError, ConfigError, UnsupportedError
+from ..patches.peft_saving import changed_base_names
 from ..unsharded.fetching import Fetch, with_whole_parameters
 from ..unsharded.stand_in import StandIn
 from .plain import is_peft_model, replica, transformers_model, without_zero3
@@ -38,14 +49,14 @@ def save_pretrained(
 ) -> None:
     """Write what ``model.save_pretrained(directory)`` would write if unsharded. For PEFT, that is the adapters.
 
-    ``model`` is a transformers or PEFT model, or its engine. Call it on every rank; the files are complete when it
-    returns. Rank 0 writes, and holds one file's tensors at a time. ``peft_options`` are PEFT's ``selected_adapters``,
-    ``save_embedding_layers`` and ``safe_serialization``.
+    ``model`` is a transformers, diffusers or PEFT model, or its engine. Call it on every rank; the files are complete
+    when it returns. Rank 0 writes, and holds one file's tensors at a time. ``peft_options`` are PEFT's
+    ``selected_adapters``, ``save_embedding_layers`` and ``safe_serialization``.
     """
     access = look_up(model).access()
 
     def prepare() -> tuple[Any, Path, int]:
-        found, path = transformers_model(access.module), Path(directory)
+        found, path = transformers_model(access.module, diffusers_too=True), Path(directory)
         allowed = _PEFT_OPTIONS if is_peft_model(found) else ()
         if unknown := [key for key in peft_options if key not in allowed]:
             raise ConfigError(f"save_pretrained takes no {unknown[0]!r} for a {type(found).__name__}")
@@ -64,8 +75,13 @@ def save_pretrained(
             )
 
         with without_zero3(), torch.no_grad():
-            if getattr(found, "peft_config", None):
-                hollow(_adapter_parameters(hollow(set()), peft_options)).save_pretrained(str(path), **peft_options)
+            if is_diffusers_model(found) and not is_peft_model(found):
+                _write_diffusers_model(hollow(set()), path, size)
+            elif getattr(found, "peft_config", None):
+                changed = changed_base_names(found)
+                twin = hollow(_adapter_parameters(hollow(set()), peft_options) | set(map(found.get_parameter, changed)))
+                replace_marks(twin, changed)
+                twin.save_pretrained(str(path), **peft_options)
             else:
                 _write_model(hollow(set()), path, size, save_original_format)
 
@@ -75,6 +91,9 @@ def save_pretrained(
         found.save_pretrained(
             str(path), is_main_process=not dist.is_initialized() or not dist.get_rank(), **peft_options
         )
+    elif is_diffusers_model(found):
+        if not dist.is_initialized() or not dist.get_rank():
+            found.save_pretrained(path, max_shard_size=size)
     else:
         found.save_pretrained(path, max_shard_size=size, save_original_format=save_original_format)
 
@@ -100,7 +119,7 @@ def _write_model(model: Any, path: Path, max_shard_size: int, original_format: b
     convert = partial(revert_weight_conversion, model) if original_format else dict
     with output_folder(path, adapters=False) as folder:
         model.save_pretrained(folder, state_dict={})  # the configs, and the code of a custom model
-        write_shards(_items(state, convert), folder / SAFETENSORS, max_shard_size)
+        write_shards(converted(_items(state), convert), folder / SAFETENSORS, max_shard_size)
         if (index := folder / f"{SAFETENSORS}.index.json").exists():
             document = json.loads(index.read_text(encoding="utf-8"))
             document["metadata"]["total_parameters"] = model.num_parameters()
@@ -114,53 +133,14 @@ def _without_ties(model: nn.Module, state: Tensors) -> list[str]:
     return list(remove_tied_weights_from_state_dict(shown, model))  # type: ignore[arg-type]
 
 
-def _items(state: Tensors, convert: Callable[[Tensors], Tensors]) -> Iterator[Item]:
-    """Yields the tensors in the form that the files hold, which may be fused, split or renamed."""
-    hollow = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in state.items()}
-    for names, outputs in _independent_groups(hollow, convert, convert(hollow), depth=1):
-        group = _Group({name: state[name] for name in names}, convert)
-        for name, output in outputs.items():
-            yield Item([name], output.nbytes, partial(group.take, name))
+def _write_diffusers_model(model: Any, path: Path, max_shard_size: int) -> None:
+    with output_folder(path, adapters=False) as folder:
+        model.save_config(folder)
+        write_shards(_items(model.state_dict()), folder / DIFFUSERS_SAFETENSORS, max_shard_size)
 
 
-def _independent_groups(
-    inputs: Tensors, convert: Callable[[Tensors], Tensors], outputs: Tensors, depth: int
-) -> Iterator[tuple[list[str], Tensors]]:
-    """Split meta tensors by submodule for as long as converting the parts gives what converting them together does."""
-    if len(inputs) > 1:
-        parts: dict[tuple[str, ...], Tensors] = defaultdict(dict)
-        for name, value in inputs.items():
-            parts[tuple(name.split(".")[:depth])][name] = value
-        converted = [outputs] if len(parts) == 1 else _convert_apart(list(parts.values()), convert, outputs)
-        if converted:
-            for part, own in zip(parts.values(), converted, strict=True):
-                yield from _independent_groups(part, convert, own, depth + 1)
-            return
-    yield list(inputs), outputs
-
-
-def _convert_apart(parts: list[Tensors], convert: Callable[[Tensors], Tensors], together: Tensors) -> list[Tensors]:
-    try:
-        converted = [convert(part) for part in parts]
-    except Exception:  # the conversion worked on all inputs together, so this part lacks one
-        return []
-    shapes = sorted((name, tuple(value.shape)) for part in converted for name, value in part.items())
-    return converted if shapes == sorted((name, tuple(value.shape)) for name, value in together.items()) else []
-
-
-class _Group:
-    """Owns tensors that must be converted together, and converts them when the first result is needed."""
-
-    def __init__(self, inputs: Tensors, convert: Callable[[Tensors], Tensors]) -> None:
-        self._inputs = inputs
-        self._convert = convert
-        self._outputs: Tensors = {}
-
-    def take(self, name: str) -> torch.Tensor:
-        if not self._outputs:
-            whole = {key: v.read() if isinstance(v, StandIn) else v.cpu() for key, v in self._inputs.items()}
-            self._outputs = self._convert(whole)
-        output = self._outputs.pop(name)
-        # A view, such as one expert of many, would keep all of its base in memory.
-        is_view = output.untyped_storage().nbytes() > output.nbytes
-        return output.clone(memory_format=torch.contiguous_format) if is_view else output.contiguous()
+def _items(state: Tensors) -> list[Item]:
+    return [
+        Item([name], value.shape, value.dtype, value.read if isinstance(value, StandIn) else value.cpu)
+        for name, value in state.items()
+    ]

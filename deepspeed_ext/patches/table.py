@@ -23,6 +23,8 @@ class Patch(NamedTuple):
     """As ``module:attribute``."""
     replacement: str
     """A function in this package, as ``module:function``. It gets the original as its first argument."""
+    needs_deepspeed: bool = False
+    """If true, a process that has not imported DeepSpeed runs the original, and does not pay for that import."""
 
 
 PATCHES = (
@@ -31,6 +33,7 @@ PATCHES = (
     Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
     Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
     Patch(compat.SHARD_PARAMETER, "deepspeed_startup:shard_parameter"),
+    Patch(f"{compat.ENGINE}.__init__", "saving:note_engine"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
     Patch(compat.ENGINE_BROADCAST_MODEL, "deepspeed_startup:broadcast_model"),
     Patch(compat.ENGINE_CONFIGURE_OPTIMIZER, "deepspeed_startup:configure_optimizer"),
@@ -58,6 +61,13 @@ PATCHES = (
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.enable_adapters", "peft:enable_adapters"),
     Patch("peft.utils.other:ModulesToSaveWrapper.set_adapter", "peft:set_adapter"),
     Patch("peft.utils.other:ModulesToSaveWrapper.enable_adapters", "peft:enable_module_to_save"),
+    Patch("peft.tuners.tuners_utils:BaseTuner.unmerge_adapter", "peft_saving:unmerge_adapter"),
+    Patch("peft.peft_model:get_peft_model_state_dict", "peft_saving:peft_model_state"),
+    Patch("transformers.integrations.peft:PeftAdapterMixin.get_adapter_state_dict", "peft_saving:injected_state"),
+    Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", "saving:save_model", True),
+    Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", "saving:save_model", True),
+    Patch("diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter", "saving:save_lora_adapter", True),
+    Patch("transformers.trainer:deepspeed_init", "trainer:prepare_engine"),
 )
 
 _WRAPPED = "_deepspeed_ext_wrapped"
@@ -93,6 +103,8 @@ def _wrap(patch: Patch, module: ModuleType) -> None:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if patch.needs_deepspeed and "deepspeed" not in sys.modules:
+            return original(*args, **kwargs)
         # With another DeepSpeed our code may not even import. Only the parser runs then, and refuses the block.
         if patch.original != compat.PARSE_ZERO_CONFIG and not compat.is_supported():
             return original(*args, **kwargs)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import compat
-from ..checkpoint.provenance import mark_created
+from ..checkpoint.provenance import mark_created, mark_trained
 from ..compat import full_shape
 from ..distributed.agreement import ToCompare
 from ..distributed.shard_math import shard_of
@@ -84,6 +84,7 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
         for param in filter(values.__contains__, names):
             _write(access, param, access.from_first_rank(values[param]))
         mark_created(access.module, [names[param] for param in values])
+        mark_trained(access.module, [names[param] for param in values])
         for _, buffer in _loaded_buffers(access, state_dict):
             buffer.copy_(access.from_first_rank(buffer))
     get_accelerator().synchronize()  # the all-gather stream does not wait for this one

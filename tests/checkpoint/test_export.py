@@ -176,13 +176,3 @@ def test_a_config_that_is_not_json_costs_only_the_exported_config(launch, tmp_pa
     assert export(tmp_path / "run", tmp_path / "out") == 0
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
     llama().load_state_dict(load_file(tmp_path / "out" / "model.safetensors"))
-
-
-def test_adapters_that_export_cannot_write_are_refused(launch, tmp_path, capsys):
-    launch(2, train, directory=tmp_path / "run", make=llama_with_prompt)
-    assert export(tmp_path / "run", tmp_path / "out") == 1
-    assert "load_state_dict_from_zero_checkpoint" in capsys.readouterr().err
-
-
-def llama_with_prompt():
-    return peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))

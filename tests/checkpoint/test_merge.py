@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
 from deepspeed_ext.cli import main
 from tests.checkpoint.test_export import llama, logits, train
-from tests.support.engines import BF16, our_warnings
+from tests.support.engines import BF16
 from tests.support.transformers import FAMILIES
 from tests.support.twin import TIGHT
 
@@ -165,8 +165,7 @@ def test_an_export_generates_with_the_tokenizer_of_the_run_or_else_of_the_base(l
 
     assert generated("first") == "base5"
     (base / "config.json").write_text(json.dumps({"vocab_size": 17}))
-    with our_warnings() as messages:
-        generated("resized")
-    assert "whose vocabulary has 17 entries" in messages[0]
+    assert main(["export", str(run), str(storage / "resized")]) == 0
+    assert not list(storage.glob("resized/tokenizer*"))  # it would not know the tokens that the run has added
     save_tokenizer(run.parent, "run")
     assert generated("second") == "run5" and generated("first") == "base5"  # one that is there already stays

@@ -4,6 +4,7 @@ import json
 from functools import partial
 from unittest import mock
 
+import deepspeed
 import peft
 import pytest
 import torch
@@ -156,3 +157,45 @@ def test_a_failed_save_reaches_every_rank_and_keeps_the_old_files(saved, tmp_pat
 def test_a_model_that_is_not_sharded(saved, tmp_path):
     dsx.hf.save_pretrained(zoo.build("moe"), tmp_path)
     zoo.assert_same_tensors(read(tmp_path)[0], read(saved / "moe")[0])
+
+
+def llama_of_kind(kind, folder):
+    model = tf.LlamaForCausalLM.from_pretrained(folder)
+    torch.manual_seed(0)
+    if kind == "injected":
+        model.add_adapter(ADAPTERS["lora"]())
+    return peft.get_peft_model(model, ADAPTERS["lora"]()) if kind == "peft" else model
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["plain", "peft", pytest.param("injected", marks=NEEDS_ADAPTERS_IN_TRANSFORMERS)])
+def test_a_models_own_save_never_writes_empty_tensors(saved, tmp_path, kind):
+    model, plain = (llama_of_kind(kind, saved / "llama") for _ in range(2))
+    engine = initialize(model, make_config())
+    for options in ({}, {"state_dict": model.state_dict()}):
+        with raises_everywhere(dsx.CheckpointError, r"dsx\.hf\.save_pretrained"):
+            model.save_pretrained(tmp_path / "empty", **options)
+    assert not list(tmp_path.rglob("*.safetensors"))
+    dist.barrier()
+
+    folder = tmp_path / str(dist.get_rank())
+    plain.save_pretrained(folder / "plain")
+    model.save_pretrained(folder / "given", state_dict=dsx.full_state_dict(engine))
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        model.save_pretrained(folder / "gathered")
+    for route in ("given", "gathered") if dist.get_rank() == 0 else ():
+        zoo.assert_same_tensors(read(folder / route)[0], read(folder / "plain")[0])
+    engine.destroy()
+    with raises_everywhere(dsx.CheckpointError, "would write empty tensors"):
+        model.save_pretrained(tmp_path / "empty")
+
+
+@pytest.mark.ranks(2)
+def test_only_a_job_with_the_block_is_stopped_before_it_has_an_engine(saved, tmp_path):
+    with zoo.zero3(), raises_everywhere(dsx.CheckpointError, "would write empty tensors"):
+        tf.LlamaForCausalLM.from_pretrained(saved / "llama").save_pretrained(tmp_path)
+    model = zoo.build("llama")
+    initialize(model, make_config(None))
+    model.save_pretrained(tmp_path)
+    dist.barrier()
+    assert not any(tensor.numel() for tensor in load_file(tmp_path / "model.safetensors").values())

@@ -22,6 +22,8 @@ def python(code, *arguments):
 def test_each_row_is_installed_once_and_documented(patch):
     if patch.original == compat.ENGINE_FLUSH_COALESCED and compat.is_before("0.19.1"):
         pytest.skip("this DeepSpeed has nothing to wrap")
+    if patch.original.startswith("diffusers."):
+        pytest.importorskip("diffusers")
     table.install()
     wrapper = pkgutil.resolve_name(patch.original)
     assert wrapper._deepspeed_ext_wrapped and not hasattr(wrapper.__wrapped__, "_deepspeed_ext_wrapped")

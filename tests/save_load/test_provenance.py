@@ -8,6 +8,7 @@ import peft.functional
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
@@ -15,7 +16,7 @@ from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_
 from deepspeed_ext.checkpoint.provenance import made_by_libraries
 from deepspeed_ext.cli import main
 from tests.save_load.test_exclusion import kept
-from tests.support.engines import BF16, device, initialize, make_config, our_warnings, raises_everywhere, train_step
+from tests.support.engines import BF16, device, initialize, make_config, raises_everywhere, train_step
 from tests.support.models import Net, build
 from tests.support.runs import edit
 from tests.support.transformers import FAMILIES, collate, samples
@@ -151,9 +152,8 @@ def test_fp32_buffers_are_neither_narrowed_nor_dropped_in_silence(tmp_path):
     model.register_buffer("router_bias", bias.clone())
     initialize(with_lora(model), make_config(**BF16)).save_checkpoint(tmp_path / "run", exclude_frozen_parameters=True)
     assert_close(read_state_dict(tmp_path / "run", dtype=torch.bfloat16)["base_model.model.router_bias"], bias)
-    with our_warnings() as messages:
-        assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
-    assert "router_bias" in messages[0]
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert_close(load_file(tmp_path / "out" / "adapter_model.safetensors")["base_model.model.router_bias"], bias)
 
 
 def test_a_model_without_input_embeddings_whose_config_is_gone(tmp_path):

@@ -5,7 +5,7 @@ from transformers import TrainerCallback
 
 import deepspeed_ext as dsx
 from tests.support import trainer as support
-from tests.support.engines import device, initialize, make_config, our_warnings, weights
+from tests.support.engines import device, initialize, make_config, weights
 from tests.support.models import build
 from tests.support.trainer import BATCH, arguments, assert_same_training, auto_config, clean_state, train, unsharded
 from tests.support.transformers import FAMILIES, collate, samples
@@ -127,17 +127,6 @@ def test_an_adapter_added_in_mid_run():
         plain.zero_grad()
         torch.testing.assert_close(weights(model), dict(plain.named_parameters()), atol=1e-6, rtol=0)
     assert [tensor.name for tensor in dsx.summary(engine).trainable] == named(model, ".second.")
-
-
-@pytest.mark.ranks(1)
-def test_thawing_base_weights_warns():
-    engine = initialize(build(with_lora), make_config())
-    with our_warnings() as messages:
-        dsx.set_trainable(engine, ["*lora_A*"])
-        dsx.set_trainable(engine, ["model.norm"])
-        dsx.set_trainable(engine, ["lm_head"])
-    (message,) = messages
-    assert message.startswith("base_model.model.model.norm.weight belong to the base model")
 
 
 @pytest.mark.ranks(2)

@@ -159,24 +159,23 @@ def test_evaluate_before_train(tmp_path):
     data = samples("llama", 2 * BATCH)
 
     def evaluated(model, block):
-        args = arguments(tmp_path, auto_config(block), 2)
+        args = arguments(tmp_path, auto_config(block, json_optimizer=True), 2)
         trainer = support.InOrderTrainer(model, args, train_dataset=data, eval_dataset=data[:4], data_collator=collate)
         assert trainer.evaluate()["eval_loss"] > 0
         assert all(param.requires_grad for param in model.parameters())
         return trainer
 
-    # Trainer destroys the engine that it made for evaluation and then trains on it, with plain DeepSpeed too. When
-    # this stops failing, the workaround below can leave docs/trainer.md.
+    # Trainer destroys the engine that it made for evaluation and then trains on it. When this stops failing,
+    # patches/trainer.py may no longer be needed.
     with clean_state(), pytest.raises((RuntimeError, AttributeError), match=r"must be 2-D|'backward'"):
         evaluated(build(LLAMA), None).train()
 
     model = build(LLAMA)
     start = support.start_weights(model)
     with clean_state():
-        trainer = evaluated(model, {"schedule": BADAM})
-        trainer.model_wrapped = trainer.model
-        trainer.train()
-    assert_same_training(weights(model), unsharded(LLAMA, start, data, badam_selections("llama", 2)), start)
+        evaluated(model, {"schedule": BADAM}).train()
+    expected = unsharded(LLAMA, start, data, badam_selections("llama", 2), decay_everything=True)
+    assert_same_training(weights(model), expected, start)
 
 
 @pytest.mark.stages(3)
