@@ -19,7 +19,16 @@ from .conversions import as_saved
 from .dtypes import dtype_name
 from .hugging_face import is_plain_lora, plain_shapes, untied, with_dtype
 from .merge import Merge
-from .output_files import DIFFUSERS_SAFETENSORS, SAFETENSORS, Item, output_folder, write_file, write_json, write_shards
+from .output_files import (
+    DIFFUSERS_SAFETENSORS,
+    SAFETENSORS,
+    Item,
+    output_folder,
+    write_diffusers_lora,
+    write_file,
+    write_json,
+    write_shards,
+)
 from .provenance import rewrites_base
 from .reader import Advance
 from .schema import HuggingFace
@@ -142,9 +151,9 @@ class Export:
         place.mkdir(exist_ok=True)
         write_file(items, place / "adapter_model.safetensors")
         write_json(place / "adapter_config.json", config)
-        if model.library == "diffusers" and is_plain_lora(config):  # load_lora_adapter reads this file alone
+        if model.library == "diffusers" and is_plain_lora(config):
             own = [item._replace(names=[item.names[0].removeprefix("base_model.model.")]) for item in items]
-            write_file(own, place / "pytorch_lora_weights.safetensors", {"lora_adapter_metadata": json.dumps(config)})
+            write_diffusers_lora(own, config, place)
 
 
 def _needs_peft_model(model: HuggingFace, adapters: dict[str, list[Item]]) -> bool:

@@ -79,12 +79,18 @@ def write_shards(items: Iterable[Item], path: Path, max_size: float) -> None:
     write_json(path.with_name(f"{path.name}.index.json"), {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
+def write_diffusers_lora(items: list[Item], config: Mapping[str, object], folder: Path) -> None:
+    """Writes the one file that ``load_lora_adapter`` of diffusers reads."""
+    metadata = {"lora_adapter_metadata": json.dumps(config, default=sorted)}
+    write_file(items, folder / "pytorch_lora_weights.safetensors", metadata)
+
+
 def write_json(path: Path, document: object) -> None:
     path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
+def output_folder(path: Path, adapters: bool = True, models: bool = True) -> Iterator[Path]:
     """Yields a scratch folder. Once all its files are written, they replace the model and its adapter in ``path``."""
     with files.io_errors("write", path):
         path.mkdir(parents=True, exist_ok=True)
@@ -101,7 +107,7 @@ def output_folder(path: Path, adapters: bool = True) -> Iterator[Path]:
                 os.replace(new, target)
             # from_pretrained would prefer an old model.safetensors to a new index.
             for old in set(path.iterdir()) - {path / new.relative_to(scratch) for new in written}:
-                if _MODEL_FILE.fullmatch(old.name) or (adapters and _ADAPTER_FILE.fullmatch(old.name)):
+                if (models and _MODEL_FILE.fullmatch(old.name)) or (adapters and _ADAPTER_FILE.fullmatch(old.name)):
                     old.unlink()
             files.sync_directory(path)
 

@@ -25,15 +25,17 @@ from ..checkpoint.output_files import (
     Item,
     output_folder,
     parse_size,
+    write_diffusers_lora,
     write_json,
     write_shards,
 )
 from ..checkpoint.provenance import replace_marks
 from ..errors import CheckpointError, ConfigError, UnsupportedError
-from ..patches.peft_saving import changed_base_names
+from ..patches.peft_saving import changed_base_names, peft_model_state
 from ..unsharded.fetching import Fetch, with_whole_parameters
+from ..unsharded.replica import replica
 from ..unsharded.stand_in import StandIn
-from .plain import is_peft_model, replica, transformers_model, without_zero3
+from .plain import is_peft_model, transformers_model, without_zero3
 
 Tensors = dict[str, torch.Tensor]
 
@@ -75,13 +77,16 @@ def save_pretrained(
             )
 
         with without_zero3(), torch.no_grad():
-            if is_diffusers_model(found) and not is_peft_model(found):
-                _write_diffusers_model(hollow(set()), path, size)
-            elif getattr(found, "peft_config", None):
+            if getattr(found, "peft_config", None):
                 changed = changed_base_names(found)
                 twin = hollow(_adapter_parameters(hollow(set()), peft_options) | set(map(found.get_parameter, changed)))
                 replace_marks(twin, changed)
-                twin.save_pretrained(str(path), **peft_options)
+                if is_diffusers_model(found):
+                    _write_diffusers_adapters(twin, path)
+                else:
+                    twin.save_pretrained(str(path), **peft_options)
+            elif is_diffusers_model(found):
+                _write_diffusers_model(hollow(set()), path, size)
             else:
                 _write_model(hollow(set()), path, size, save_original_format)
 
@@ -93,7 +98,7 @@ def save_pretrained(
         )
     elif is_diffusers_model(found):
         if not dist.is_initialized() or not dist.get_rank():
-            found.save_pretrained(path, max_shard_size=size)
+            write(lambda param: param.detach().cpu())
     else:
         found.save_pretrained(path, max_shard_size=size, save_original_format=save_original_format)
 
@@ -137,6 +142,15 @@ def _write_diffusers_model(model: Any, path: Path, max_shard_size: int) -> None:
     with output_folder(path, adapters=False) as folder:
         model.save_config(folder)
         write_shards(_items(model.state_dict()), folder / DIFFUSERS_SAFETENSORS, max_shard_size)
+
+
+def _write_diffusers_adapters(model: Any, path: Path) -> None:
+    from peft import get_peft_model_state_dict
+
+    for number, (adapter, config) in enumerate(model.peft_config.items()):
+        state = peft_model_state(get_peft_model_state_dict, model, adapter_name=adapter)
+        with output_folder(path / adapter if number else path, models=False) as folder:
+            write_diffusers_lora(_items(dict(state)), config.to_dict(), folder)
 
 
 def _items(state: Tensors) -> list[Item]:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..checkpoint.adapters import adapter_names
 from ..checkpoint.provenance import had_block, note_block
 from ..config import BLOCK_KEY
 from ..errors import CheckpointError, name_some
@@ -27,20 +26,25 @@ def note_engine(original: Callable, engine: compat.Engine, *args: Any, **kwargs:
     note_block(engine.module, block_of(compat.config_of(engine)) is not None)
 
 
-def save_model(original: Callable, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # With an adapter, transformers saves only that, and ``peft_saving`` checks it.
-    saves_adapter = hasattr(type(model), "get_adapter_state_dict") and vars(model).get("_hf_peft_config_loaded")
-    if not saves_adapter and is_in_our_job(model):
-        given = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
-        refuse_empty(empty_entries(model, model.state_dict() if given is None else given))
+def save_model(original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_in_our_job(model):
+        return original(model, *args, **kwargs)
+    arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    writes = arguments.get("is_main_process", True)
+    if hasattr(type(model), "should_save_on_this_rank"):
+        writes = model.should_save_on_this_rank(writes)
+    if not only_attends(arguments, writes):
+        state = arguments.get("state_dict")
+        if hasattr(type(model), "get_adapter_state_dict") and vars(model).get("_hf_peft_config_loaded"):
+            model.get_adapter_state_dict(state_dict=state)  # only that is saved, and ``peft_saving`` checks it
+        else:
+            refuse_empty(empty_entries(model, model.state_dict() if state is None else state))
     return original(model, *args, **kwargs)
 
 
-def save_lora_adapter(original: Callable, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if is_in_our_job(model):
-        params = {name: model.get_parameter(name) for name in sorted(adapter_names(model))}
-        refuse_empty(empty_entries(model, params))
-    return original(model, *args, **kwargs)
+def only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
+    """Tells whether this rank just takes part in another's save. A gathered state dict is None on all but that rank."""
+    return not writes and arguments.get("state_dict", ()) is None
 
 
 def asks_for_block(config: Mapping[str, Any] | None) -> bool:

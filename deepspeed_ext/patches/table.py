@@ -62,11 +62,12 @@ PATCHES = (
     Patch("peft.utils.other:ModulesToSaveWrapper.set_adapter", "peft:set_adapter"),
     Patch("peft.utils.other:ModulesToSaveWrapper.enable_adapters", "peft:enable_module_to_save"),
     Patch("peft.tuners.tuners_utils:BaseTuner.unmerge_adapter", "peft_saving:unmerge_adapter"),
+    Patch("peft.peft_model:PeftModel.save_pretrained", "peft_saving:save_peft_model"),
     Patch("peft.peft_model:get_peft_model_state_dict", "peft_saving:peft_model_state"),
     Patch("transformers.integrations.peft:PeftAdapterMixin.get_adapter_state_dict", "peft_saving:injected_state"),
     Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", "saving:save_model", True),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", "saving:save_model", True),
-    Patch("diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter", "saving:save_lora_adapter", True),
+    Patch("diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter", "peft_saving:save_lora_adapter", True),
     Patch("transformers.trainer:deepspeed_init", "trainer:prepare_engine"),
 )
 

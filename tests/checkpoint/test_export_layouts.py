@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from importlib.util import find_spec
 
 import huggingface_hub.constants
 import peft
@@ -138,9 +139,11 @@ def test_a_cached_base_and_the_files_of_the_tool_that_trained(launch, tmp_path, 
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(not find_spec("diffusers"), reason="needs diffusers")
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_a_diffusers_model(tmp_path, with_lora):
-    diffusers = pytest.importorskip("diffusers")
+    import diffusers
+
     kind, base = diffusers.UNet2DConditionModel, tmp_path / "base"
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [4]}
     sizes = {"layers_per_block": 1, "norm_num_groups": 2, "attention_head_dim": 2, "cross_attention_dim": 4}
@@ -153,7 +156,7 @@ def test_a_diffusers_model(tmp_path, with_lora):
         values = torch.linspace(-1, 1, 64, device=next(model.parameters()).device)
         return model(values.view(1, 4, 4, 4), 1, values.view(1, 16, 4)).sample
 
-    engine = initialize(model, make_config({"trainable": ["*lora_*" if with_lora else "conv_out"]}))
+    engine = initialize(model, make_config({"trainable": ["conv_out", *["*lora_*"] * with_lora]}))
     engine.backward(output(engine).square().mean())
     engine.step()
     with raises_everywhere(dsx.CheckpointError, r"dsx\.hf\.save_pretrained"):
@@ -162,7 +165,7 @@ def test_a_diffusers_model(tmp_path, with_lora):
     engine.save_checkpoint(tmp_path / "run", exclude_frozen_parameters=True)
     on_first_rank(lambda: export(tmp_path / "run", tmp_path / "out", "--base", base, "--max-shard-size", "4KB"))
     for route in ("ours", "out"):
-        loaded = kind.from_pretrained(tmp_path / route)
+        loaded = kind.from_pretrained(base if with_lora else tmp_path / route)
         if with_lora:
             loaded.load_lora_adapter(tmp_path / route, prefix=None, weight_name="pytorch_lora_weights.safetensors")
         with torch.no_grad():

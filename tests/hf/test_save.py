@@ -181,9 +181,11 @@ def test_a_models_own_save_never_writes_empty_tensors(saved, tmp_path, kind):
     folder = tmp_path / str(dist.get_rank())
     plain.save_pretrained(folder / "plain")
     model.save_pretrained(folder / "given", state_dict=dsx.full_state_dict(engine))
+    on_rank_0 = dsx.full_state_dict(engine, rank0_only=True) or None  # as Accelerate's get_state_dict gives it
+    model.save_pretrained(folder / "accelerate", state_dict=on_rank_0, is_main_process=dist.get_rank() == 0)
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         model.save_pretrained(folder / "gathered")
-    for route in ("given", "gathered") if dist.get_rank() == 0 else ():
+    for route in ("given", "accelerate", "gathered") if dist.get_rank() == 0 else ():
         zoo.assert_same_tensors(read(folder / route)[0], read(folder / "plain")[0])
     engine.destroy()
     with raises_everywhere(dsx.CheckpointError, "would write empty tensors"):

@@ -31,7 +31,8 @@ NORMS = "*layernorm*"
 
 def logits(model):
     with torch.no_grad():
-        return model.eval()(**collate(samples("llama", 2), next(model.parameters()).device)).logits.cpu()
+        model.eval()
+        return model(**collate(samples("llama", 2), next(model.parameters()).device)).logits.cpu()
 
 
 def step(engine):
@@ -132,7 +133,8 @@ def test_running_statistics_are_saved_with_the_adapter(tmp_path):
     engine.backward(engine(batch := torch.arange(12.0, device=device()).view(4, 3)).square().mean())
     engine.step()
     dsx.hf.save_pretrained(engine, tmp_path)
-    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(batch.cpu()), engine.eval()(batch).cpu(), **TIGHT)
+    engine.eval()
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(batch.cpu()), engine(batch).cpu(), **TIGHT)
 
 
 def test_merging_for_generation_is_not_training(tmp_path):
@@ -165,7 +167,7 @@ def test_what_peft_makes_again_is_left_out(tmp_path):
 def test_a_job_without_the_block_saves_as_peft_does(tmp_path):
     model = build(with_lora)
     model.get_base_model().lm_head.requires_grad_()
-    with clean_state():
-        train(model, arguments(tmp_path, auto_config(None), 1), samples("llama", BATCH)).save_model(tmp_path)
+    step(engine := initialize(model, make_config(None)))
+    dsx.hf.save_pretrained(engine, tmp_path)
     dist.barrier()
     assert base_keys(tmp_path) == []
