@@ -40,7 +40,7 @@ def record_conversions(model: Any) -> list[Record] | None:
             usual = get_model_conversion_mapping(model, add_legacy=False)
             used = [each for each in usual if not isinstance(each, getattr(loading, "PrefixChange", ()))]
         return json.loads(json.dumps(used, default=partial(_record, loading)))
-    except (ImportError, AttributeError, TypeError):
+    except (ImportError, AttributeError, TypeError, ValueError):
         return None
 
 
@@ -74,7 +74,7 @@ def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[It
                 groups.setdefault(target, []).append((pattern, item))
 
     def convert(target: str, hollow: bool) -> Tensors:
-        converter = copy.deepcopy(by_pattern[groups[target][0][0]])
+        converter: Any = copy.deepcopy(by_pattern[groups[target][0][0]])
         for pattern, item in groups[target]:
             converter.add_tensor(target, item.names[0], pattern, item.on_meta() if hollow else item.read())
         with _reporting():

@@ -15,9 +15,8 @@ def build_config(model: HuggingFace) -> Any:
     """Returns a transformers model's config. For a model with code of its own, that is a plain holder of the values."""
     import transformers
 
-    kind = model.config.get("model_type")
-    known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
-    config_class = transformers.CONFIG_MAPPING[kind] if known else transformers.PreTrainedConfig
+    kind, known = str(model.config.get("model_type")), transformers.CONFIG_MAPPING
+    config_class = known[kind] if kind in known else transformers.PreTrainedConfig  # noqa: SIM401 (it is lazy)
     return config_class.from_dict(copy.deepcopy(model.config))
 
 
@@ -26,9 +25,10 @@ def build_skeleton(model: HuggingFace) -> Any | None:
     is_diffusers = model.library == "diffusers"
     name = model.config.get("_class_name") if is_diffusers else (model.config.get("architectures") or [None])[0]
     library = importlib.import_module(model.library)
-    model_class = getattr(library, str(name), None)
+    model_class: Any = getattr(library, str(name), None)
     base_class = library.ModelMixin if is_diffusers else library.PreTrainedModel
-    if not isinstance(model_class, type) or not issubclass(model_class, base_class) or model.config.get("auto_map"):
+    is_known = isinstance(model_class, type) and issubclass(model_class, base_class)
+    if not is_known or model.config.get("auto_map"):
         return None
     with torch.device("meta"):
         return model_class.from_config(model.config) if is_diffusers else model_class(build_config(model))

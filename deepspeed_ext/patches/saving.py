@@ -57,7 +57,8 @@ def is_in_our_job(model: nn.Module) -> bool:
     if (known := had_block(model)) is not None:
         return known or is_given()
     integration = sys.modules.get("transformers.integrations.deepspeed")
-    return is_given() or bool(find_request(model)) or asks_for_block(integration and integration.deepspeed_config())
+    config = integration.deepspeed_config() if integration else None
+    return is_given() or bool(find_request(model)) or asks_for_block(config)
 
 
 def empty_entries(model: nn.Module, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
