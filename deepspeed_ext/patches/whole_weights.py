@@ -1,4 +1,4 @@
-"""Below stage 3 the engine itself reduces, clips and clears gradients. These hand that to our backend."""
+"""Below stage 3 the engine itself reduces and clips gradients. These hand that to our backend."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import compat
-from ..switching.backend import ZeroGradOf
 from ..switching.job import job_of
 from ..zero12.backend import WholeBackend
 
@@ -29,13 +28,6 @@ def clip_gradients(original: Callable, engine: compat.Engine) -> None:
     """Our step clips, as ZeRO's does."""
     if not _backend_of(engine):
         original(engine)
-
-
-def zero_grad(original: Callable, engine: compat.Engine) -> None:
-    """Most gradients are not in ``param.grad``."""
-    if job := job_of(engine.optimizer):
-        job.window.zero_grad(ZeroGradOf.MODEL)
-    original(engine)
 
 
 def _backend_of(engine: compat.Engine) -> WholeBackend | None:

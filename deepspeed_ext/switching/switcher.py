@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint import schema
-from ..checkpoint.provenance import created_names, mark_created
+from ..checkpoint.provenance import created_names, mark_created, mark_trained
 from ..compat import Engine
 from ..config import OnFreeze, check_on_freeze
 from ..distributed.agreement import ToCompare, agree_and_ask
@@ -431,6 +431,7 @@ class Switcher:
             self._planner.groups.update(plan.groups)
             self._unlisted.forget(self._planner.params[name] for name in plan.target)
             self.mark_non_base(plan.joining)
+            mark_trained(self.model, plan.joining)
             phase = self._schedule.at(first_step) if self._schedule else None
             monitor.send_selection(self._engine, self.catalog, plan.target, phase, seconds)
             self._advisor.after_switch(plan, rounded_away, scheduled=self.has_schedule)

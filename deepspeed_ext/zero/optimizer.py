@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, cast
 
@@ -18,8 +19,6 @@ from ..switching.job import TrainingJob
 from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
 from ..unsharded.tensor_access import TensorAccess
-from .reentrant import wrap_reentrant_checkpoints
-from .zero_grad import follow_zero_grad
 
 
 class DynamicOptimizer:
@@ -64,8 +63,7 @@ class DynamicOptimizer:
             self.destroy()
             raise
         compat.stop_averaging_at_outputs(job.engine)
-        follow_zero_grad(job)
-        wrap_reentrant_checkpoints()
+        _follow_inner_zero_grad(job)
         self._tensors = TensorAccess(job)
         self._checkpointer = Checkpointer(job)
 
@@ -149,3 +147,16 @@ class DynamicOptimizer:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._checkpointer.load_state_dict(*args, **kwargs)
+
+
+def _follow_inner_zero_grad(job: TrainingJob) -> None:
+    """The groups of the script's own optimizer are empty between steps, so its ``zero_grad`` would do nothing."""
+    original, weak_job = job.state.optimizer.zero_grad, weakref.ref(job)
+
+    def zero_grad(*args: Any, **kwargs: Any) -> None:
+        # An optimizer may call it inside its own step, where it means the masters' gradients.
+        if (live := weak_job()) and live.window.is_open and not live.condition.damage:
+            live.window.zero_grad(ZeroGradOf.INNER_OPTIMIZER)
+        original(*args, **kwargs)
+
+    vars(job.state.optimizer)["zero_grad"] = zero_grad

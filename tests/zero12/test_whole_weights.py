@@ -224,3 +224,36 @@ def test_what_cannot_be_honoured_is_refused():
         train_step(engine)
     with raises_everywhere(dsx.UnsupportedError, "MoE layers"):
         initialize(MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2), make_config())
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("modifier", [0, 1])
+def test_an_edit_by_the_modifier_rank_reaches_every_rank(modifier):
+    twin = Twin(["head", "embed.weight[4:9]"], **BF16)
+    twin.train()
+    names = ["head.weight", "embed.weight", "gain"]
+    with deepspeed.zero.GatheredParameters(map(twin.params.get, names), modifier_rank=modifier):
+        for name in names if twin.engine.global_rank == modifier else ():
+            twin.params[name].data.add_(0.125)
+    for name in names:
+        twin.reference.edit(name, lambda weight: weight.add_(0.125))
+    twin.resync()
+    twin.train()
+
+
+@pytest.mark.stages(0, 1, 2)
+@pytest.mark.ranks(2)
+def test_weights_that_differ_by_rank_are_saved_as_the_first_ranks(tmp_path):
+    engine = initialize(build(), make_config({"trainable": ["head"]}))
+    train_step(engine)
+    expected = {name: weight.cpu() for name, weight in weights(engine.module).items()}
+    own = {name: engine.module.get_parameter(name) for name in ("head.weight", "embed.weight")}
+    for param in own.values():
+        param.data.add_(engine.global_rank)
+    with our_warnings() as messages:
+        engine.save_checkpoint(tmp_path)
+    assert len(messages) == 1 and "embed.weight, head.weight differ" in messages[0]
+    assert_close(dsx.checkpoint.read_state_dict(tmp_path), expected, atol=0, rtol=0)
+    for name, param in own.items():
+        assert_close(param.data.cpu(), expected[name] + engine.global_rank, atol=0, rtol=0)
