@@ -11,13 +11,12 @@ from pydantic import BaseModel
 from torch import nn
 
 from .api.trainable import set_schedule
-from .compat import full_shape
 from .config import BLOCK_KEY, ExtConfig, parse_block
 from .errors import ConfigError, name_some
 from .given_block import BLOCK_VARIABLE, differing_keys, given_block
-from .schedules.importance import matrix_of
+from .schedules import bind
 from .schedules.layers import find_layers
-from .selection import Catalog, resolve_axolotl
+from .selection import Catalog, resolve_axolotl, subtract, union
 from .switching.adapter_flags import note_selection
 from .switching.row_restrictions import RecordedSelection, restricted_names
 
@@ -99,14 +98,14 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
             "the schedule's always would override axolotl's unfrozen_parameters, and its ranges too. List those "
             "tensors in unfrozen_parameters, and set always to auto"
         )
-    in_layers = {param for path in find_layers(model) for param in model.get_submodule(path).parameters()}
-    if schedule.type == "importance":
-        in_layers &= {param for name, param in model.named_parameters() if matrix_of(name, full_shape(param))}
-    outside = [name for name, param in model.named_parameters() if param.requires_grad and param not in in_layers]
-    if outside and not schedule.always:
+    if schedule.always == "auto":
+        return
+    catalog, recorded = Catalog.of(model), RecordedSelection.of(model)
+    bound = bind(schedule, model, catalog, recorded.read(), restrictions=recorded.restrictions)
+    if outside := subtract(recorded.read(), union(part.selected for part in bound.parts())):
         raise ConfigError(
-            f"unfrozen_parameters selects {name_some(outside)}, which the schedule would never train. Set its always "
-            "to auto"
+            f"unfrozen_parameters selects {catalog.describe(outside)}, which the schedule would never train. Set its "
+            "always to auto"
         )
 
 

@@ -6,11 +6,12 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     TypeAdapter,
@@ -23,8 +24,8 @@ from pydantic import (
 from .errors import ConfigError, SelectionError
 from .messages import clip, quote
 from .schedules import ScheduleConfig, ScheduleSource
-from .schedules.config import BAdamConfig, ImportanceConfig, LisaConfig, Stage, Step, Weight, selection
-from .selection.patterns import parse_pattern, pattern_list
+from .schedules.config import BAdamConfig, ImportanceConfig, LisaConfig, Stage, Step, Weight, keyword, selection
+from .selection.patterns import MAX_PATTERN_LENGTH, MAX_PATTERNS, parse_pattern, pattern_list
 
 BLOCK_KEY = "deepspeed_ext"
 SELECTION_KEYS = ("trainable", "unfrozen_parameters", "schedule")
@@ -38,7 +39,7 @@ _MAX_PROBLEMS = 10
 class CheckpointConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    frozen_dtype: Literal["fp16", "bf16"] | None = None
+    frozen_dtype: Annotated[Literal["fp16", "bf16"] | None, BeforeValidator(keyword)] = None
     check_base: bool = True
 
 
@@ -53,8 +54,8 @@ class ExtConfig(BaseModel):
     schedule: ScheduleConfig | None = None
     lr_scale: dict[str, Weight] = {}
     thaw_warmup_steps: Step = 0
-    on_freeze: OnFreeze | None = None
-    drop_rounding: Literal["nearest", "stochastic"] = "nearest"
+    on_freeze: Annotated[OnFreeze | None, BeforeValidator(keyword)] = None
+    drop_rounding: Annotated[Literal["nearest", "stochastic"], BeforeValidator(keyword)] = "stochastic"
     auto_refresh: bool = True
     keep_gathered: int | Literal["all"] = 0
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -62,7 +63,7 @@ class ExtConfig(BaseModel):
     @field_validator("keep_gathered", mode="before")
     @classmethod
     def _is_a_budget(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.strip().lower() == "all":
+        if isinstance(value, str) and keyword(value) == "all":
             return "all"
         try:
             return parse_size(value)
@@ -116,6 +117,7 @@ def parse_block(block: object) -> ExtConfig:
     """Validate the block. Raises ``ConfigError`` naming the wrong keys."""
     if not isinstance(block, dict):
         raise ConfigError(f"{BLOCK_PATH} is an object, {{}} for the defaults, and not {quote(block)}")
+    _check_size(block)
     try:
         return ExtConfig.model_validate(block)
     except ValidationError as error:
@@ -139,10 +141,37 @@ def parse_schedule(schedule: Any) -> ScheduleSource | None:
     return schedule if callable(schedule) else parse_block({"schedule": schedule}).schedule
 
 
-def check_on_freeze(value: OnFreeze) -> OnFreeze:
-    if value not in get_args(OnFreeze):
+def check_on_freeze(value: object) -> OnFreeze:
+    """Returns the keyword in lower case."""
+    word = keyword(value)
+    if not isinstance(word, str) or word not in get_args(OnFreeze):
         raise ConfigError(f"on_freeze is 'drop', 'keep' or 'offload', not {quote(value)}")
-    return value
+    return cast(OnFreeze, word)
+
+
+def _check_size(block: dict[str, Any]) -> None:
+    """The limits on a selection hold for all selections together. Many of them may be one long list, repeated."""
+    count = characters = 0
+    for found in _selections(block):
+        patterns = found if isinstance(found, list | tuple | set | frozenset | Mapping) else [found]
+        count += len(patterns) or 1
+        characters += sum(len(pattern) for pattern in patterns if isinstance(pattern, str))
+        if count > MAX_PATTERNS or characters > MAX_PATTERN_LENGTH:
+            raise ConfigError(
+                f"{BLOCK_PATH} holds at most {MAX_PATTERNS:,} patterns in all, of {MAX_PATTERN_LENGTH:,} characters"
+            )
+
+
+def _selections(block: dict[str, Any]) -> Iterator[object]:
+    """Finds them before the block is validated, so it passes over whatever has the wrong form."""
+    yield from (block[key] for key in ("trainable", "unfrozen_parameters", "lr_scale") if key in block)
+    if isinstance(schedule := block.get("schedule"), Mapping):
+        if "always" in schedule:
+            yield schedule["always"]
+        if isinstance(blocks := schedule.get("blocks"), list | tuple):
+            yield from blocks
+        if isinstance(stages := schedule.get("stages"), list | tuple):
+            yield from (stage.get("trainable") if isinstance(stage, Mapping) else stage for stage in stages)
 
 
 def _explain(problem: dict[str, Any]) -> str:

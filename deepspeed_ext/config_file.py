@@ -1,22 +1,19 @@
 """Reads the files that the user names: a DeepSpeed config as DeepSpeed would, and a block in YAML."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import hjson
-import yaml
 
 from .errors import ConfigError
-from .messages import clip, quote
-
-_MAX_BYTES = 16 << 20
+from .messages import clip
+from .selection import yaml_file
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """Parses the file with the parser that DeepSpeed uses, which allows comments and trailing commas."""
     try:
-        text = _read(path).decode("utf-8-sig")
+        text = yaml_file.read_bytes(path).decode("utf-8-sig")
         config = hjson.loads(text, object_pairs_hook=_without_duplicates)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} has an encoding that DeepSpeed cannot read ({error}); save it as UTF-8") from None
@@ -31,31 +28,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> Any:
     try:
-        return yaml.load(_read(path), _Loader)  # given bytes, the parser honours a byte order mark
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(f"cannot read {path} as text ({error.reason}); save it as UTF-8") from None
-    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot read {path} as YAML: {clip(' '.join(str(error).split()))}") from None
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_duplicates([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)
-
-
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        content = file.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise ConfigError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, too large for a config")
-    return content
+        return yaml_file.read_yaml(path)
+    except yaml_file.UnreadableError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"it has the key {quote(key)} twice")
+    yaml_file.refuse_duplicates(key for key, _ in pairs)
     return dict(pairs)

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .config import BLOCK_KEY, SELECTION_KEYS, ExtConfig, parse_block
+from .config import BLOCK_KEY, SELECTION_KEYS, CheckpointConfig, ExtConfig, parse_block
 from .config_file import read_config, read_yaml
 from .errors import ConfigError, SelectionError
 from .selection.axolotl import read_patterns
@@ -33,7 +33,7 @@ def read_block(path: Path) -> dict[str, Any]:
     content = read_config(path) if path.suffix.lower() == ".json" else read_yaml(path)
     for key in _SECTIONS:
         if isinstance(content, dict) and key in content:
-            if beside := sorted(content.keys() & {*ExtConfig.model_fields, BLOCK_KEY} - {key}):
+            if beside := sorted(_our_keys(content) - {key}):
                 raise ConfigError(f"{path} has {beside[0]} beside {key}, where it would be ignored; move it inside")
             content = content[key]
             if key != BLOCK_KEY and not (isinstance(content, dict) and content.keys() & set(_SECTIONS)):
@@ -48,6 +48,13 @@ def read_block(path: Path) -> dict[str, Any]:
     except (ConfigError, SelectionError) as error:
         raise ConfigError(f"{path}: {error}") from None
     return content
+
+
+def _our_keys(section: dict[str, Any]) -> set[str]:
+    """DeepSpeed has a ``checkpoint`` of its own, and other tools may too. The keys inside it tell whose it is."""
+    checkpoint = section.get("checkpoint")
+    is_ours = isinstance(checkpoint, dict) and not checkpoint.keys().isdisjoint(CheckpointConfig.model_fields)
+    return section.keys() & {*ExtConfig.model_fields, BLOCK_KEY} - (set() if is_ours else {"checkpoint"})
 
 
 def differing_keys(one: ExtConfig, other: ExtConfig) -> list[str]:

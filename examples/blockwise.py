@@ -52,7 +52,6 @@ def make_config(args: argparse.Namespace) -> dict:
             "stage": args.stage,
             "deepspeed_ext": {
                 "schedule": {"type": "badam", "every": args.every},
-                "drop_rounding": "stochastic",
                 "keep_gathered": args.keep_gathered,
             },
         },

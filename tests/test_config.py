@@ -1,8 +1,11 @@
+import json
+
 import pytest
 from deepspeed.runtime.config import DeepSpeedConfig
 
 import deepspeed_ext as dsx
-from tests.support.engines import make_config
+from tests.support.engines import initialize, make_config
+from tests.support.layers import layers, train
 
 
 def parse(block):
@@ -13,7 +16,41 @@ def parse(block):
 
 def test_an_empty_block_gives_the_defaults():
     block = parse({})
-    assert (block.on_freeze, block.auto_refresh, block.trainable) == ("drop", True, None)
+    assert (block.on_freeze, block.on_switch, block.auto_refresh, block.trainable) == (None, "drop", True, None)
+    assert block.drop_rounding == "stochastic"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"schedule": {"type": "BAdam", "order": "Ascending", "blocks": "AUTO", "always": "Auto"}},
+        {"schedule": {"type": "LISA"}, "on_freeze": "Offload", "drop_rounding": "NEAREST"},
+        {"schedule": {"type": "Importance"}, "checkpoint": {"frozen_dtype": "BF16"}},
+    ],
+)
+def test_the_case_of_a_keyword_does_not_matter(block):
+    assert parse(block) == parse(json.loads(json.dumps(block).lower()))
+
+
+def test_the_case_of_a_pattern_matters():
+    assert parse({"schedule": {"type": "badam", "always": "Head"}}).schedule.always == "Head"
+
+
+@pytest.mark.ranks(1)
+def test_the_case_of_an_argument_does_not_matter():
+    dsx.set_trainable(model := layers(), ["0"], on_freeze="Keep")
+    train(engine := initialize(model, make_config()))
+    dsx.set_trainable(engine, ["1"], on_freeze="KEEP")
+    assert dsx.set_trainable(engine, ["0"], on_freeze="Drop").resumed
+    assert dsx.set_trainable(engine, ["1"]).joined
+
+
+@pytest.mark.parametrize("key", ["blocks", "stages"])
+def test_the_limit_on_patterns_counts_the_whole_block(key):
+    patterns = ["a"] * 1_000
+    parts = {"blocks": [patterns] * 101, "stages": [{"step": step, "trainable": patterns} for step in range(101)]}
+    with pytest.raises(dsx.ConfigError, match="at most 100,000 patterns in all"):
+        parse({"schedule": {"type": "badam" if key == "blocks" else key, key: parts[key]}})
 
 
 @pytest.mark.parametrize(

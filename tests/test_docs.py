@@ -1,22 +1,27 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import json
+import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
+import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
 from deepspeed_ext.config import ExtConfig
-from deepspeed_ext.given_block import read_block
-from tests.support.engines import device, initialize, make_config
+from deepspeed_ext.given_block import BLOCK_VARIABLE
+from tests.support import trainer
+from tests.support.engines import device, initialize, make_config, optimizer_class, trainable_names, weights
 from tests.support.models import build
 from tests.support.runs import on_first_rank
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
@@ -89,7 +94,7 @@ def test_model_snippets(tmp_path):
 @pytest.mark.ranks(2)
 def test_learning_rate_snippets():
     (config,), (code,) = (snippets("docs/learning-rates.md", language) for language in ("json", "python"))
-    engine = initialize(build(FAMILIES["llama"]), make_config() | json.loads(config))
+    engine = initialize(build(FAMILIES["llama"]), json.loads(config))
     dsx.set_trainable(engine, ["model.layers.2"])
     assert_trains(engine)
     exec(code, names := {"engine": engine})
@@ -102,23 +107,66 @@ def test_kernel_snippet():
     assert names["buffer"].tolist() == json.loads(re.findall(r"# buffer is (.*)", snippet)[0])
 
 
+CONFIGS = [
+    pytest.param(language, text, id=f"{page.stem}-{language}-{number}")
+    for page in PAGES
+    for language in ("json", "yaml")
+    for number, text in enumerate(snippets(page, language))
+]
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("page", ["README.md", "docs/configuration.md", "docs/schedules.md", "docs/moving.md"])
-def test_config_snippets(page):
-    assert snippets(page, "json")
-    for snippet in snippets(page, "json"):
-        if snippet.startswith("{"):
-            config = make_config() | json.loads(snippet)
-        else:
-            config = make_config(None, json.loads(f"{{{snippet}}}"))
-        assert_trains(initialize(build(FAMILIES["llama"]), config))
+@pytest.mark.parametrize(("language", "text"), CONFIGS)
+def test_every_config_runs_as_it_stands(language, text, tmp_path):
+    (path := tmp_path / f"{dist.get_rank()}.{language}").write_text(text)
+    model, variables = build(FAMILIES["llama"]), {}
+    if language == "json" and "zero_optimization" in text:
+        config = str(path)
+    elif "deepspeed_ext.axolotl" in text:  # the plugin hands this list on, and the commands' tests run axolotl itself
+        model.resize_token_embeddings(32_004, mean_resizing=False)
+        config = make_config({"unfrozen_parameters": str(path)})
+    else:
+        config, variables = make_config(None), {BLOCK_VARIABLE: str(path)}
+    with mock.patch.dict(os.environ, variables):
+        engine = initialize(model, config, torch.optim.AdamW(model.parameters()))
+    assert isinstance(engine.optimizer, optimizer_class(engine))
+    before = weights(model)
+    engine.backward(engine(**collate(samples("llama", 2), device())).loss)
+    engine.step()
+    moved = [name for name, weight in weights(model).items() if not torch.equal(weight, before[name])]
+    assert moved == trainable_names(engine) != []
 
 
-@pytest.mark.parametrize("page", ["launching", "frameworks/llama-factory", "frameworks/trl", "frameworks/accelerate"])
-def test_block_files(page, tmp_path):
-    (snippet,) = snippets(f"docs/{page}.md", "yaml")
-    (tmp_path / "block.yaml").write_text(snippet)
-    assert read_block(tmp_path / "block.yaml")["schedule"]["every"]
+@pytest.mark.ranks(2)
+def test_a_batch_size_is_needed_where_deepspeed_makes_the_batches():
+    with pytest.raises(dsx.ConfigError, match="needs train_micro_batch_size_per_gpu"):
+        initialize(build(), json.loads(snippets("README.md", "json")[0]), training_data=torch.zeros(8, 2))
+
+
+@pytest.mark.ranks(2)
+def test_the_readme_trains_a_new_head_through_trainer_and_the_result_loads(tmp_path):
+    shape = {"vocab_size": VOCABULARY, "dim": 8, "n_heads": 2, "hidden_dim": 16, "max_position_embeddings": 128}
+    base = build(lambda: transformers.DistilBertModel(transformers.DistilBertConfig(n_layers=2, **shape)))
+    on_first_rank(lambda: base.save_pretrained(tmp_path / "base"))
+    on_first_rank(lambda: (tmp_path / "ds.json").write_text(snippets("README.md", "json")[0]))
+    data = [{**sample, "labels": sample["input_ids"][0] % 2} for sample in samples("llama", 24)]
+    with trainer.clean_state():
+        arguments = trainer.arguments(tmp_path, str(tmp_path / "ds.json"), 2, bf16=True, save_strategy="steps")
+        model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+        start = weights(model)
+        run = trainer.train(model, arguments, data)
+        run.save_model(tmp_path / "model")
+        engine, trained = run.model_wrapped, weights(model)
+        settings = engine.bfloat16_enabled(), engine.gradient_accumulation_steps(), engine.gradient_clipping()
+        engine.destroy()
+    dist.barrier()
+    assert settings == (True, 2, trainer.CLIP)
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model").to(device())
+    assert_close(dict(loaded.named_parameters()), trained, atol=0, rtol=0)
+    moved = {name for name, weight in trained.items() if not torch.equal(weight, start[name].to(weight.dtype))}
+    assert {"pre_classifier.weight", "classifier.weight", "classifier.bias"} < moved
+    assert any(".layer." in name for name in moved) and not any("embeddings" in name for name in moved)
+    assert (tmp_path / "checkpoint-2" / "latest").exists() and not list(tmp_path.glob("checkpoint-2/model*"))
 
 
 def test_every_key_is_documented():

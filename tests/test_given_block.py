@@ -15,6 +15,8 @@ import deepspeed_ext as dsx
 from deepspeed_ext import compat
 from deepspeed_ext.distributed import roll_call
 from deepspeed_ext.given_block import BLOCK_VARIABLE, read_block
+from deepspeed_ext.switching import plain_optimizers
+from tests.fuzz.support import without_hanging
 from tests.support.engines import initialize, make_config, optimizer_class, raises_everywhere
 from tests.support.layers import layers, moved
 from tests.support.ranks import Pool
@@ -33,9 +35,10 @@ def giving(block):
         BLOCK,
         {"deepspeed_ext": BLOCK, "base_model": "of axolotl's YAML"},
         {"zero_optimization": {"stage": 3, "deepspeed_ext": BLOCK}},
+        {"checkpoint": {"use_node_local_storage": True}, "zero_optimization": {"deepspeed_ext": BLOCK}},
         {"num_processes": 2, "deepspeed_config": {"zero_stage": 3, "deepspeed_ext": BLOCK}},
     ],
-    ids=["alone", "named", "DeepSpeed's config", "Accelerate's config"],
+    ids=["alone", "named", "DeepSpeed's config", "DeepSpeed's checkpoint key", "Accelerate's config"],
 )
 def test_a_file_holds_the_block_alone_or_in_its_place(content, tmp_path):
     for name, text in [("block.json", json.dumps(content, indent="\t")), ("block.yml", yaml.safe_dump(content))]:
@@ -56,6 +59,9 @@ def test_a_file_holds_the_block_alone_or_in_its_place(content, tmp_path):
         ("deepspeed_config: {zero_stage: 3}", "has deepspeed_config, but no deepspeed_ext"),
         ("deepspeed_ext: {}\nschedule: {type: badam}", "schedule beside deepspeed_ext"),
         ("zero_optimization: {deepspeed_ext: {}}\ndeepspeed_ext: {}", "deepspeed_ext beside zero_optimization"),
+        ("zero_optimization: {deepspeed_ext: {}}\ncheckpoint: {check_base: false}", "checkpoint beside zero_opt"),
+        ("auto_refresh: !!bool maybe", "as YAML"),
+        ("trainable: &a [*a]", "inside the value that it stands for"),
         ("trainable:\n#  - lm_head", "trainable has no value"),
         ("unfrozen_parameters: absent.yaml", "absent.yaml"),
     ],
@@ -65,6 +71,29 @@ def test_a_wrong_file_is_named_with_the_cause(text, message, tmp_path):
     with pytest.raises(dsx.ConfigError, match=message) as caught:
         read_block(tmp_path / "block.yaml")
     assert "block.yaml" in str(caught.value)
+
+
+HUGE = {
+    "aliases": lambda: f"schedule: {{type: badam, blocks: [&a [{'a,' * 30_000}], {'*a,' * 30_000}]}}",
+    "an alias of a long text": lambda: f"trainable: [&a {'a' * 500_000}, {'*a,' * 30_000}]",
+    "merges": lambda: "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(40)),
+    "15 MB": lambda: "trainable:\n" + "- a\n" * 3_750_000,
+    "nesting": lambda: "trainable: " + "[" * 1_000_000,
+}
+
+
+@pytest.mark.parametrize("kind", HUGE)
+def test_a_huge_file_is_refused_within_seconds(kind, tmp_path):
+    (tmp_path / "block.yaml").write_text(HUGE[kind]())
+    (tmp_path / "named.yaml").write_text(f"unfrozen_parameters: {tmp_path / 'block.yaml'}")
+    for name in ("block.yaml", "named.yaml"):
+        with without_hanging(), pytest.raises(dsx.ConfigError, match=r"(more|larger) than \d"):
+            read_block(tmp_path / name)
+
+
+def test_rows_in_yaml_are_no_number_in_base_60(tmp_path):
+    (tmp_path / "block.yaml").write_text("trainable:\n  a: &rows 40:48\n  b: 10:20:2\n  c: *rows")
+    assert read_block(tmp_path / "block.yaml") == {"trainable": {"a": "40:48", "b": "10:20:2", "c": "40:48"}}
 
 
 @pytest.mark.parametrize("text", ["", "\n", "// to do"])
@@ -88,6 +117,17 @@ def test_every_training_engine_gets_it(tmp_path):
         reference = initialize(torch.nn.Linear(4, 1), make_config(None, {"stage": 3}), optimizer=None)
         assert all(param.requires_grad for param in reference.module.parameters())
     assert len(moved(initialize(layers(), make_config(None)))) == 8
+
+
+@pytest.mark.ranks(1, fresh=True)
+def test_further_optimizers_may_step_once_an_engine_has_the_block():
+    plain_optimizers.refuse_unused_block()
+    other = torch.optim.SGD(layers().parameters())
+    with giving(BLOCK):
+        with pytest.raises(dsx.ConfigError, match="about to train without DeepSpeed"):
+            other.step()
+        assert moved(initialize(layers(), make_config(None))) == MOVED
+        other.step()
 
 
 @pytest.mark.ranks(2, fresh=True)

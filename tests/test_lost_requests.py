@@ -9,11 +9,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn
+from transformers import Trainer
 
 import deepspeed_ext as dsx
-from tests.support.engines import initialize, make_config, our_warnings, raises_everywhere
+from deepspeed_ext.state.optimizer_traits import may_step_in_parts
+from tests.support import trainer
+from tests.support.engines import device, initialize, make_config, our_warnings, raises_everywhere, weights
 from tests.support.layers import layers, moved, train
+from tests.support.models import build
+from tests.support.transformers import FAMILIES, collate, samples
 
 pytestmark = pytest.mark.every_stage
 
@@ -36,6 +42,54 @@ def test_a_block_under_another_name_or_in_another_place_is_refused():
     ):
         with pytest.raises(dsx.ConfigError, match="belongs inside zero_optimization"):
             initialize(layers(), make_config(None, **stray))
+
+
+REQUESTS = {
+    "rows": (lambda model: dsx.set_trainable(model, ["lm_head.weight[-2:]"]), r"only the rows \[29:31\]"),
+    "schedule": (lambda model: dsx.set_schedule(model, {"type": "badam"}), "has a schedule"),
+}
+
+
+def plain_loop(model, _):
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(**collate(samples("llama", 2), model.device)).loss.backward()
+    optimizer.step()
+
+
+def accelerate_loop(model, _):
+    accelerator = Accelerator(cpu=trainer.ON_CPU)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    accelerator.backward(model(**collate(samples("llama", 2), accelerator.device)).loss)
+    optimizer.step()
+
+
+def trainer_loop(model, directory):
+    Trainer(model, trainer.arguments(directory, None, 1), collate, samples("llama", 12)).train()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.stages(3)
+@pytest.mark.parametrize("loop", [plain_loop, accelerate_loop, trainer_loop])
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_request_that_no_engine_took_over_stops_a_plain_optimizer(kind, loop, tmp_path):
+    request, message = REQUESTS[kind]
+    request(model := build(FAMILIES["llama"]).to(device()))
+    before = weights(model)
+    with trainer.clean_state(), pytest.raises(dsx.ConfigError, match=f"{message}.*no DeepSpeed engine"):
+        loop(model, tmp_path)
+    assert all(torch.equal(weight, before[name]) for name, weight in weights(model).items())
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_plain_optimizer_steps_other_models_and_one_whose_request_was_withdrawn(kind):
+    REQUESTS[kind][0](model := build(FAMILIES["llama"]))
+    plain_loop(build(FAMILIES["llama"]), None)
+    dsx.set_schedule(model, None)
+    dsx.set_trainable(model, ["lm_head"])
+    before = model.lm_head.weight.clone()
+    plain_loop(model, None)
+    assert not torch.equal(model.lm_head.weight, before)
+    assert may_step_in_parts(torch.optim.AdamW(model.parameters()))  # so an engine's step takes no more memory
 
 
 def freeze_parameters_hook(gradient):

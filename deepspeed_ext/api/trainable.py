@@ -70,7 +70,8 @@ def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Sele
     source = parse_schedule(schedule)
     if source is not None:
         catalog = Catalog.of(module)
-        bind(source, module, catalog, RecordedSelection.of(module).read()).at(0)
+        recorded = RecordedSelection.of(module)
+        bind(source, module, catalog, recorded.read(), restrictions=recorded.restrictions).at(0)
     leave_schedule(module, source)
     return Change()
 

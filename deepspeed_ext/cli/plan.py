@@ -40,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, required=True, help="the number of ranks")
     parser.add_argument("--steps", type=int, help="the length of the run (default: about one pass of the schedule)")
     parser.add_argument(
-        "--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="what 'auto' will mean (default: bf16)"
+        "--dtype",
+        type=str.lower,
+        choices=("fp32", "bf16", "fp16"),
+        default="bf16",
+        help="what 'auto' will mean (default: bf16)",
     )
     parser.add_argument(
         "--device-memory", type=_size, metavar="SIZE", help="such as 80GB: name the keep_gathered budget that fits"

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from deepspeed_ext.errors import DeepSpeedExtError
 from deepspeed_ext.given_block import BLOCK_VARIABLE, given_block, read_block
+from deepspeed_ext.switching.plain_optimizers import refuse_unused_block
 
 _BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
 
@@ -40,6 +41,9 @@ def run(args: argparse.Namespace) -> int:
         raise DeepSpeedExtError("as a module, DeepSpeed's launcher keeps the block from other nodes; use 'deepspeed'")
     inherited = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != _BOOTSTRAP]
     os.environ["PYTHONPATH"] = os.pathsep.join([_BOOTSTRAP, *(inherited if inherited != [""] else [])])
+
+    if given_block() is not None:
+        refuse_unused_block()  # for a script that runs in this process
 
     target, *arguments = words
     # The deepspeed launcher puts this before all other arguments, so our parser gets it instead of the script.

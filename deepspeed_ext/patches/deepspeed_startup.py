@@ -18,11 +18,13 @@ from ..refusals import check_engine, check_optimizer, check_whole_weights
 from ..state.optimizer_traits import is_elementwise
 from ..switching import live_engines
 from ..switching.pending_requests import check_waiting_schedules, find_request
+from ..switching.plain_optimizers import note_that_block_was_used
 from ..switching.row_restrictions import restricted_names
 from ..switching.startup import check_without_flags, plan_startup
 from ..zero3.optimizer import DynamicStage3Optimizer
 from ..zero12.optimizer import DynamicZeroOptimizer
 from .deepspeed_config import add_given_block, block_of
+from .omitted_keys import check_batch_size, gather_on_model_save
 
 
 def begin_zero_init(original: Callable, init: compat.ZeroInit, *args: Any, **kwargs: Any) -> None:
@@ -46,6 +48,8 @@ def check_features(original: Callable, engine: compat.Engine) -> None:
         add_given_block(compat.config_of(engine))
     if block := block_of(compat.config_of(engine)):
         check_engine(engine)
+        check_batch_size(engine)
+        gather_on_model_save(compat.config_of(engine))
         _optimizer_class(engine, block)
     original(engine)
 
@@ -79,6 +83,7 @@ def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, 
             _refuse_selection_without_block(engine.module)  # a retired engine leaves its schedule on the model
             original(engine, client, model_parameters)
         else:
+            note_that_block_was_used()
             _configure_dynamic_optimizer(original, engine, block, client, model_parameters)
     except DeepSpeedExtError as error:
         # The half-built engine has hooked the model, which could then never run again.

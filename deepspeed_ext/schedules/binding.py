@@ -9,25 +9,32 @@ from torch import nn
 from ..selection import Catalog, RowsByName, Selection
 from .config import BAdamConfig, ImportanceConfig, LisaConfig, StagesConfig
 from .importance import Importance, ScheduleState
-from .rotation import BAdam, Lisa
+from .rotation import BAdam, Lisa, Subject
 from .schedule import Function, Schedule, Stages
 
 ScheduleSource = BAdamConfig | LisaConfig | ImportanceConfig | StagesConfig | Callable[[int], Selection]
 
 
 def bind(
-    source: ScheduleSource, model: nn.Module, catalog: Catalog, baseline: RowsByName, state: ScheduleState | None = None
+    source: ScheduleSource,
+    model: nn.Module,
+    catalog: Catalog,
+    baseline: RowsByName,
+    state: ScheduleState | None = None,
+    restrictions: RowsByName | None = None,
 ) -> Schedule:
     """Checks the whole schedule against the model. ``auto`` covers only ``baseline``, which is what trained before.
 
-    An ``importance`` schedule goes on from ``state``, and updates it.
+    An ``importance`` schedule goes on from ``state``, and updates it. ``restrictions`` are the rows that are singled
+    out on the model now, as a load leaves them.
     """
+    subject = Subject(model, catalog, baseline, restrictions or {})
     if isinstance(source, StagesConfig):
         return Stages(source, catalog)
     if isinstance(source, BAdamConfig):
-        return BAdam(source, model, catalog, baseline)
+        return BAdam(source, subject)
     if isinstance(source, LisaConfig):
-        return Lisa(source, model, catalog, baseline)
+        return Lisa(source, subject)
     if isinstance(source, ImportanceConfig):
-        return Importance(source, model, catalog, baseline, state or ScheduleState())
+        return Importance(source, subject, state or ScheduleState())
     return Function(source, catalog)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
@@ -19,9 +20,22 @@ def selection(value: Any) -> Any:
         raise ValueError(error) from None
 
 
+def keyword(value: Any) -> Any:
+    """The letter case of a keyword does not matter: the papers write BAdam and LISA."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and keyword(value) == "auto"
+
+
+def _always(value: Any) -> Any:
+    return "auto" if _is_auto(value) else None if value is None else selection(value)
+
+
 def _blocks(value: Any) -> Any:
-    if isinstance(value, str) and value == "auto":
-        return value
+    if _is_auto(value):
+        return "auto"
     if not isinstance(value, list | tuple) or not value:
         raise ValueError(f"it is 'auto' or a list with a selection for each block, not {quote(value)}")
     return list(map(selection, value))
@@ -34,9 +48,11 @@ def _number(value: Any) -> Any:
 
 
 def _has_type(value: Any) -> Any:
-    if isinstance(value, dict) and not isinstance(value.get("type"), str):
+    if not isinstance(value, Mapping):
+        return value
+    if not isinstance(value.get("type"), str):
         raise ValueError("it needs a 'type': 'badam', 'lisa', 'stages' or 'importance'")
-    return value
+    return {**value, "type": keyword(value["type"])}
 
 
 Step = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
@@ -44,7 +60,8 @@ Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
 Seed = Annotated[int, Field(gt=-(2**256), lt=2**256), BeforeValidator(_number)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Blocks = Annotated[Any, BeforeValidator(_blocks)]
-Always = Annotated[Any, BeforeValidator(lambda value: selection([] if value is None else value))]
+Always = Annotated[Any, BeforeValidator(_always)]
+"""A selection, "auto", or None for the parts that cannot be taken as pretrained."""
 
 
 class _Strict(BaseModel):
@@ -58,9 +75,9 @@ class BAdamConfig(_Strict):
 
     type: Literal["badam"]
     every: Count = 50
-    order: Literal["ascending", "descending", "random"] = "random"
+    order: Annotated[Literal["ascending", "descending", "random"], BeforeValidator(keyword)] = "random"
     blocks: Blocks = "auto"
-    always: Always = []
+    always: Always = None
     seed: Seed = 0
 
 
@@ -83,7 +100,7 @@ class ImportanceConfig(_Strict):
     every: Count = 50
     fraction: Annotated[Weight, Field(gt=0, le=1)] = 0.03
     blocks: Blocks = "auto"
-    always: Always = []
+    always: Always = None
     temperature: Annotated[Weight, Field(ge=1e-6)] = 1.0
     seed: Seed = 0
 

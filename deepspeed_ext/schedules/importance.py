@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import xxhash
-from torch import nn
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import NO_ROWS, Catalog, RowsByName, subtract
+from ..selection import NO_ROWS, Catalog, Rows, RowsByName, subtract, union
 from .config import ImportanceConfig
-from .rotation import Rotation
+from .rotation import Rotation, Subject
 from .schedule import Phase
 
 # A running average remembers about the last ten steps in which its block trained.
@@ -56,18 +56,21 @@ class Importance(Rotation):
     same norms, and so draws the same blocks.
     """
 
-    def __init__(
-        self, config: ImportanceConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName, state: ScheduleState
-    ) -> None:
-        super().__init__(config, model, catalog, baseline)
+    def __init__(self, config: ImportanceConfig, subject: Subject, state: ScheduleState) -> None:
+        super().__init__(config, subject)
+        catalog = subject.catalog
         self._temperature, self._state = config.temperature, state
-        self._keys = [_key(block.selected, catalog) for block in self._blocks]
         self._latest: tuple[int, Phase] | None = None
         total, fixed = catalog.total_elements, catalog.elements(self.always)
         # A fraction that was computed as n / total must allow n elements, whichever way the product rounds.
         budget = round(config.fraction * total)
         self.room = budget - (budget / total > config.fraction) - fixed
         """The elements that drawn blocks may take."""
+        # A fraction that is too small for every whole matrix is more likely a mistake than a wish for slivers.
+        if self._is_auto and any(catalog.elements(block.selected) <= self.room + fixed for block in self._blocks):
+            pieces = [piece for block in self._blocks for piece in self._cut_to_fit(block)]
+            self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(pieces)]
+        self._keys = [_key(block.selected, catalog) for block in self._blocks]
         sizes = {block.indices[0]: catalog.elements(subtract(block.selected, self.always)) for block in self._blocks}
         sizes = {index: size for index, size in sizes.items() if size}
         if not sizes:
@@ -79,7 +82,10 @@ class Importance(Rotation):
         needed = f"{math.ceil((fixed + max(sizes.values())) / total * 1e6) / 1e6:g}"
         if not self.candidates:
             smallest = f"the smallest block has {min(sizes.values()):,}"
-            raise ConfigError(f"{allows}, and {smallest}. With a fraction of {needed}, each block would fit")
+            advice = f"With a fraction of {needed}, each block would fit"
+            if fixed and config.always is None:
+                advice += f". By default schedule.always has what may be new: {catalog.describe(self.always)}"
+            raise ConfigError(f"{allows}, and {smallest}. {advice}")
         if large := [self._blocks[index].label for index, size in sizes.items() if size > self.room]:
             warn(f"{allows}, so {name_some(large)} will never train. With a fraction of {needed}, each block would fit")
 
@@ -111,8 +117,8 @@ class Importance(Rotation):
             example._state.averages |= {self._keys[index]: 1.0 for index in phase.indices}
             yield span, phase
 
-    def may_train(self) -> set[str]:
-        return {*self.always, *(name for block in self.candidates for name in block.selected)}
+    def reach(self) -> RowsByName:
+        return union([self.always, *(block.selected for block in self.candidates)])
 
     def typical_steps(self) -> int:
         return self._every * -(-sum(self._catalog.elements(block.selected) for block in self.candidates) // self.room)
@@ -127,6 +133,17 @@ class Importance(Rotation):
                 "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"
             )
         return list(matrices.items())
+
+    def _cut_to_fit(self, block: Phase) -> list[tuple[str, RowsByName]]:
+        """Cuts a matrix that is larger than the budget, such as a fused tensor of experts, into equal sets of rows."""
+        (name, rows), *others = subtract(block.selected, self.always).items() or block.selected.items()
+        tensor = self._catalog.tensors[name]
+        most = self.room // tensor.row_size
+        if others or not 0 < most < len(rows):
+            return [(block.label, block.selected)]
+        indices = np.concatenate([np.arange(start, stop) for start, stop in rows.intervals()])
+        pieces = map(Rows.at, np.array_split(indices, -(-len(rows) // most)))
+        return [(tensor.label(piece), {name: piece}) for piece in pieces]
 
     def _draw(self, interval: int) -> Iterable[int]:
         # A draw that a load has restored goes first, so it stands unless the budget or the model has changed.

@@ -7,26 +7,32 @@ import random
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import reduce
+from typing import NamedTuple
 
 from torch import nn
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import Catalog, RowsByName, intersect, subtract, unite
+from ..selection import Catalog, RowsByName, intersect, subtract, union, unite
 from .config import BAdamConfig, ImportanceConfig, LisaConfig
 from .layers import find_layers
+from .new_parts import new_parts
 from .schedule import Phase, Schedule, resolve_part
+
+
+class Subject(NamedTuple):
+    """The model that a schedule is bound to. See ``bind``."""
+
+    model: nn.Module
+    catalog: Catalog
+    baseline: RowsByName
+    restrictions: RowsByName
 
 
 class Rotation(Schedule):
     """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
 
-    def __init__(
-        self,
-        config: BAdamConfig | LisaConfig | ImportanceConfig,
-        model: nn.Module,
-        catalog: Catalog,
-        baseline: RowsByName,
-    ) -> None:
+    def __init__(self, config: BAdamConfig | LisaConfig | ImportanceConfig, subject: Subject) -> None:
+        model, catalog, baseline, restrictions = subject
         self._every, self._seed, self._catalog = config.every, config.seed, catalog
         self._is_auto = config.blocks == "auto"
         if self._is_auto:
@@ -40,8 +46,12 @@ class Rotation(Schedule):
                 for i, block in enumerate(config.blocks)
             ]
         self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(blocks)]
+        rotating = union(block.selected for block in self._blocks)
         if config.always == "auto":
-            self.always = reduce(subtract, (block.selected for block in self._blocks), baseline)
+            self.always = subtract(baseline, rotating)
+        elif config.always is None:
+            new = new_parts(model, catalog, rotating.keys(), self._is_auto, restrictions)
+            self.always = catalog.ordered(subtract(intersect(new, baseline), rotating))
         else:
             self.always = resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)
 
@@ -79,8 +89,8 @@ class Rotation(Schedule):
 class BAdam(Rotation):
     """Trains one block in each interval, and visits every block once in each pass."""
 
-    def __init__(self, config: BAdamConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
-        super().__init__(config, model, catalog, baseline)
+    def __init__(self, config: BAdamConfig, subject: Subject) -> None:
+        super().__init__(config, subject)
         self._order = config.order
         if len(self._blocks) == 1:
             self._warn_that_nothing_rotates(f"{self._blocks[0].label} is the only block")
@@ -96,8 +106,8 @@ class BAdam(Rotation):
 class Lisa(Rotation):
     """Holds the blocks' sampling weights, and draws blocks without replacement for each interval."""
 
-    def __init__(self, config: LisaConfig, model: nn.Module, catalog: Catalog, baseline: RowsByName) -> None:
-        super().__init__(config, model, catalog, baseline)
+    def __init__(self, config: LisaConfig, subject: Subject) -> None:
+        super().__init__(config, subject)
         self._count = config.layers
         self._weights = [1.0] * len(self._blocks) if config.weights is None else config.weights
         if len(self._weights) != len(self._blocks):
@@ -115,6 +125,9 @@ class Lisa(Rotation):
         # Taking the smallest exponential variates, with the weights as rates, is a weighted draw without replacement.
         uniforms = self._uniforms(interval)
         return sorted(self._candidates, key=lambda i: -math.log1p(-uniforms[i]) / self._weights[i])[: self._count]
+
+    def reach(self) -> RowsByName:
+        return union([self.always, *(self._blocks[index].selected for index in self._candidates)])
 
 
 def _trainable_layers(model: nn.Module, catalog: Catalog, baseline: RowsByName) -> list[tuple[str, RowsByName]]:

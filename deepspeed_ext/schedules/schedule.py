@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..errors import SelectionError, name_some
-from ..selection import Catalog, RowsByName, Selection, resolve
+from ..selection import Catalog, RowsByName, Selection, resolve, union
 from .config import StagesConfig
 
 
@@ -51,7 +51,11 @@ class Schedule(ABC):
 
     def may_train(self) -> set[str]:
         """Names the tensors that the schedule may ever train."""
-        return {name for part in self.parts() for name in part.selected}
+        return set(self.reach())
+
+    def reach(self) -> RowsByName:
+        """Returns all that the schedule may ever select."""
+        return union(part.selected for part in self.parts())
 
 
 class Function(Schedule):
@@ -70,6 +74,9 @@ class Function(Schedule):
 
     def may_train(self) -> set[str]:
         return {name for name, tensor in self._catalog.tensors.items() if tensor.can_train and not tensor.peft_base}
+
+    def reach(self) -> RowsByName:
+        return {name: tensor.all_rows for name, tensor in self._catalog.tensors.items()}
 
 
 class Stages(Schedule):

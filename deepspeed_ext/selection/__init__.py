@@ -4,7 +4,7 @@ from .axolotl import resolve_axolotl
 from .catalog import Catalog, TensorInfo
 from .factors import Factors
 from .patterns import Selection, resolve
-from .rows import NO_ROWS, Rows, RowsByName, intersect, subtract, unite
+from .rows import NO_ROWS, Rows, RowsByName, intersect, subtract, union, unite
 
 __all__ = [
     "NO_ROWS",
@@ -18,5 +18,6 @@ __all__ = [
     "resolve",
     "resolve_axolotl",
     "subtract",
+    "union",
     "unite",
 ]

@@ -7,23 +7,21 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
-
 from ..errors import SelectionError, name_some, warn
-from ..messages import clip, quote
+from ..messages import quote
 from .catalog import Catalog, TensorInfo
 from .edits import Edits
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
 from .rows import RowsByName
-from .timed_regex import matching_names
+from .timed_regex import TimeLimit, matching_names
+from .yaml_file import UnreadableError, read_yaml
 
 KEY = "unfrozen_parameters"
-MAX_FILE_BYTES = 16 << 20
 
 _RANGE = re.compile(r"\[([0-9]*)(:[0-9]*)?\]$")
 # These brackets are meant as rows, but axolotl would read them as a character class and select something else.
 # A plain class of digits such as [0-3] is left alone: that is how people pick layers.
-_MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9,\s]*:[-0-9:,\s]*)\]\$?$")
+_MISREAD_RANGE = re.compile(r"\[(?:\s*-[0-9]+\s*|[-0-9.,\s]*:[-0-9:,\s]*)\]\$?$")
 # What stands for a layer's number.
 _WILDCARD = re.compile(r"(?:\[[^]]*\]|\\d)[+*]?|\.\+|(?<=\.)\*")
 _HINTED = 3
@@ -74,10 +72,11 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
     for name, tensor in catalog.spellings():
         if tensor.can_train:
             tensors.setdefault(name, []).append(tensor)
+    limit = TimeLimit()
     for pattern in read_patterns(source):
         try:
             expression, rows = _split(pattern)
-            found = (tensor for name in matching_names(expression, tensors) for tensor in tensors[name])
+            found = (tensor for name in matching_names(expression, tensors, limit) for tensor in tensors[name])
             matched = {tensor.name: picked for tensor, picked in pick_rows(found, rows)}
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
@@ -86,33 +85,18 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
 
 def read_patterns(source: str | list[str]) -> list[str]:
     is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
-    return pattern_list(read_yaml(Path(os.path.expanduser(str(source)))) if is_file else source)
+    return pattern_list(_read_file(Path(os.path.expanduser(str(source)))) if is_file else source)
 
 
-def read_yaml(path: Path) -> object:
+def _read_file(path: Path) -> object:
     """Returns the value of ``unfrozen_parameters``. The rest of an axolotl config is not validated."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise SelectionError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, too large for a list of patterns")
-        # Given bytes, the parser honours a byte order mark. The base loader keeps `1.10` a string and ignores tags.
-        loader = yaml.BaseLoader(content)
-        root = loader.get_single_node()
-        pairs = root.value if isinstance(root, yaml.MappingNode) else []
-        values = [loader.construct_document(value) for key, value in pairs if key.value == KEY]
-    except yaml.reader.ReaderError as error:
-        raise SelectionError(
-            f"{path} is not text in UTF-8, or in UTF-16 with a byte order mark ({error.reason} at position "
-            f"{error.position}); save it as UTF-8"
-        ) from None
-    except (OSError, ValueError, OverflowError, RecursionError, yaml.YAMLError) as error:
-        raise SelectionError(f"cannot read {KEY} from {clip(str(path))}: {clip(str(error))}") from None
-    if len(values) > 1:
-        raise SelectionError(f"{path} has the key '{KEY}' twice; join the two lists")
-    if not values or not values[0] or isinstance(values[0], dict):
+        patterns = read_yaml(path, only=KEY)
+    except UnreadableError as error:
+        raise SelectionError(f"{KEY}: {error}") from None
+    if not patterns or isinstance(patterns, dict):
         raise SelectionError(f"{path} has no list under a top-level key '{KEY}'")
-    return values[0]
+    return patterns
 
 
 def _split(pattern: str) -> tuple[str, int | slice | None]:

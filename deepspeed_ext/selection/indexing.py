@@ -22,11 +22,14 @@ def parse_indices(text: str) -> list[Index]:
     """Parses text such as ``3,17,40:48``."""
     indices: list[Index] = []
     for item in text.split(","):
+        if item.strip() == "...":
+            raise _columns()
         fields = [field.strip() for field in item.split(":")]
         if fields == [""] or len(fields) > 3 or not all(_INTEGER.fullmatch(field) for field in fields if field):
             raise SelectionError(f"{quote(item.strip())} is neither a row number nor a slice such as 40:48")
         numbers = [int(field) if field else None for field in fields]
         indices.append(slice(*numbers) if len(numbers) > 1 else int(fields[0]))
+    _refuse_columns(indices)
     return indices
 
 
@@ -42,6 +45,7 @@ def rows_from(value: object, count: int) -> Rows:
             value = slice(start, stop, abs(value.step))
     items: list[Any]
     items = list(map(_plain, value)) if isinstance(value, list | tuple | range | set | frozenset) else [value]
+    _refuse_columns(items)
     if items and all(isinstance(item, bool) for item in items):
         if len(items) != count:
             raise SelectionError(f"a mask needs one entry for each of the {count} rows, and this one has {len(items)}")
@@ -56,6 +60,24 @@ def rows_from(value: object, count: int) -> Rows:
     if not rows:
         raise SelectionError(f"it picks none of the {count} rows")
     return rows
+
+
+def _refuse_columns(items: list[Any]) -> None:
+    """Beside other indices, a slice of all rows can only be meant as NumPy reads it: as a dimension to skip."""
+    for item in items:
+        if item is Ellipsis:
+            raise _columns()
+        if isinstance(item, slice) and len(items) > 1 and item.stop is None:
+            start, step = _plain(item.start), _plain(item.step)
+            if start in (None, 0) and step in (None, 1):
+                raise _columns()
+
+
+def _columns() -> SelectionError:
+    return SelectionError(
+        "columns cannot be selected. Commas separate rows, as in [3,17,40:48], and not dimensions, so ':' or '...' "
+        "beside other indices would train the whole tensor"
+    )
 
 
 def _plain(value: object) -> Any:

@@ -101,5 +101,14 @@ def intersect(left: RowsByName, right: RowsByName) -> RowsByName:
     return {name: both for name, rows in left.items() if (both := rows & right.get(name, NO_ROWS))}
 
 
+def union(selections: Iterable[RowsByName]) -> RowsByName:
+    """As ``unite`` for many selections, in time that follows their total size."""
+    parts: dict[str, list[tuple[int, int]]] = {}
+    for selected in selections:
+        for name, rows in selected.items():
+            parts.setdefault(name, []).extend(rows.intervals())
+    return {name: Rows.of(intervals) for name, intervals in parts.items()}
+
+
 def unite(left: RowsByName, right: RowsByName) -> RowsByName:
     return left | {name: rows | left.get(name, NO_ROWS) for name, rows in right.items()}

@@ -28,7 +28,14 @@ _COUNT = re.compile(r"(?<!\))\{(\d+)")
 _READ_DIFFERENTLY = re.compile(r"\\N\{|\\.|(?P<literal>(?<=\[):|\{(?!\d*,?\d*\}))", re.DOTALL)
 
 
-def matching_names(expression: str, names: Collection[str]) -> list[str]:
+class TimeLimit:
+    """The time that is left. The patterns of one list share it, so that many slow ones cannot add up to hours."""
+
+    def __init__(self) -> None:
+        self.seconds = MAX_SECONDS
+
+
+def matching_names(expression: str, names: Collection[str], limit: TimeLimit | None = None) -> list[str]:
     """The names that ``re.match`` accepts. Raises ``SelectionError`` for an invalid or too slow expression."""
     try:
         with warnings.catch_warnings():
@@ -42,7 +49,7 @@ def matching_names(expression: str, names: Collection[str]) -> list[str]:
         timed = regex.compile(escaped, regex.VERSION0, cache_pattern=False)
     except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
         raise SelectionError(f"it is not a valid regular expression: {error}") from None
-    return _match_in_time(timed, names)
+    return _match_in_time(timed, names, limit or TimeLimit())
 
 
 def _check_copies(expression: str) -> None:
@@ -55,8 +62,8 @@ def _check_copies(expression: str) -> None:
         )
 
 
-def _match_in_time(pattern: regex.Pattern[str], names: Collection[str]) -> list[str]:
-    matched, deadline = [], time.process_time() + MAX_SECONDS
+def _match_in_time(pattern: regex.Pattern[str], names: Collection[str], limit: TimeLimit) -> list[str]:
+    matched, deadline = [], time.process_time() + limit.seconds
     for name in names:
         now = time.process_time()
         deadline = min(deadline + SECONDS_PER_NAME, now + MAX_SECONDS)
@@ -68,4 +75,5 @@ def _match_in_time(pattern: regex.Pattern[str], names: Collection[str]) -> list[
                 f"it can match a name in too many ways, and ran out of time on {quote(name)}. Use fewer repeats such "
                 "as '.+', and none around a group with a repeat or a choice in it; or use the key 'trainable'"
             ) from None
+    limit.seconds = max(deadline - time.process_time(), 0)
     return matched

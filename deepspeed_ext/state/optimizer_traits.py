@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
 _ELEMENTWISE = {
     "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
     "deepspeed": {"DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
 }
+
+_guards: set[int] = set()
+
+
+def guard_every_step(check: Callable[[torch.optim.Optimizer], None]) -> None:
+    """Calls ``check`` before each step of any optimizer. It may only raise, and so does not count as a step hook."""
+    _guards.add(register_optimizer_step_pre_hook(lambda optimizer, *_: check(optimizer)).id)
 
 
 def is_known(optimizer: torch.optim.Optimizer) -> bool:
@@ -30,7 +43,7 @@ def may_step_in_parts(optimizer: torch.optim.Optimizer) -> bool:
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """A wrapper that does not call the constructor of ``Optimizer`` runs none."""
     own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
-    return None not in own and any([*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks])
+    return None not in own and any([*own, _global_optimizer_pre_hooks.keys() - _guards, _global_optimizer_post_hooks])
 
 
 def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..errors import ConfigError
 from ..schedules import ScheduleSource
+from .plain_optimizers import refuse_marked
 from .plan import GroupOf
 
 _REQUEST = "_deepspeed_ext_request"
@@ -39,6 +40,12 @@ def leave_schedule(model: nn.Module, schedule: ScheduleSource | None) -> None:
         vars(param).pop(_SCHEDULED, None)
         if schedule is not None:
             vars(param)[_SCHEDULED] = True
+    if schedule is not None:
+        refuse_marked(_SCHEDULED, _describe)
+
+
+def _describe(_: nn.Parameter) -> str:
+    return "the model has a schedule"
 
 
 def find_request(model: nn.Module) -> Request | None:

@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import SelectionError
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
+from .plain_optimizers import refuse_marked
 from .requires_grad import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
@@ -101,7 +102,7 @@ class RecordedSelection:
         if rows is not None:
             record.update(rows=list(rows.intervals()), length=len(tensor.all_rows))
             self._records[tensor.name], self._rows[tensor.name], vars(param)[_ROWS] = record, rows, record
-            _watch_new_owners()
+            _watch_restrictions()
             for name in tensor.names:
                 path, _, key = name.rpartition(".")
                 _tell_owner(self._model.get_submodule(path), key, param)
@@ -114,8 +115,14 @@ def restricted_names(model: nn.Module) -> list[str]:
 
 
 @functools.cache
-def _watch_new_owners() -> None:
+def _watch_restrictions() -> None:
+    """The hooks are global, so a process gets them only with its first restriction."""
     register_module_parameter_registration_hook(_tell_owner)
+    refuse_marked(_ROWS, _describe)
+
+
+def _describe(param: nn.Parameter) -> str:
+    return f"only the rows {Rows.of(vars(param)[_ROWS]['rows'])} of a tensor of shape {list(param.shape)} were selected"
 
 
 def _tell_owner(module: nn.Module, key: str, param: nn.Parameter | None) -> None:
@@ -135,7 +142,7 @@ def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[st
                 is_taken = any(record is other for other in records.values())
                 records[param] = dict(record) if is_taken else record
             vars(param)[_ROWS] = vars(module)[_ROWS][key] = records[param]
-            _watch_new_owners()
+            _watch_restrictions()
         elif key in vars(module) or hasattr(type(module), key):
             without_parameter[name] = (module, record)
     held = set(map(id, records.values()))

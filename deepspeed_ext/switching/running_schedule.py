@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from ..distributed.agreement import ToCompare, digest
 from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
-from ..selection import RowsByName, TensorInfo
+from ..selection import RowsByName, TensorInfo, subtract
 from .baseline import carried_over
 from .plan import Planner
+from .row_restrictions import RecordedSelection
 
 
 @dataclass
@@ -30,7 +31,9 @@ class RunningSchedule:
     def schedule(self) -> Schedule:
         """It is bound on first use, inside an agreement, so that an error is raised on every rank."""
         if self._bound is None:
-            schedule = bind(self.source, self.planner.model, self.planner.catalog, self.baseline, self.state)
+            model, catalog = self.planner.model, self.planner.catalog
+            restrictions = RecordedSelection(model, catalog, self.planner.params).restrictions
+            schedule = bind(self.source, model, catalog, self.baseline, self.state, restrictions)
             for part in schedule.parts():
                 self.planner.check(part.selected)
             self._bound, self.may_train = schedule, schedule.may_train()
@@ -40,6 +43,10 @@ class RunningSchedule:
     def latest(self) -> Phase | None:
         """The phase that was last asked for."""
         return None if self._latest is None else self._latest[1]
+
+    def never_trains(self) -> RowsByName:
+        """What required a gradient, and no part of the schedule will ever select. A function may select anything."""
+        return subtract(self.baseline, self.schedule.reach())
 
     def rebind(self, before: Mapping[str, TensorInfo], renamed: Mapping[str, str]) -> None:
         self.baseline = carried_over(self.baseline, before, renamed, self.planner.catalog)

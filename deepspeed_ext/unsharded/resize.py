@@ -13,6 +13,7 @@ from .. import compat
 from ..checkpoint.provenance import mark_created
 from ..compat import full_shape
 from ..errors import SwitchError, UnsupportedError, warn
+from ..schedules.added_rows import recording_added_rows
 from ..selection import Rows, RowsByName
 from ..state.optimizer_traits import is_elementwise
 from ..state.trainable_state import TrainableState
@@ -63,7 +64,7 @@ def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) ->
 
     def change_model() -> None:
         restrictions = RecordedSelection.of(model).restrictions
-        with compat.outside_init():
+        with compat.outside_init(), recording_added_rows(model):
             for param in names:
                 whole, old = access.from_first_rank(resized[param]), gather(param)
                 common = tuple(slice(min(sizes)) for sizes in zip(old.shape, whole.shape, strict=True))

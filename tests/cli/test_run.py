@@ -179,3 +179,10 @@ Accelerator(cpu=True).prepare(torch.optim.SGD(torch.nn.Linear(1, 1).parameters()
     assert status_of(start("--block", "block.yaml", sys.executable, "-c", code)) == 1
     out, error = capfd.readouterr()
     assert "for .deepspeed_env: []" in out and "about to train without DeepSpeed" in error
+
+
+@pytest.mark.parametrize("python", [[], [sys.executable]], ids=["in this process", "in another"])
+def test_a_loop_that_never_starts_deepspeed_does_not_train(python, folder, capfd):
+    (folder / "loop.py").write_text("import torch\ntorch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()")
+    assert status_of(start("--block", "block.yaml", *python, "loop.py")) == 1
+    assert "SGD is about to train without DeepSpeed" in capfd.readouterr().err

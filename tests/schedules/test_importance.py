@@ -114,6 +114,16 @@ def test_a_block_that_can_never_be_drawn_is_named():
     assert schedule.may_train() == {"0.weight", "1.weight"}
 
 
+def test_a_matrix_that_is_larger_than_the_budget_trains_by_its_rows():
+    model = nn.Sequential(nn.Linear(4, 1, bias=False), nn.Linear(4, 9, bias=False))
+    with our_warnings() as messages:
+        schedule = bound(model, fraction=0.4)
+    assert not messages
+    assert [part.label for part in schedule.parts()] == ["0.weight", *(f"1.weight[{n}:{n + 3}]" for n in (0, 3, 6))]
+    trained = {schedule.at(step).label for step, _ in enumerate(draws(schedule, 3, {"0.weight": 1, "1.weight": 1}))}
+    assert trained == {f"0.weight, 1.weight[{n}:{n + 3}]" for n in (0, 3, 6)}
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

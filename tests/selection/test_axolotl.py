@@ -38,6 +38,7 @@ def test_selects_what_axolotl_would(patterns, expected):
         (["embed.weight[-3:]"], "character class"),
         (["embed.weight[-1]"], "character class"),
         (["embed.weight[1:9:2]"], "character class"),
+        (["embed.weight[..., :2]"], "character class"),
         (["embed.weight[32:]$"], "character class"),
         (["embed.weight[5:5]"], "picks none"),
         (["embed.weight[:51]"], "outside"),

@@ -115,3 +115,24 @@ def test_packed_quantized_weights_are_passed_over():
     model = nn.Linear(4, 4)
     model.weight.quant_state = object()  # as bitsandbytes marks them
     assert list(resolve("*", Catalog.of(model))) == ["bias"]
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "embed.weight[:, :2]",
+        "embed.weight[3, :]",
+        "embed.weight[0:, 1]",
+        "embed.weight[::, 1:3]",
+        "embed.weight[..., :2]",
+        ["embed", "!embed.weight[:, :2]"],
+        {"embed.weight": ":, :2"},
+        {"embed.weight": np.s_[:, :2]},
+        {"embed.weight": np.s_[:, [0, 2]]},
+        {"embed.weight": np.s_[..., torch.tensor([1])]},
+    ],
+    ids=str,
+)
+def test_columns_are_not_read_as_rows(selection):
+    with pytest.raises(dsx.SelectionError, match="columns cannot be selected"):
+        select(selection)

@@ -8,6 +8,7 @@ installed ``deepspeed_ext.pth`` does so wherever ``DEEPSPEED_EXT_BLOCK`` is set:
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -18,9 +19,15 @@ class _ImportWithDeepSpeed:
     """A finder that only watches. It waits for a submodule, since libraries look ``deepspeed`` up without using it."""
 
     waiting = True
+    unguarded = True
 
     def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
         has_block = bool(os.environ.get("DEEPSPEED_EXT_BLOCK"))
+        if has_block and name == "torch._dynamo" and self.unguarded:
+            # The constructor of every torch optimizer imports this, and the job may never start DeepSpeed.
+            self.unguarded = False
+            with contextlib.suppress(ImportError):  # another Python, which may well train nothing
+                importlib.import_module("deepspeed_ext.switching.plain_optimizers").refuse_unused_block()
         # Accelerate may be about to train without DeepSpeed, which a block must not pass over in silence.
         if not self.waiting or not name.startswith(("deepspeed.", "accelerate.") if has_block else "deepspeed."):
             return None
