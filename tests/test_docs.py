@@ -160,7 +160,7 @@ def test_the_readme_trains_a_new_head_through_trainer_and_the_result_loads(tmp_p
         settings = engine.bfloat16_enabled(), engine.gradient_accumulation_steps(), engine.gradient_clipping()
         engine.destroy()
     dist.barrier()
-    assert settings == (True, 2, trainer.CLIP)
+    assert settings == (True, 2, trainer.CLIP) and {weight.dtype for weight in trained.values()} == {torch.bfloat16}
     loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model").to(device())
     assert_close(dict(loaded.named_parameters()), trained, atol=0, rtol=0)
     moved = {name for name, weight in trained.items() if not torch.equal(weight, start[name].to(weight.dtype))}

@@ -53,7 +53,7 @@ def test_a_file_holds_the_block_alone_or_in_its_place(content, tmp_path):
         ("", "{} for the defaults"),
         ("- lm_head", "is an object"),
         ("on_freeze: keep\non_freeze: drop", "'on_freeze' twice"),
-        ("schedule:\n\ttype: lisa", "as YAML.*line 2"),
+        ("schedule:\n\ttype: lisa", r"as YAML.*line 2.*That line is '\\ttype"),
         ("trainable: [*.bias]", "as YAML.*alias"),
         ("schedule: {type: lisa, layers: 0}", "schedule.layers"),
         ("deepspeed_config: {zero_stage: 3}", "has deepspeed_config, but no deepspeed_ext"),
@@ -87,7 +87,7 @@ def test_a_huge_file_is_refused_within_seconds(kind, tmp_path):
     (tmp_path / "block.yaml").write_text(HUGE[kind]())
     (tmp_path / "named.yaml").write_text(f"unfrozen_parameters: {tmp_path / 'block.yaml'}")
     for name in ("block.yaml", "named.yaml"):
-        with without_hanging(), pytest.raises(dsx.ConfigError, match=r"(more|larger) than \d"):
+        with without_hanging(), pytest.raises(dsx.ConfigError, match=r"(more|larger) than \d|nesting depth"):
             read_block(tmp_path / name)
 
 

@@ -33,11 +33,16 @@ def leave_batches_to_trainer(original: Callable, holder: Any, *args: Any, **kwar
     Plain DeepSpeed refuses a config without a batch size, so no config that works there changes its meaning.
     """
     original(holder, *args, **kwargs)
+    is_trainers, settings = hasattr(holder, "trainer_config_process"), holder.config
     # transformers' HfDeepSpeedConfig alone only tells from_pretrained to shard, and nothing would fill its "auto".
-    will_be_filled = hasattr(holder, "trainer_config_process") or type(holder).__module__.startswith("accelerate.")
-    if will_be_filled and _has_block_and_no_batch_size(holder.config):
-        for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
-            holder.config.setdefault(key, "auto")
+    will_be_filled = is_trainers or type(holder).__module__.startswith("accelerate.")
+    if not (will_be_filled and _has_block_and_no_batch_size(settings)):
+        return
+    for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"):
+        settings.setdefault(key, "auto")
+    # Trainer adds the precision only after from_pretrained has made the shards, which would then stay in fp32.
+    if is_trainers and settings.keys().isdisjoint(("bf16", "bfloat16", "fp16")):
+        settings.update(bf16={"enabled": "auto"}, fp16={"enabled": "auto"})
 
 
 def gather_on_model_save(config: compat.Config) -> None:

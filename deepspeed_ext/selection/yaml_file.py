@@ -61,7 +61,11 @@ def read_yaml(path: Path, only: str | None = None) -> Any:
         ) from None
     # PyYAML lets the errors of its conversions through, as for `!!bool maybe`.
     except (OSError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, yaml.YAMLError) as error:
-        raise UnreadableError(f"cannot read {clip(str(path))} as YAML: {clip(' '.join(str(error).split()))}") from None
+        cause = clip(" ".join(str(error).split()))
+        # libyaml gives only a position, where a tab or a no-break space would be hard to see.
+        if (mark := getattr(error, "problem_mark", None)) and (lines := content.splitlines()[mark.line :]):
+            cause += f". That line is {quote(lines[0].decode(errors='replace'))}"
+        raise UnreadableError(f"cannot read {clip(str(path))} as YAML: {cause}") from None
 
 
 def _check_size(events: Iterable[yaml.Event]) -> None:

@@ -196,5 +196,5 @@ def test_a_file_in_utf_16_is_refused_as_deepspeed_would_refuse_it(plan):
 
 
 def test_plan_refuses_sizes_that_would_exhaust_memory(plan):
-    assert "larger than 16 MiB" in plan(b" " * (16 << 20) + b"{}")
+    assert "larger than 2 MiB" in plan(b" " * (2 << 20) + b"{}")
     assert "--world-size is between" in plan(json.dumps(config_of({})).encode(), "--world-size", str(10**12))

@@ -92,8 +92,11 @@ def test_rows_are_those_of_a_python_list(steps):
     patterns, expected = [], set()
     for removes, indices in steps:
         picked = {int(row) for index in indices for row in np.atleast_1d(ROWS[index])}
-        if picked:
-            patterns.append(f"{'!' * removes}embed[{','.join(map(written, indices))}]")
+        pattern = f"{'!' * removes}embed[{','.join(map(written, indices))}]"
+        if len(indices) > 1 and not {"::", "0::", "::1", "0::1"}.isdisjoint(map(written, indices)):
+            assert outcome(SelectionError, resolve, pattern, CATALOG) is None  # it is written as columns are
+        elif picked:
+            patterns.append(pattern)
             expected = expected - picked if removes else expected | picked
     selected = resolve(patterns, CATALOG)
     assert [listed(rows) for rows in selected.values()] == ([sorted(expected)] if expected else [])

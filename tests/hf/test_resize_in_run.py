@@ -117,7 +117,7 @@ def test_frozen_rows_keep_their_state(on_freeze):
 
 @pytest.mark.ranks(2)
 def test_with_an_edit_a_waiting_freeze_and_an_old_loss():
-    twin = Twin([EMBED, HEAD, NORM], Lm, **BF16)
+    twin = Twin([EMBED, HEAD, NORM], Lm, block={"drop_rounding": "nearest"}, **BF16)
     # A training loop holds its last loss, and that holds autograd's record of the old shapes.
     loss = twin.engine(twin.batch())
     twin.engine.backward(loss)

@@ -149,7 +149,7 @@ def test_mistakes(keys, message):
 @pytest.mark.parametrize("precision", [{}, FP16], ids=["fp32", "fp16"])
 def test_every_step_equals_pytorch_and_skipped_ones_teach_nothing(precision):
     schedule = {**ONE_MATRIX, "fraction": 0.3, "always": ["gain"]}
-    block = {"schedule": schedule, "thaw_warmup_steps": 2, "lr_scale": {"layers.1": 0.5}}
+    block = {"schedule": schedule, "thaw_warmup_steps": 2, "lr_scale": {"layers.1": 0.5}, "drop_rounding": "nearest"}
     twin = Twin(["*"], block=block, gradient_accumulation_steps=2, gradient_clipping=0.1, **precision)
     twin.reference.select(["gain"])
     rules = ImportanceRules()

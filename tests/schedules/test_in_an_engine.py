@@ -36,7 +36,8 @@ def follow(twin, selections):
 
 @pytest.mark.ranks(1, 3)
 def test_skipped_steps_count_and_a_window_is_one_step():
-    twin = Twin(["*"], block={"schedule": {**ASCENDING, "always": ["gain"]}}, gradient_accumulation_steps=2, **FP16)
+    block = {"schedule": {**ASCENDING, "always": ["gain"]}, "drop_rounding": "nearest"}
+    twin = Twin(["*"], block=block, gradient_accumulation_steps=2, **FP16)
     follow(twin, [["layers.0", "gain"]])
     twin.overflow()
     follow(twin, [["layers.1", "gain"]] * 2 + [["layers.2", "gain"]] * 2 + [["layers.0", "gain"]])
