@@ -114,6 +114,16 @@ def test_a_block_that_can_never_be_drawn_is_named():
     assert schedule.may_train() == {"0.weight", "1.weight"}
 
 
+def test_a_matrix_that_is_larger_than_the_budget_trains_by_its_rows():
+    model = nn.Sequential(nn.Linear(4, 1, bias=False), nn.Linear(4, 9, bias=False))
+    with our_warnings() as messages:
+        schedule = bound(model, fraction=0.4)
+    assert not messages
+    assert [part.label for part in schedule.parts()] == ["0.weight", *(f"1.weight[{n}:{n + 3}]" for n in (0, 3, 6))]
+    trained = {schedule.at(step).label for step, _ in enumerate(draws(schedule, 3, {"0.weight": 1, "1.weight": 1}))}
+    assert trained == {f"0.weight, 1.weight[{n}:{n + 3}]" for n in (0, 3, 6)}
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -139,7 +149,7 @@ def test_mistakes(keys, message):
 @pytest.mark.parametrize("precision", [{}, FP16], ids=["fp32", "fp16"])
 def test_every_step_equals_pytorch_and_skipped_ones_teach_nothing(precision):
     schedule = {**ONE_MATRIX, "fraction": 0.3, "always": ["gain"]}
-    block = {"schedule": schedule, "thaw_warmup_steps": 2, "lr_scale": {"layers.1": 0.5}}
+    block = {"schedule": schedule, "thaw_warmup_steps": 2, "lr_scale": {"layers.1": 0.5}, "drop_rounding": "nearest"}
     twin = Twin(["*"], block=block, gradient_accumulation_steps=2, gradient_clipping=0.1, **precision)
     twin.reference.select(["gain"])
     rules = ImportanceRules()
