@@ -34,6 +34,7 @@ SUPPORTED_TRANSFORMERS = ">=5.6,<6"
 # The functions that `patches/table.py` wraps.
 PARSE_ZERO_CONFIG = "deepspeed.runtime.config:get_zero_config"
 LOG_CONFIG = "deepspeed.runtime.config:DeepSpeedConfig.print_user_config"
+CONFIGURE_BATCH_SIZE = "deepspeed.runtime.config:DeepSpeedConfig._configure_train_batch_size"
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 ENGINE_SANITY_CHECK = f"{ENGINE}._do_sanity_check"
 ENGINE_CONFIGURE_OPTIMIZER = f"{ENGINE}._configure_optimizer"

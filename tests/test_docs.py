@@ -58,7 +58,7 @@ def test_checkpoint_snippets(tmp_path):
     engine = initialize(build(FAMILIES["llama"]), make_config({"trainable": ["lm_head"]}))
     assert_trains(engine)
     names = {"engine": engine, "model": build(FAMILIES["llama"], seed=1), "dsx": dsx, "torch": torch}
-    for snippet in snippets("docs/checkpoints.md", "python"):
+    for snippet in snippets("docs/checkpoints.md", "python") + snippets("docs/export.md", "python"):
         exec(snippet.replace('"run"', repr(str(tmp_path))), names)
     assert names["client_state"]["epoch"] == 3
     for loaded in (names["state"], names["model"].state_dict()):

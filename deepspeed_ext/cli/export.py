@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("directory", help="a save directory, or the folder of one tag")
     parser.add_argument("output", type=Path, help="the folder to write; weights that are already there are replaced")
     parser.add_argument("--tag", help="which checkpoint (default: the latest)")
-    parser.add_argument("--dtype", choices=FLOAT_NAMES, help="the dtype of the output (default: the model's)")
+    parser.add_argument(
+        "--dtype", type=str.lower, choices=FLOAT_NAMES, help="the dtype of the output (default: the model's)"
+    )
     parser.add_argument(
         "--base", help="the base model, if the save excluded it: a folder, a file, or the name of a cached hub model"
     )

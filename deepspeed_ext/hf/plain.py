@@ -14,7 +14,6 @@ from transformers.integrations import deepspeed as integration
 from ..checkpoint.hugging_face import is_diffusers_model
 from ..compat import outside_init
 from ..errors import DeepSpeedExtError
-from ..unsharded.replica import replica as replica
 
 
 @contextmanager

@@ -21,8 +21,9 @@ from ..compat import full_shape
 from ..distributed.agreement import ToCompare
 from ..errors import ConfigError, UnsupportedError
 from ..unsharded.model_access import gather
+from ..unsharded.replica import replica
 from ..unsharded.resize import check_resize, resize
-from .plain import is_peft_model, replica, transformers_model, without_zero3
+from .plain import is_peft_model, transformers_model, without_zero3
 
 _LAYER_SIZES = ("num_embeddings", "padding_idx", "in_features", "out_features")
 

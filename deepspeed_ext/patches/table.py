@@ -30,6 +30,7 @@ class Patch(NamedTuple):
 PATCHES = (
     Patch(compat.PARSE_ZERO_CONFIG, "deepspeed_config:parse_zero_config"),
     Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
+    Patch(compat.CONFIGURE_BATCH_SIZE, "omitted_keys:assume_batch_size"),
     Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
     Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
     Patch(compat.SHARD_PARAMETER, "deepspeed_startup:shard_parameter"),
@@ -59,6 +60,9 @@ PATCHES = (
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
     Patch("accelerate.utils.environment:convert_dict_to_env_variables", "accelerate:lines_of_env_file"),
     Patch("accelerate.accelerator:Accelerator.prepare_optimizer", "accelerate:prepare_optimizer"),
+    Patch("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", "omitted_keys:leave_batches_to_trainer"),
+    Patch("transformers.trainer:Trainer._save_checkpoint", "omitted_keys:save_trainer_checkpoint"),
+    Patch("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", "resizing:resize_token_embeddings"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "peft:inject_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.set_adapter", "peft:set_adapter"),

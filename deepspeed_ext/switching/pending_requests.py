@@ -64,6 +64,11 @@ def find_request(model: nn.Module) -> Request | None:
     return Request(any(request.selected for request in found.values()), group_of, schedules[-1] if schedules else None)
 
 
+def covered_by_selections(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters whose flags ``set_trainable`` has set."""
+    return {param for module, request in _requests(model).items() if request.selected for param in module.parameters()}
+
+
 def check_schedule_scope(target: nn.Module, model: nn.Module) -> None:
     if not set(target.parameters()).issuperset(model.parameters()):
         raise ConfigError(

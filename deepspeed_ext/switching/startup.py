@@ -17,7 +17,7 @@ from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl, 
 from ..state.inner_optimizer import has_own_state, own_state
 from ..state.optimizer_traits import has_stateless_groups, is_elementwise, reads_rate_once
 from ..state.rates import Rates
-from .pending_requests import Request, check_waiting_schedules, find_request
+from .pending_requests import Request, check_waiting_schedules, covered_by_selections, find_request
 from .plan import Plan, Planner
 from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
@@ -60,8 +60,8 @@ def plan_startup(
         target = schedule.at(0).selected if schedule else configured_selection(config, planner.catalog)
         unlisted = []
         if target is None:
-            flagged = recorded.read()
-            unlisted = [] if request.selected else [name for name in flagged if name not in planner.groups]
+            flagged, asked = recorded.read(), covered_by_selections(engine.module)
+            unlisted = [name for name in flagged if name not in planner.groups and planner.params[name] not in asked]
             target = subtract(flagged, {name: flagged[name] for name in unlisted})
             if unlisted and not target:
                 raise ConfigError(f"{name_some(unlisted)} require a gradient, but the optimizer was given none of them")

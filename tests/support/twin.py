@@ -110,10 +110,12 @@ class Twin:
         self.check(moved=False)
         return change
 
-    def flip(self, patterns):
-        """Only set the flags, as code that knows nothing of the package does."""
+    def flip(self, patterns, refresh=False):
+        """Only set the flags, as code that knows nothing of the package does; and perhaps tell the optimizer."""
         _flip(self.model, pick(self.reference.model, patterns))
-        self.reference.select(patterns, self.on_flags)
+        self.reference.select(patterns, self.on_freeze if refresh else self.on_flags)
+        if refresh:
+            self.engine.optimizer.refresh_trainable()
 
     def reset(self, patterns):
         dsx.reset_optimizer_state(self.engine, patterns)

@@ -105,6 +105,7 @@ def test_a_schedule_owns_the_flags():
 
 def test_stochastic_rounding_publishes_the_weights_that_it_wrote():
     job = start_job(build(layers).bfloat16(), adamw, trainable=["0", "1.bias"], drop_rounding="stochastic")
+    job.engine.global_steps = 1  # before the first step there is nothing to round
     select(job, ["0"])
     assert job.backend.published == ["1.bias"]
 

@@ -154,14 +154,17 @@ def test_step_follows_a_freeze_for_callers_that_bypass_the_root(through_engine):
 
 
 @pytest.mark.ranks(2)
-def test_step_refuses_a_thaw_that_no_forward_saw():
+def test_a_thaw_that_no_forward_saw_is_followed_by_the_engines_backward_and_refused_after_a_plain_one():
     twin = Twin(["first"], make=TwoLayers)
     twin.flip(["second"])
-    twin.engine.backward(bypass_root(twin.model, twin.batch()))
+    bypass_root(twin.model, twin.batch()).backward()
     with raises_everywhere(dsx.SwitchError, r"second.weight.*refresh_trainable\(\)"):
         twin.engine.step()
     twin.engine.optimizer.refresh_trainable()
     twin.train()
+    twin.flip(["first"])
+    twin.engine.backward(bypass_root(twin.model, twin.batch()))
+    twin.finish(twin.expected_gradients())
 
 
 @pytest.mark.ranks(2)

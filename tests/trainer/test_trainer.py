@@ -42,7 +42,7 @@ def test_trainer(family, reentrant, tmp_path):
     recompute = {checkpointing(): True, f"{checkpointing()}_kwargs": {"use_reentrant": reentrant}}
     json_optimizer = family == "gpt2"
     with clean_state():
-        config = auto_config({"schedule": BADAM}, json_optimizer)
+        config = auto_config({"schedule": BADAM | {"always": []}}, json_optimizer)
         train(model, arguments(tmp_path, config, steps, **({} if reentrant is None else recompute)), data)
     expected = unsharded(
         FAMILIES[family], start, data, badam_selections(family, steps), decay_everything=json_optimizer

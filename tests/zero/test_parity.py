@@ -160,6 +160,5 @@ def test_two_layers_take_turns_in_fp16():
         **FP16,
     )
     for layer in ["first", "second"] * 3:
-        twin.flip([layer])
-        twin.engine.optimizer.refresh_trainable()
+        twin.flip([layer], refresh=True)
         twin.train(2)
