@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from deepspeed_ext.checkpoint.audit import find_damage
 from deepspeed_ext.checkpoint.reader import Reader
 from deepspeed_ext.cli import main
-from tests.checkpoint import format_1, format_2, released_run
+from tests.checkpoint import format_1, format_2, released_run, scheduled_run
+from tests.support import ranks
 from tests.support.runs import on_first_rank
 
 pytestmark = pytest.mark.every_stage
@@ -23,6 +24,15 @@ pytestmark = pytest.mark.every_stage
 @pytest.mark.parametrize("fixture", [released_run.FIXTURE, format_2.FIXTURE], ids=lambda path: path.name)
 def test_a_released_checkpoint_continues_as_the_unbroken_run_did(fixture):
     assert_continues(fixture)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_released_checkpoint_of_format_2_continues_under_its_schedule():
+    engine = scheduled_run.start(ranks.stage)
+    _, client_state = engine.load_checkpoint(scheduled_run.FIXTURE)
+    assert (engine.global_steps, client_state) == (scheduled_run.SAVED_AT, scheduled_run.CLIENT_STATE)
+    scheduled_run.resume(engine)
+    assert_is_recorded(engine, scheduled_run.FIXTURE)
 
 
 @pytest.mark.ranks(2)
@@ -54,11 +64,15 @@ def assert_continues(directory):
     _, client_state = engine.load_checkpoint(directory)
     assert (engine.global_steps, client_state) == (released_run.SAVED_AT, released_run.CLIENT_STATE)
     released_run.train(engine, released_run.LAST_STEP)
+    assert_is_recorded(engine, released_run.FIXTURE)
+
+
+def assert_is_recorded(engine, fixture):
     state = released_run.whole_state(engine)
     engine.destroy()
     # The run was recorded on CPUs. On a GPU torch's optimizer may multiply and divide in another order.
     tolerance = 0 if engine.device.type == "cpu" else 1e-6
-    assert_close(state, load_file(released_run.FIXTURE / "continued.safetensors"), rtol=tolerance, atol=tolerance)
+    assert_close(state, load_file(fixture / "continued.safetensors"), rtol=tolerance, atol=tolerance)
 
 
 def saved_weights(fixture, dtype):
@@ -72,7 +86,9 @@ def saved_weights(fixture, dtype):
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
 
 
-@pytest.mark.parametrize("fixture", [format_1.FIXTURE, released_run.FIXTURE], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "fixture", [format_1.FIXTURE, released_run.FIXTURE, scheduled_run.FIXTURE], ids=lambda path: path.name
+)
 @pytest.mark.parametrize(
     ("script", "options", "dtype"),
     [
