@@ -104,23 +104,23 @@ class Commit:
     def join(self, survey: Survey, node_local: bool) -> None:
         """On every rank, before it writes. It frees the space that cancelled saves have taken."""
         self.token = survey.token
-        if self._rank != 0:
-            if not node_local and not files.appears(self._marker):
-                raise CheckpointError(
-                    f"{self._directory} is not the folder that rank 0 saves to, or another job has begun to save "
-                    "there. Pass every rank the same one, on a file system that shows a new file to all nodes within "
-                    "a minute, or set checkpoint.use_node_local_storage in the DeepSpeed config"
-                )
-            self._make(self.folder)
+        if self._rank != 0 and not node_local and not files.appears(self._marker):
+            raise CheckpointError(
+                f"{self._directory} is not the folder that rank 0 saves to, or another job has begun to save "
+                "there. Pass every rank the same one, on a file system that shows a new file to all nodes within "
+                "a minute, or set checkpoint.use_node_local_storage in the DeepSpeed config"
+            )
         for token, tag in survey.unfinished.items():
             leftovers = self._unneeded_in(tag)
             files.delete(path for path in leftovers if token in path.name)
             self._earlier_files += leftovers
+        self._make(self.folder)  # only now, since on a bucket a folder may vanish with its last file
         self._earlier_files += self._files_in(survey.own)
         of_deepspeed = sorted(self._checkpoint.glob(DEEPSPEED_FILES))
         self._earlier_files += of_deepspeed if node_local else of_deepspeed[self._rank :: self._world_size]
         for folder in (self._checkpoint, self._directory) if node_local else ():
-            self._earlier_files += [path for path in folder.iterdir() if _STAGED.fullmatch(path.name)]
+            with suppress(FileNotFoundError):
+                self._earlier_files += [path for path in folder.iterdir() if _STAGED.fullmatch(path.name)]
 
     def index_in(self, tag: Tag | None) -> Path | None:
         if tag is None or tag.committed is None:

@@ -20,6 +20,7 @@ from .schema import MAX_JSON_SIZE, damaged
 SPARE = ".spare"
 PATIENCE = 65.0  # seconds
 
+_MKDIR_ATTEMPTS = 4  # a parent may vanish again while other ranks delete the last files in it
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EEXIST, errno.EINVAL)
 
 
@@ -45,7 +46,7 @@ class Syncs(ExitStack):
         self._pending.append((path, self._threads.submit(_sync_and_close, _write_new(path, chunks, mode))))
 
     def directory(self, path: Path) -> None:
-        self._pending.append((path, self._threads.submit(sync_directory, path)))
+        self._pending.append((path, self._threads.submit(_sync_unless_gone, path)))
 
     def wait(self) -> None:
         """When it returns, all is durable."""
@@ -58,11 +59,29 @@ class Syncs(ExitStack):
 def _write_new(path: Path, chunks: Iterable[bytes | memoryview], mode: int) -> BinaryIO:
     """The file must not exist yet, because an existing one may be linked into other checkpoints."""
     with io_errors("write", path), ExitStack() as on_error:
-        file = on_error.enter_context(open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)))
+        file = on_error.enter_context(_create(path, mode))
         file.writelines(chunks)
         file.flush()
         on_error.pop_all()
         return file
+
+
+def _create(path: Path, mode: int) -> BinaryIO:
+    """On a bucket a folder may vanish with its last file, which another rank can delete at any moment."""
+
+    def create() -> BinaryIO:
+        return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
+
+    try:
+        return create()
+    except FileNotFoundError:
+        make_directories(path.parent)
+        return create()
+
+
+def _sync_unless_gone(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        sync_directory(path)
 
 
 def _sync_and_close(file: BinaryIO) -> None:
@@ -153,16 +172,19 @@ def appears(path: Path) -> bool:
 
 def make_directories(path: Path) -> list[Path]:
     """Returns those that it has made. It looks for none of them first, so a client has no miss to remember."""
-    try:
-        path.mkdir()
-    except FileExistsError:
-        return []
-    except FileNotFoundError:
-        made = [] if exists(path.parent) else make_directories(path.parent)
-        with suppress(FileExistsError):
+    made: list[Path] = []
+    for attempts_left in reversed(range(_MKDIR_ATTEMPTS)):
+        try:
             path.mkdir()
-        return [*made, path]
-    return [path]
+        except FileExistsError:
+            return [*made, path] if attempts_left < _MKDIR_ATTEMPTS - 1 else []
+        except FileNotFoundError:
+            if not attempts_left:
+                raise
+            made += [] if exists(path.parent) else make_directories(path.parent)
+        else:
+            break
+    return [*made, path]
 
 
 def sync_directory(path: Path) -> None:

@@ -7,7 +7,8 @@ import signal
 import socket
 from collections import Counter
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, takewhile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -105,6 +106,40 @@ def test_an_error_at_any_point_on_any_rank_leaves_a_checkpoint(tmp_path, renames
                     break
     # A save that has returned has taken effect. One that has raised may have, if only `latest` was left to write.
     assert steps == {(True, 1), (False, 0), (False, 1)}
+
+
+@contextmanager
+def folders_vanish_when_empty(root):
+    """As on a bucket that has no objects for its folders."""
+    unlink = os.unlink
+
+    def unlink_and_prune(path):
+        unlink(path)
+        with suppress(OSError):
+            for folder in takewhile(lambda folder: folder != root, Path(path).parents):
+                folder.rmdir()
+
+    with mock.patch.object(os, "unlink", unlink_and_prune):
+        yield
+
+
+@pytest.mark.every_stage
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{}, NODE_LOCAL], ids=["shared", "node-local"])
+def test_a_save_after_a_killed_one_where_empty_folders_vanish(tmp_path, options):
+    engine, directory = start(["layers.1"], **options), tmp_path / "run"
+    with (
+        mock.patch.object(Commit, "stage", side_effect=OSError),
+        mock.patch.object(Commit, "abandon"),
+        pytest.raises(dsx.DeepSpeedExtError),
+    ):
+        engine.save_checkpoint(directory, "tag")
+    assert any(directory.rglob("*.safetensors"))
+    step(engine)
+    with folders_vanish_when_empty(tmp_path):
+        engine.save_checkpoint(directory, "tag")
+    assert_resumes(engine, directory, **options)
+    assert_tidy(directory, "tag")
 
 
 @contextmanager
