@@ -95,7 +95,9 @@ MUTATIONS = {
     "rows of different rates are merged": Mutation(
         "state/cohort_store.py", "self.rates.scale(cohort), cohort.warming_up, status", "status", "state/test_rates.py"
     ),
-    "a resume forgets a warm-up": Mutation("save_load/load.py", "saved.warming_up,", "False,", "state/test_rates.py"),
+    "a resume forgets a warm-up": Mutation(
+        "save_load/optimizer_load.py", "saved.warming_up,", "False,", "state/test_rates.py"
+    ),
     "a skipped step counts": Mutation("switching/job.py", "if applied:", "if True:", "switching/test_history.py"),
     "a resume draws its blocks again": Mutation(
         "schedules/importance.py", "return key not in drawn, key", "return False, key", "schedules/test_importance.py"

@@ -212,14 +212,6 @@ def test_refused_optimizers():
 
 
 @pytest.mark.ranks(1)
-def test_the_optimizers_state_dict_is_a_marker_that_cannot_be_loaded():
-    optimizer = initialize(build(), make_config()).optimizer
-    assert list(optimizer.state_dict()) == ["deepspeed_ext"]
-    with pytest.raises(dsx.UnsupportedError, match="load_checkpoint"):
-        optimizer.load_state_dict(optimizer.state_dict())
-
-
-@pytest.mark.ranks(1)
 def test_an_unsupported_deepspeed_is_refused_only_with_the_block():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deepspeed, "__version__", "0.21.0")

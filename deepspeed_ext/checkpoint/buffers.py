@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
+from .object_state import from_plain, holds_objects, to_plain
+
 
 def other_state(model: nn.Module) -> dict[str, Any]:
     names = dict(model.named_parameters(remove_duplicate=False))
@@ -19,10 +21,32 @@ def other_state(model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in entries if id(value) not in params and name not in names}
 
 
+def plain_other_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What ``other_state`` gave, with the objects in the modules' extra state turned into plain data."""
+    return {
+        name: value if torch.is_tensor(value) else to_plain(value, name, _owner(model, name), model)
+        for name, value in state.items()
+    }
+
+
+def with_objects(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of ``plain_other_state``."""
+    names = [name for name, value in saved.items() if holds_objects(value)]
+    own = other_state(model) if names else {}
+    return {**saved, **{n: from_plain(saved[n], n, own.get(n), _owner(model, n), model) for n in names}}
+
+
+def _owner(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name.rpartition(".")[0])
+    except AttributeError:  # a hook has renamed the entry
+        return model
+
+
 def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
     """Runs the modules' own loaders, and returns the keys other than parameters' that did not match."""
     params = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    state = OrderedDict((name, value) for name, value in saved.items() if name not in params)
+    state = OrderedDict((name, value) for name, value in with_objects(model, saved).items() if name not in params)
     # Without the modules' versions, loaders take the state for an old format and fill in defaults over it.
     vars(state)["_metadata"] = getattr(model.state_dict(), "_metadata", None)
     missing, unexpected = model.load_state_dict(state, strict=False)
@@ -31,7 +55,7 @@ def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatibl
 
 def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
     """What ``load_other_state`` would return or raise. A loader may resize or create a buffer, so it must be asked."""
-    own = other_state(model)
+    own, saved = other_state(model), with_objects(model, saved)
     extra = {name for name in own if name.endswith("_extra_state")}
     buffers = {name: value for name, value in saved.items() if name not in extra}
     shapes = [{n: getattr(v, "shape", None) for n, v in state.items() if n not in extra} for state in (own, buffers)]

@@ -57,6 +57,9 @@ class SavedState(NamedTuple):
 class Source(ABC):
     """The interface of a checkpoint that can be loaded. It owns the path and the manifest."""
 
+    lacks_frozen = False
+    """Whether it has no record at all of the weights that did not train."""
+
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self.manifest = manifest

@@ -10,7 +10,7 @@ import torch
 from .. import ops
 from ..checkpoint.array import Array
 from ..checkpoint.dtypes import convert
-from ..checkpoint.schema import WEIGHT, array_key
+from ..checkpoint.schema import MASTER, WEIGHT, array_key
 from ..selection import Rows
 from ..state.runs import cut_runs
 from ..state.shard import Shard
@@ -57,6 +57,28 @@ def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
         return convert(packed.get(start, stop), dtype, shard.name)
 
     return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, shard.weights.device, fetch)
+
+
+def edited_master_array(shard: Shard, rows: Rows, master: torch.Tensor) -> Array:
+    """The master as it would be after taking over the edits to its weights. The master itself is left as it is."""
+    packed = PackedRows(shard.weights, shard.table(rows))
+
+    def fetch(start: int, stop: int) -> torch.Tensor:
+        own, weights = master[start:stop], packed.get(start, stop).to(master.device)
+        return weights if weights.dtype == own.dtype else torch.where(own.to(weights.dtype) == weights, own, weights)
+
+    return Array(array_key(MASTER, shard.name, rows), master.dtype, len(master), master.device, fetch)
+
+
+def round_again(shard: Shard, rows: Rows, masters: PackedRows, saved_dtype: torch.dtype) -> None:
+    """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
+    if saved_dtype in (shard.weights.dtype, torch.float32) or not masters.count:
+        return
+    packed = PackedRows(shard.weights, shard.table(rows))
+    master = masters.get(0, masters.count)
+    weights = packed.get(0, masters.count).to(master.device)
+    unedited = master.to(saved_dtype).to(weights.dtype) == weights
+    packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
 
 
 def fill(flat: torch.Tensor, chunks: Chunks) -> None:

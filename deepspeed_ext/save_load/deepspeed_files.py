@@ -15,6 +15,7 @@ from ..checkpoint.schema import MASTER, WEIGHT, array_key, moment_field
 from ..compat import loss_scaler_state
 from ..errors import CheckpointError
 from ..selection import Rows, TensorInfo
+from .pickles import unpickle
 
 CHUNK = 1 << 22  # elements
 
@@ -40,7 +41,8 @@ class SavedRank(ABC):
         """What was frozen after ``initialize`` still has optimizer state."""
         self.lacks_frozen = False
         self.module_state: dict[str, Any] = {}
-        self.param_groups: list[dict[str, Any]] = []
+        self.optimizer: dict[str, Any] = {"state": {}, "param_groups": []}
+        """The ``state_dict`` of the inner optimizer."""
         self.sub_groups: list[SubGroup] = []
         self.loss_scaler: dict[str, Any] | None = None
         self.doubts: list[str] = []
@@ -48,6 +50,10 @@ class SavedRank(ABC):
         with schema.decoding(path):
             if self.model["mp_world_size"] != 1:
                 raise CheckpointError(f"{path.parent} is a checkpoint of a run with model parallelism")
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer["param_groups"]
 
     @abstractmethod
     def chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]: ...
@@ -70,7 +76,7 @@ class Stage3Files(SavedRank):
             self.frozen_by_flag = set(self.weights)
             buffers = set(model["buffer_names"])
             self.module_state = {k: v for k, v in model["module"].items() if k in buffers or k.endswith("_extra_state")}
-            self.param_groups = zero["optimizer_state_dict"]["param_groups"]
+            self.optimizer = zero["optimizer_state_dict"]
             self.loss_scaler = loss_scaler_state(zero["loss_scaler"])
             for group, options in enumerate(self.param_groups):
                 for number in options["params"]:
@@ -91,7 +97,8 @@ class Stage3Files(SavedRank):
         sizes = [-(-shape.numel() // self.model["dp_world_size"]) for shape in shapes.values()]
         for field, flat in {WEIGHT: master, **fields}.items():  # DeepSpeed stores no weights for what trains
             for (name, shape), part in zip(shapes.items(), flat.detach().split(sizes), strict=True):
-                self._arrays[array_key(field, name, all_rows(shape))] = part
+                if shape.numel():
+                    self._arrays[array_key(field, name, all_rows(shape))] = part
 
 
 def split_state(
@@ -113,13 +120,6 @@ def optimizer_file(folder: Path, rank: int) -> Path:
     plain = folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
     present = [file for file in (plain, plain.with_name(f"bf16_{plain.name}")) if file.exists()]
     return max(present, key=lambda file: file.stat().st_mtime_ns, default=plain)
-
-
-def unpickle(path: Path) -> Any:
-    try:
-        return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-    except Exception as error:  # a pickle can raise anything
-        raise CheckpointError(f"cannot read {path}: {error}") from error
 
 
 def all_rows(shape: torch.Size) -> Rows:

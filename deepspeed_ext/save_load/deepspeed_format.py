@@ -1,4 +1,4 @@
-"""A checkpoint of plain DeepSpeed, presented as one of ours. Its files are pickles, which can run code."""
+"""A checkpoint of plain DeepSpeed, presented as one of ours."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..checkpoint import schema
 from ..checkpoint.reader import SavedState, Source, Stretch
-from ..compat import CHECKPOINT_KEYS
-from ..errors import CheckpointError
+from ..compat import CHECKPOINT_KEYS, Engine
+from ..errors import CheckpointError, name_some
+from ..state.inner_optimizer import has_own_state
 from ..state.optimizer_traits import is_elementwise
+from ..switching.job import TrainingJob
 from . import engine_state
-from .context import CheckpointContext
 from .deepspeed_files import SavedRank, Stage3Files, all_rows, stage3_model_file
 from .deepspeed_whole_files import WholeFiles, whole_model_file
+from .optimizer_state import WEIGHTS_ONLY
 
 
 class DeepSpeedCheckpoint(Source):
     """Opens the ranks' files as they are needed, and describes them by a manifest that it makes up."""
 
-    def __init__(self, path: Path, context: CheckpointContext, with_optimizer: bool) -> None:
+    def __init__(self, path: Path, engine: Engine, with_optimizer: bool, job: TrainingJob | None = None) -> None:
+        """An engine with no optimizer has no ``job``."""
         self.path = path
-        self._job = context.job
-        self._configured = context.configured
+        self._engine, self._job, self._with_optimizer = engine, job, with_optimizer
+        self._own_groups = job.state.optimizer.param_groups if job else []
         self._ranks: dict[int, SavedRank] = {}
-        self._whole = WholeFiles(path, context.job, with_optimizer) if _holds_whole_weights(path) else None
+        listed, rank = job.switcher.listed if job else {}, dist.get_rank(engine.seq_data_parallel_group)
+        self._whole = WholeFiles(path, engine.module, listed, with_optimizer) if _holds_whole_weights(path) else None
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
-        first = self._files(context.rank if stage3_model_file(path, context.rank).exists() else 0)
+        first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
         self.lacks_frozen, self.doubts = first.lacks_frozen, first.doubts
         self._sub_groups: list[int] = []  # of each cohort
         with schema.decoding(first.path):
@@ -43,9 +48,10 @@ class DeepSpeedCheckpoint(Source):
                 return {key: value for key, value in files.model.items() if key not in CHECKPOINT_KEYS}
             if name == "module":
                 return files.module_state
-            groups = list(map(engine_state.group_options, files.param_groups))
+            groups, own = (list(map(engine_state.group_options, g)) for g in (files.param_groups, self._own_groups))
             return {
-                "param_groups": self._spread(groups, [{} for _ in self._job.state.optimizer.param_groups]),
+                "param_groups": self._spread(groups, [{} for _ in own]),
+                "optimizer": self._own_state(files, self._spread(groups, own)),
                 "loss_scaler": files.loss_scaler,
                 "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
                 **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
@@ -72,6 +78,19 @@ class DeepSpeedCheckpoint(Source):
             self._ranks[rank] = files
         return self._ranks[rank]
 
+    def _own_state(self, files: SavedRank, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """The optimizer's ``state_dict`` as it would be without its parameters."""
+        if not (self._job and self._with_optimizer and has_own_state(self._job.state.optimizer)):
+            return None
+        extra = {key: value for key, value in files.optimizer.items() if key not in ("state", "param_groups")}
+        if unplaced := [str(key) for key, value in extra.items() if _has_arrays(value)]:
+            raise CheckpointError(
+                f"in {self.path}, the optimizer keeps tensors under {name_some(unplaced)}, and nothing tells which "
+                f"parameters they belong to; {WEIGHTS_ONLY}"
+            )
+        state = {key: value for key, value in files.optimizer["state"].items() if not isinstance(key, int)}
+        return {**extra, "state": state, "param_groups": [{**group, "params": []} for group in groups]}
+
     def _describe(self, files: SavedRank) -> schema.Manifest:
         model, job = files.model, self._job
         parameters = {name: _parameter(name, *weight) for name, weight in files.weights.items()}
@@ -82,13 +101,15 @@ class DeepSpeedCheckpoint(Source):
                 parameters[name] = _parameter(name, *files.weights[name], group)
                 parameters[name].requires_grad = name not in files.frozen_by_flag
             steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
-            rows = {name: all_rows(shape) for name, shape in shapes.items()}
-            for members in [rows] if is_elementwise(job.state.optimizer) else [{name: rows[name]} for name in rows]:
+            rows = {name: all_rows(shape) for name, shape in shapes.items() if shape.numel()}
+            together = rows and (job is None or is_elementwise(job.state.optimizer))
+            for members in [rows] if together else [{name: rows[name]} for name in rows]:
                 cohorts.append(schema.Cohort(status="active", group=group, steps=steps, dtype=dtype, rows=members))
                 self._sub_groups.append(number)
         found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
-        trainable = {name: found[name] for name in job.state.shards if name in found} | found  # in the model's order
-        window = job.engine.gradient_accumulation_steps()
+        in_order = (name for name, _ in self._engine.module.named_parameters())
+        trainable = {name: found[name] for name in in_order if name in found} | found
+        window = self._engine.gradient_accumulation_steps()
         # A load of the weights alone may have read no cohort, which a manifest on disk never lacks.
         make: Callable[..., schema.Manifest] = schema.Manifest if cohorts else schema.Manifest.model_construct
         return make(
@@ -103,14 +124,13 @@ class DeepSpeedCheckpoint(Source):
             optimizer=None,
             parameters=list(parameters.values()),
             trainable=trainable,
-            configured=None if self._configured is None else trainable,
             cohorts=cohorts,
         )
 
     def _map_groups(self, files: SavedRank) -> dict[int, int] | None:
         """DeepSpeed deletes empty param groups. If it did, each saved group's members show which of ours it is."""
         count = len(files.param_groups)
-        if count >= len(self._job.state.optimizer.param_groups):
+        if self._job is None or count >= len(self._own_groups):
             return None
         known = self._job.switcher.groups
         pairs = {(group, known[name]) for group, shapes, *_ in files.sub_groups for name in shapes if name in known}
@@ -125,10 +145,10 @@ class DeepSpeedCheckpoint(Source):
         return [moved.get(number, item) for number, item in enumerate(own)]
 
     def _scheduler_state(self, saved: Any) -> Any:
-        scheduler = self._job.engine.lr_scheduler
+        scheduler = self._engine.lr_scheduler
         if self._groups is None or scheduler is None or not isinstance(saved, dict):
             return saved
-        lengths = (len(self._groups), len(self._job.state.optimizer.param_groups))
+        lengths = (len(self._groups), len(self._own_groups))
 
         def spread(theirs: Any, ours: Any) -> Any:
             if isinstance(theirs, dict) and isinstance(ours, dict):
@@ -140,6 +160,12 @@ class DeepSpeedCheckpoint(Source):
             return self._spread(theirs, ours) if (len(theirs), len(ours)) == lengths else theirs
 
         return spread(saved, scheduler.state_dict())
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
+    return torch.is_tensor(value) and value.dim() > 0
 
 
 def _holds_whole_weights(folder: Path) -> bool:

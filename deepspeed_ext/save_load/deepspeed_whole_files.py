@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..checkpoint import schema
 from ..checkpoint.buffers import other_state
@@ -16,17 +17,19 @@ from ..checkpoint.schema import WEIGHT, array_key
 from ..compat import loss_scaler_state, stage0_loss_scaler_state
 from ..distributed.shard_math import shard_size
 from ..errors import CheckpointError
-from ..switching.job import TrainingJob
-from .deepspeed_files import CHUNK, SavedRank, SubGroup, all_rows, optimizer_file, split_state, unpickle
+from ..switching.plan import Listed
+from .deepspeed_files import CHUNK, SavedRank, SubGroup, all_rows, optimizer_file, split_state
 from .optimizer_state import WEIGHTS_ONLY
+from .pickles import unpickle
 
 
 class WholeFiles(SavedRank):
     """It stands for every saving rank. DeepSpeed cuts a param group, and not each tensor, so it opens all files."""
 
-    def __init__(self, folder: Path, job: TrainingJob, with_optimizer: bool) -> None:
+    def __init__(self, folder: Path, module: nn.Module, listed: Mapping[str, Listed], with_optimizer: bool) -> None:
+        """``listed`` is what the script gave its optimizer."""
         super().__init__(whole_model_file(folder))
-        self._job = job
+        self._module, self._listed = module, listed
         self._fragments: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._sizes: dict[str, int] = {}
         self._partition_starts: dict[int, int] = defaultdict(int)
@@ -55,7 +58,7 @@ class WholeFiles(SavedRank):
             start, stop = start - len(fragment), stop - len(fragment)
 
     def _read_module(self) -> None:
-        others = {*self.model["buffer_names"], *other_state(self._job.engine.module)}
+        others = {*self.model["buffer_names"], *other_state(self._module)}
         seen = set()
         for name, value in self.model["module"].items():
             if name in others or name.endswith("_extra_state") or not torch.is_tensor(value):
@@ -88,7 +91,7 @@ class WholeFiles(SavedRank):
         if not isinstance(inner, dict):
             raise CheckpointError(f"{file} is an elastic checkpoint, which has no param groups; {WEIGHTS_ONLY}")
         if first:
-            self.param_groups = inner["param_groups"]
+            self.optimizer = inner
             self.loss_scaler = loss_scaler_state(zero["loss_scaler"]) if "loss_scaler" in zero else None
         for group, master in enumerate(zero["single_partition_of_fp32_groups"]):
             (number,) = inner["param_groups"][group]["params"]
@@ -117,8 +120,8 @@ class WholeFiles(SavedRank):
             raise CheckpointError(f"{self.path} was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
         inner = saved.get("optimizer_state_dict", saved)
         has_masters = inner is not saved
-        self.param_groups, self.loss_scaler = inner["param_groups"], stage0_loss_scaler_state(saved)
-        listed = self._job.switcher.listed
+        self.optimizer, self.loss_scaler = inner, stage0_loss_scaler_state(saved)
+        listed = self._listed
         members: dict[int, list[str]] = defaultdict(list)
         for name, (group, requires_grad) in listed.items():
             members[group] += [name] if requires_grad or not has_masters else []

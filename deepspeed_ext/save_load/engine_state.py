@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from .. import compat
+from ..checkpoint.object_state import from_plain, to_plain
 from ..checkpoint.schema import Counters
 from ..errors import CheckpointError
 from ..state.inner_optimizer import has_own_state, own_state
 from ..switching.adapter_flags import remembered_flags
 from ..switching.job import TrainingJob
-from .object_state import from_plain, to_plain
 
 
 def counters(job: TrainingJob) -> Counters:
     engine = job.engine
-    window = engine.gradient_accumulation_steps()
     # An open window's gradients are not saved, so a resume begins that window again.
-    unsaved = engine.micro_steps % window if job.window.is_open else 0
+    return counters_of(engine, engine.micro_steps % engine.gradient_accumulation_steps() if job.window.is_open else 0)
+
+
+def counters_of(engine: compat.Engine, unsaved_micro_steps: int = 0) -> Counters:
     return Counters(
         global_steps=engine.global_steps,
         global_samples=engine.global_samples,
         skipped_steps=engine.skipped_steps,
-        micro_steps=engine.micro_steps - unsaved,
-        gradient_accumulation_steps=window,
+        micro_steps=engine.micro_steps - unsaved_micro_steps,
+        gradient_accumulation_steps=engine.gradient_accumulation_steps(),
     )
 
 
@@ -38,22 +42,32 @@ def restore_counters(engine: compat.Engine, saved: Counters) -> None:
     engine.micro_steps = saved.micro_steps if same_window else saved.global_steps * window
 
 
-def capture(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+def around_optimizer(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+    """The optimizer's state that belongs to no cohort. It may hold any object."""
     optimizer = job.state.optimizer
-    state = {
+    return {
         "param_groups": [group_options(group) for group in optimizer.param_groups],
         "first_groups": first_groups,
         "optimizer": own_state(optimizer) if has_own_state(optimizer) else None,
         "scalars_on_host": _scalars_on_host(job),
         "loss_scaler": compat.loss_scaler_state(job.backend.loss_scaler),
         "adapter_flags": remembered_flags({name: shard.param for name, shard in job.state.shards.items()}),
-        **{name: member.state_dict() for name, member in compat.stateful_members(job.engine).items()},
     }
-    return {name: to_plain(value, name) for name, value in state.items()}
 
 
-def load_member(member: Any, saved: Any) -> None:
-    member.load_state_dict(from_plain(saved, member.state_dict()))
+def capture(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+    """All that a checkpoint holds of the engine, as plain data."""
+    model, state = job.engine.module, around_optimizer(job, first_groups)
+    for name in ("param_groups", "optimizer"):
+        state[name] = to_plain(state[name], name, job.state.optimizer, model)
+    for name, member in compat.stateful_members(job.engine).items():
+        state[name] = to_plain(member.state_dict(), name, member, model)
+    return state
+
+
+def load_member(job: TrainingJob, name: str, saved: Any) -> None:
+    member = compat.stateful_members(job.engine)[name]
+    member.load_state_dict(from_plain(saved, name, member.state_dict(), member, job.engine.module))
 
 
 def _scalars_on_host(job: TrainingJob) -> dict[str, bool]:
@@ -76,11 +90,17 @@ def try_scheduler(job: TrainingJob, saved: Any) -> None:
         raise CheckpointError(f"the engine has a learning-rate scheduler and the checkpoint has none; {hint}")
     own, groups = scheduler.state_dict(), [dict(group) for group in job.state.optimizer.param_groups]
     attributes = set(vars(scheduler))
+    # A loader may write into an object that the scheduler holds, and so into `own`.
+    before_trial = copy.deepcopy(to_plain(own, "lr_scheduler", scheduler, job.engine.module))
     try:
-        load_member(scheduler, saved)
+        load_member(job, "lr_scheduler", saved)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; or {hint}") from error
     except Exception as error:
         raise CheckpointError(f"{type(scheduler).__name__} refuses the saved state with {error!r}; {hint}") from error
     finally:
+        with suppress(Exception):
+            load_member(job, "lr_scheduler", before_trial)
         scheduler.load_state_dict(own)
         for added in vars(scheduler).keys() - attributes:
             delattr(scheduler, added)

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from .. import compat, ops
+from .. import compat
 from ..checkpoint import adapters, schema
 from ..checkpoint.directory import StrPath
-from ..checkpoint.matching import misfit
 from ..checkpoint.provenance import mark_created
-from ..checkpoint.reader import Reader, SavedState, Source
-from ..checkpoint.schema import MASTER, WEIGHT, moment_field
+from ..checkpoint.reader import Reader, Source
+from ..checkpoint.schema import MASTER, WEIGHT
 from ..distributed.agreement import ToCompare, agree
 from ..distributed.collectives import sum_unsigned
-from ..errors import name_some, warn
+from ..errors import warn
 from ..schedules import ScheduleState
-from ..selection import Rows, RowsByName
-from ..state.cohort import Cohort
-from ..state.cohort_store import Status
+from ..selection import Rows
 from ..state.runs import pack
-from ..state.trainable_state import NewCohort
-from ..switching.adapter_flags import restore_remembered_flags
-from ..switching.new_state import NewState, SavedSelection
-from ..switching.plan import check_row_support
+from ..switching.new_state import NewState
+from ..switching.switcher import Choice
 from . import engine_state
-from .arrays import PackedRows, fill
+from .arrays import PackedRows, round_again
 from .context import CheckpointContext
 from .deepspeed_format import DeepSpeedCheckpoint
 from .locating import OPERATION, locate, partly_loaded
-from .optimizer_state import WEIGHTS_ONLY, OptimizerFit
+from .optimizer_load import OptimizerLoad
 from .weights import LoadOptions, WeightLoad
 
 
@@ -56,10 +50,13 @@ def load(
 
     def plan() -> _Load:
         context.check_partitioning()
-        source = DeepSpeedCheckpoint(path, context, options.optimizer) if manifest is None else Reader(path, manifest)
-        return _Load(context, source, options)
+        if manifest is None:
+            return _Load(context, DeepSpeedCheckpoint(path, job.engine, options.optimizer, job), options)
+        return _Load(context, Reader(path, manifest), options)
 
     loading = agree(context.group, OPERATION, plan, _Load.to_compare)
+    if loading.optimizer:
+        agree(context.group, OPERATION, loading.optimizer.try_step)
     # A step may have failed on some ranks only.
     *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
     agree(context.group, OPERATION, lambda: loading.verify(fingerprints))
@@ -72,10 +69,13 @@ def load(
     agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
     job.condition.damage = None
     job.backend.after_load()
+    loading.weights.warn_if_partial()
     for message in loading.warnings():
         warn(message)
+    if selected := loading.newly_configured:
+        job.switcher.select(lambda: Choice(selected), None, None)
     job.switcher.report_load(path)
-    return str(loading.source.entry_point(loading.rank)), loading.client_state
+    return str(loading.source.entry_point(loading.rank)), loading.weights.client_state
 
 
 class _Load:
@@ -90,17 +90,21 @@ class _Load:
         self.rank = context.rank if same_ranks else 0
         """The saving rank whose buffers, schedulers and client state this one takes over."""
         self._same_shards = same_ranks and isinstance(source, Reader)
-        self.client_state = source.value(self.rank, "client")
         self._engine_state = source.value(self.rank, "engine")
 
         self.weights = WeightLoad(
             source, self.rank, job.engine.module, job.state.shards, options, job.config.checkpoint.check_base
         )
         self.shards, self._match, self._read = self.weights.shards, self.weights.match, self.weights.read
-        with_rows = [cohort.rows for cohort in manifest.cohorts]
-        job.switcher.prepare_for(*(self._renamed(rows) for rows in with_rows if rows.keys() <= self.shards.keys()))
-        self._fit = self._plan_optimizer() if options.optimizer else None
-        self._states = [self._state_of(number) for number in range(len(manifest.cohorts))] if self._fit else []
+        self.optimizer = self.newly_configured = None
+        if options.optimizer:
+            self.optimizer = OptimizerLoad(context, source, self.shards, self.rank, self._same_shards)
+            records = manifest.configured, self._engine_state.get("configured_patterns")
+            self.newly_configured = context.configured.instead_of(*records, self._match.names)
+            """What trains after the load, if the user has changed the config's selection."""
+        else:
+            masters = self._masters_to_keep().items()
+            job.switcher.prepare_for(*({self.shards[name].name: rows} for name, pieces in masters for rows in pieces))
         if options.scheduler and job.engine.lr_scheduler is not None:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
@@ -111,36 +115,31 @@ class _Load:
 
     def verify(self, fingerprints: list[int]) -> None:
         self.weights.verify(fingerprints, self.job.switcher.non_base)
-        if self._fit is None:
-            arrays = [(MASTER, name, rows) for name, pieces in self._masters_to_keep().items() for rows in pieces]
-        else:
-            arrays = [
-                (field, name, rows)
-                for cohort, state in zip(self.manifest.cohorts, self._states, strict=True)
-                for field in (MASTER, *map(moment_field, state.moments))
-                for name, rows in cohort.rows.items()
-            ]
-        for array in arrays:
-            for _ in self._read(*array):
-                pass
+        if self.optimizer:
+            self.optimizer.verify()
+            return
+        for name, pieces in self._masters_to_keep().items():
+            for rows in pieces:
+                for _ in self._read(MASTER, name, rows):
+                    pass
 
     @torch.no_grad()
     def apply_weights(self) -> None:
         get_accelerator().synchronize()
         self.job.state.store.follow_edits()  # for the tensors that this load passes over
         self.weights.write()
-        if self._fit is None:
+        if self.optimizer is None:
             self._refill_masters()
         else:
-            self._fit.restore_groups()
+            self.optimizer.fit.restore_groups()
             adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
 
     @torch.no_grad()
     def apply_optimizer_state(self, damaged: bool) -> None:
         """It communicates, and raises on every rank or on none."""
         switcher = self.job.switcher
-        if self._fit is not None:
-            switcher.replace_state(self._new_state(self._fit))
+        if self.optimizer:
+            self.optimizer.replace_state()
         elif damaged:
             switcher.replace_state(NewState(discarded=self.job.state.shards, trainable=switcher.last_trainable))
             warn("the optimizer's state was half changed and this load has none, so it starts fresh")
@@ -148,23 +147,21 @@ class _Load:
     @torch.no_grad()
     def apply_the_rest(self) -> None:
         job, options = self.job, self.options
-        if self._fit is not None:
-            compat.restore_loss_scaler(job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
-            params = {name: shard.param for name, shard in self.shards.items()}
-            restore_remembered_flags(params, self._engine_state.get("adapter_flags", {}))
+        if self.optimizer:
+            self.optimizer.restore_the_rest()
         for shard in self.shards.values():
             shard.mark_seen()
         self._follow_base()
         self.weights.write_other_state()
-        for name, member in compat.stateful_members(job.engine).items():
+        for name in compat.stateful_members(job.engine):
             saved = self._engine_state.get(name)
             if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
-                engine_state.load_member(member, saved)
+                engine_state.load_member(job, name, saved)
         if options.progress:
             engine_state.restore_counters(job.engine, self.manifest.counters)
             names = {name: shard.name for name, shard in self.shards.items()}
             job.switcher.restore_progress(self.manifest.history, ScheduleState(**dict(self.manifest.importance)), names)
-            if self._fit is None:
+            if self.optimizer is None:
                 job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
         job.gradient_norms = {}
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
@@ -175,102 +172,12 @@ class _Load:
 
     def warnings(self) -> list[str]:
         messages = []
-        # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
-        lacks_frozen = isinstance(self.source, DeepSpeedCheckpoint) and self.source.lacks_frozen
-        if self._match.unexpected or (self._match.missing and not lacks_frozen):
-            messages.append(f"{self.source.path} was loaded in part: {self._match.describe()}")
-        if self._fit is not None and self._fit.lacks_own_state:
+        if self.optimizer and self.optimizer.fit.lacks_own_state:
             messages.append(
                 f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
             )
-        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self._fit else []
-        then, now = self.manifest.configured, self.context.configured
-        if then is not None:
-            then = {self._match.names.get(name, name): rows for name, rows in then.items()}
-        if self._fit is not None and then != now and not self.job.switcher.has_schedule:
-            trainable = self.job.switcher.catalog.describe(self.job.state.active)
-            messages.append(
-                f"the config asks for another selection than it did when {self.source.path} was saved. The saved set "
-                f"was restored and trains: {trainable}. To go on with another, call set_trainable after the load, or "
-                "pass load_optimizer_states=False"
-            )
+        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self.optimizer else []
         return messages
-
-    def _plan_optimizer(self) -> OptimizerFit:
-        with_state = dict.fromkeys(name for cohort in self.manifest.cohorts for name in cohort.rows)
-        if absent := [name for name in with_state if name not in self.shards]:
-            problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
-            raise misfit(self.source, problem)
-        for cohort in self.manifest.cohorts:
-            check_row_support(self.job.state.optimizer, self.job.switcher.catalog, self._renamed(cohort.rows))
-        with schema.decoding(self.source.entry_point(self.rank)):
-            return OptimizerFit(self.source, self._engine_state, self.job.state.optimizer, self.context.first_groups)
-
-    def _state_of(self, number: int) -> SavedState:
-        """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
-        assert self._fit is not None
-        members = self.manifest.cohorts[number].rows
-        ranks = {
-            stretch.rank
-            for name, rows in members.items()
-            for stretch in self.source.stretches(
-                self.source.parameters[name], rows, self.shards[name].start, self.shards[name].stop
-            )
-        }
-        states = [self.source.cohort_state(rank, number) for rank in sorted(ranks)]
-        if not states:
-            return SavedState({}, {})
-        return states[0] if self._same_shards else self._fit.merge(states, members)
-
-    def _new_state(self, fit: OptimizerFit) -> NewState:
-        parameters = [(self.source.parameters[name], shard) for name, shard in self.shards.items()]
-        trainable = self._renamed(self.manifest.trainable)
-        cohorts = [
-            NewCohort(
-                self._renamed(saved.rows),
-                saved.group,
-                Status[saved.status.upper()],
-                saved.steps,
-                partial(self._fill_cohort, fit, saved, saved_state),
-                saved.warming_up,
-            )
-            for saved, saved_state in zip(self.manifest.cohorts, self._states, strict=True)
-        ]
-        baseline = {name: rows for name, rows in self.manifest.schedule_baseline.items() if name in self.shards}
-        selection = SavedSelection(
-            flagged={shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable),
-            restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
-            | trainable,
-            groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
-            first_groups=self.context.first_groups,
-            schedule_baseline=self._renamed(baseline),
-        )
-        return NewState(discarded=self.job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
-
-    def _fill_cohort(self, fit: OptimizerFit, saved: schema.Cohort, saved_state: SavedState, cohort: Cohort) -> None:
-        master = cohort.master
-        moments = {
-            key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
-            for key, dtype in saved_state.moments.items()
-        }
-        fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
-        for name, picked in saved.rows.items():
-            piece = cohort.pieces[self.shards[name]]
-            for field, flat in fields.items():
-                fill(piece.of(flat), self._read(field, name, picked))
-            self._round_again(name, picked, PackedRows(master, ops.RunTable([(piece.offset, piece.table.numel)])))
-        cohort.state.update(fit.place(saved_state.other, saved.group, master, self.job.state.memory.device), **moments)
-
-    def _round_again(self, name: str, rows: Rows, masters: PackedRows) -> None:
-        """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
-        shard, saved_dtype = self.shards[name], self.source.parameters[name].dtype
-        if saved_dtype in (shard.weights.dtype, torch.float32) or not masters.count:
-            return
-        packed = PackedRows(shard.weights, shard.table(rows))
-        master = masters.get(0, masters.count)
-        weights = packed.get(0, masters.count).to(master.device)
-        unedited = master.to(saved_dtype).to(weights.dtype) == weights
-        packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
 
     def _masters_to_keep(self) -> dict[str, list[Rows]]:
         """The saved masters of tensors for which the engine has state of its own."""
@@ -296,7 +203,7 @@ class _Load:
             for rows in saved_masters.get(name, ()):
                 packed = PackedRows(values, shard.table(rows))
                 packed.fill(self._read(MASTER, name, rows))
-                self._round_again(name, rows, packed)
+                round_again(shard, rows, packed, self.source.parameters[name].dtype)
             for cohort, piece in owners[shard]:
                 pack(values, piece.table, piece.of(cohort.master))
                 cohort.follow_weights(piece)
@@ -321,6 +228,3 @@ class _Load:
             return None
         entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.all_rows))
         return None if entry is None else entry.checksums
-
-    def _renamed(self, selected: RowsByName) -> RowsByName:
-        return {self.shards[name].name: rows for name, rows in selected.items()}

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from ..checkpoint.object_state import from_plain
 from ..checkpoint.reader import SavedState, Source
 from ..errors import CheckpointError, name_some
 from ..state.inner_optimizer import load_own_state, own_state
 from ..state.optimizer_traits import is_elementwise, is_known
-from .object_state import from_plain
 
 WEIGHTS_ONLY = "pass load_optimizer_states=False to load the weights without it"
 
@@ -28,11 +29,16 @@ class OptimizerFit:
     """Translates one checkpoint's optimizer state. The constructor checks that this optimizer can carry on from it."""
 
     def __init__(
-        self, source: Source, engine_state: Mapping[str, Any], optimizer: torch.optim.Optimizer, first_groups: int
+        self,
+        source: Source,
+        engine_state: Mapping[str, Any],
+        optimizer: Optimizer,
+        first_groups: int,
+        model: nn.Module | None = None,
     ) -> None:
         """``first_groups`` is how many param groups the engine began with."""
         saved_groups = engine_state["param_groups"]
-        self._source = source
+        self._source, self._model = source, model
         self._on_host = engine_state.get("scalars_on_host", {})
         self._optimizer = optimizer
         own, saved = type(optimizer).__name__, source.manifest.optimizer
@@ -43,39 +49,57 @@ class OptimizerFit:
         else:
             same, adam = saved == own, saved in _ADAMS
         if not same and not (adam and own in _ADAMS):
-            raise self._refuse(f"is that of {saved or 'another optimizer'}, and the engine has {own}")
+            raise self.refuse(f"is that of {saved or 'another optimizer'}, and the engine has {own}")
         # Groups that were added in mid-run come and go with the checkpoint. Others are the script's, and must match.
         alike = engine_state.get("first_groups", len(saved_groups)) <= first_groups <= len(saved_groups)
         if not alike and len(saved_groups) != len(optimizer.param_groups):
-            raise self._refuse(f"has {len(saved_groups)} param groups, and the engine {len(optimizer.param_groups)}")
+            raise self.refuse(f"has {len(saved_groups)} param groups, and the engine {len(optimizer.param_groups)}")
         numbers = [c.group for c in source.manifest.cohorts] + [p.group or 0 for p in source.manifest.parameters]
         if max(numbers) >= len(saved_groups):
-            raise self._refuse("names a param group that it does not have")
+            raise self.refuse("names a param group that it does not have")
         kept = _IMPLEMENTATION if same else _IMPLEMENTATION | _ADAM_VARIANT
-        self._groups = [{k: v for k, v in group.items() if k not in {"params", *kept}} for group in saved_groups]
+        self._groups, self._left_out = saved_groups, {"params", *kept}
         self._own_state = engine_state.get("optimizer") if same else None
         self.lacks_own_state = self._own_state is None and type(optimizer).state_dict is not Optimizer.state_dict
+        if self._own_state is not None:
+            self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
+        for group in self._restored(saved_groups, "param_groups", optimizer.param_groups, optimizer):
+            for key, default in optimizer.defaults.items():
+                if isinstance(default, tuple) and isinstance(group.get(key), tuple) and len(group[key]) != len(default):
+                    raise self.refuse(f"has {key}={group[key]}, and this optimizer takes {len(default)} of them")
 
-    def restore_groups(self) -> None:
-        """And the rest of the optimizer's state that belongs to no parameter."""
-        optimizer = self._optimizer
+    def restore_groups(self, trial: Optimizer | None = None) -> None:
+        """And the rest of the state that belongs to no parameter. With ``trial``, that copy gets it instead."""
+        optimizer = self._optimizer if trial is None else trial
         del optimizer.param_groups[len(self._groups) :]
         while len(optimizer.param_groups) < len(self._groups):
             optimizer.add_param_group({"params": []})
         if self._own_state is not None:
             before = list(optimizer.param_groups)
-            load_own_state(optimizer, from_plain(self._own_state, own_state(optimizer)))
+            saved = self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
+            try:
+                load_own_state(optimizer, saved)
+            except Exception as error:
+                raise self.refuse(f"makes this optimizer's load_state_dict raise {error!r}") from error
             for group, old in zip(optimizer.param_groups, before, strict=True):
                 # The load has replaced the dicts. A tensor goes back, since a scheduler may hold it.
                 group.update(
                     {key: value for key, value in old.items() if key in _IMPLEMENTATION or torch.is_tensor(value)}
                 )
-        for group, saved in zip(optimizer.param_groups, self._groups, strict=True):
-            for key, value in from_plain(saved, group).items():
+        groups = self._restored(self._groups, "param_groups", optimizer.param_groups, optimizer)
+        for group, options in zip(optimizer.param_groups, groups, strict=True):
+            for key, value in options.items():
+                if key in self._left_out:
+                    continue
                 if torch.is_tensor(group.get(key)):  # a learning rate on the device, which a scheduler may hold too
                     group[key].copy_(torch.as_tensor(value))
                 else:
                     group[key] = value
+
+    def with_objects(self, state: SavedState) -> SavedState:
+        """Rebuilds the objects that the optimizer kept for a parameter, such as a projector."""
+        other = self._restored(state.other, "the optimizer's state", None, self._optimizer)
+        return SavedState(state.moments, other)
 
     def merge(self, states: list[SavedState], names: Iterable[str]) -> SavedState:
         """The state for a rank whose elements were cut otherwise, from that of the ranks which had them."""
@@ -85,7 +109,7 @@ class OptimizerFit:
             is_elementwise(self._optimizer) or all(other == scalars[0] for other in scalars)
         )
         if not alike or any(value is NotImplemented for value in scalars[0].values()):
-            raise self._refuse(
+            raise self.refuse(
                 f"of {name_some(names)} is not laid out by element, so it fits only the "
                 f"{self._source.manifest.world_size} shards that were saved"
             )
@@ -94,8 +118,8 @@ class OptimizerFit:
     def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
         """State other than moments, where the optimizer expects it. ``device`` is where the cohort trains."""
         placed = dict(other)
-        if "step" in other and type(self._optimizer).__name__ in _ADAMS:
-            in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
+        in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
+        if "step" in other and type(self._optimizer).__name__ in _ADAMS and (in_torch or is_known(self._optimizer)):
             placed["step"] = torch.as_tensor(other["step"], dtype=torch.float32) if in_torch else int(other["step"])
         for key, value in placed.items():
             if torch.is_tensor(value):
@@ -111,7 +135,10 @@ class OptimizerFit:
         on_device = options.get("fused") or options.get("capturable") or isinstance(self._optimizer, torch.optim.ASGD)
         return key.partition("@")[0] in ("step", "mu_product") and not on_device
 
-    def _refuse(self, problem: str) -> CheckpointError:
+    def _restored(self, saved: Any, where: str, live: Any, optimizer: Optimizer) -> Any:
+        return from_plain(saved, where, live, optimizer, self._model)
+
+    def refuse(self, problem: str) -> CheckpointError:
         return CheckpointError(f"in {self._source.path}, the optimizer state {problem}; {WEIGHTS_ONLY}")
 
 

@@ -7,15 +7,17 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import Protocol, TypeVar, cast
 
+from .. import compat
 from ..checkpoint import files, schema
 from ..checkpoint.commit import Commit
 from ..checkpoint.writer import RankWriter
-from ..distributed.agreement import agree
+from ..distributed.agreement import ToCompare, agree
 from ..distributed.collectives import broadcast_object, gather_objects
 from ..errors import CheckpointError, DeepSpeedExtError, warn
-from .context import CheckpointContext
+from .context import CheckpointContext, SaveContext
 from .snapshot import SaveOptions, Snapshot
 
 T = TypeVar("T")
@@ -28,7 +30,38 @@ class _NestedSaveError(CheckpointError):
     """A signal handler can raise it at any point of the outer save, and so on one rank alone."""
 
 
+class Content(Protocol):
+    """What one rank saves. A save calls the methods in this order, and only ``settle_base`` may communicate."""
+
+    directory: Path
+
+    def to_compare(self) -> ToCompare: ...
+    def write_what_trains(self, writer: RankWriter) -> None: ...
+    def examine_the_rest(self) -> None: ...
+    def settle_base(self) -> None: ...
+    def write_the_rest(self, writer: RankWriter) -> str: ...
+    def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest: ...
+
+
 def save(context: CheckpointContext, options: SaveOptions) -> None:
+    with not_nested():
+        context.job.auto_refresh.before_save()
+        write(context.job.engine, context, options, lambda: Snapshot(context, options))
+    if context.job.window.is_open:
+        warn(
+            "save_checkpoint was called in the middle of an accumulation window. The gradients received since the "
+            "last step are not saved; a resume begins the window again"
+        )
+
+
+def write(engine: compat.Engine, context: SaveContext, options: SaveOptions, content: Callable[[], Content]) -> None:
+    with _without_garbage_collection(), files.Syncs() as syncs:
+        snapshot = agree(context.group, _OPERATION, content, lambda made: made.to_compare())
+        _Save(context, options, snapshot, syncs, bool(engine.use_node_local_storage())).run()
+
+
+@contextmanager
+def not_nested() -> Iterator[None]:
     thread = threading.get_ident()
     if thread in _saving_threads:
         raise _NestedSaveError(
@@ -37,16 +70,9 @@ def save(context: CheckpointContext, options: SaveOptions) -> None:
         )
     try:
         _saving_threads.add(thread)
-        context.job.auto_refresh.before_save()
-        with _without_garbage_collection(), files.Syncs() as syncs:
-            _Save(context, options, syncs).run()
+        yield
     finally:
         _saving_threads.discard(thread)
-    if context.job.window.is_open:
-        warn(
-            "save_checkpoint was called in the middle of an accumulation window. The gradients received since the "
-            "last step are not saved; a resume begins the window again"
-        )
 
 
 @contextmanager
@@ -62,11 +88,12 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class _Save:
-    def __init__(self, context: CheckpointContext, options: SaveOptions, syncs: files.Syncs) -> None:
-        self._context, self._options, self._syncs = context, options, syncs
-        self._snapshot = agree(context.group, _OPERATION, lambda: Snapshot(context, options), Snapshot.to_compare)
-        self._commit = Commit(self._snapshot.directory, options.tag, context.rank, context.world_size, syncs)
-        self._node_local = bool(context.job.engine.use_node_local_storage())
+    def __init__(
+        self, context: SaveContext, options: SaveOptions, snapshot: Content, syncs: files.Syncs, node_local: bool
+    ) -> None:
+        self._context, self._options, self._snapshot = context, options, snapshot
+        self._syncs, self._node_local = syncs, node_local
+        self._commit = Commit(snapshot.directory, options.tag, context.rank, context.world_size, syncs)
 
     def run(self) -> None:
         commit, is_first = self._commit, self._context.rank == 0

@@ -14,10 +14,11 @@ from deepspeed.accelerator import get_accelerator
 
 from ..checkpoint import adapters, directory, hugging_face, schema
 from ..checkpoint.array import Array
-from ..checkpoint.buffers import other_state
+from ..checkpoint.buffers import other_state, plain_other_state
 from ..checkpoint.directory import RANKS, StrPath
 from ..checkpoint.dtypes import FLOAT_NAMES, STORABLE
 from ..checkpoint.fingerprint import fingerprint_text
+from ..checkpoint.object_state import to_plain
 from ..checkpoint.schema import MASTER, array_key, moment_field
 from ..checkpoint.values import Encoder
 from ..checkpoint.writer import RankWriter
@@ -26,10 +27,10 @@ from ..distributed.collectives import sum_unsigned
 from ..errors import CheckpointError, warn
 from ..selection import NO_ROWS, Rows
 from ..state.cohort import Cohort
-from ..state.cohort_store import Status
+from ..state.cohort_store import CohortStore, Status
 from ..state.shard import Shard
 from . import engine_state
-from .arrays import weight_array
+from .arrays import edited_master_array, weight_array
 from .context import CheckpointContext
 
 
@@ -43,8 +44,52 @@ class SaveOptions:
     latest: bool
     exclude_base: bool
 
+    def checked_directory(self) -> Path:
+        """Raises if any of the arguments is wrong."""
+        if not isinstance(self.directory, str | os.PathLike) or not os.fspath(self.directory):
+            raise CheckpointError(f"save_dir is the path of a folder, not {self.directory!r}")
+        if not isinstance(self.client_state, Mapping | None):
+            raise CheckpointError(f"client_state is a dict, not a {type(self.client_state).__name__}")
+        directory.check_tag(self.tag)
+        return Path(self.directory).absolute()
 
-def _describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
+    def encode_client_state(self, encoder: Encoder, model: torch.nn.Module) -> Any:
+        return encoder.encode(to_plain(dict(self.client_state or {}), "client_state", model=model), "client_state")
+
+    def to_compare(self) -> ToCompare:
+        return {
+            "the tag": self.tag,
+            "save_latest": str(bool(self.latest)),
+            "exclude_frozen_parameters": str(bool(self.exclude_base)),
+        }
+
+
+def encode_module_state(encoder: Encoder, model: torch.nn.Module) -> Any:
+    return encoder.encode(plain_other_state(model, other_state(model)), "the model's state_dict()")
+
+
+def whole_parameter(shard: Shard, **flags: Any) -> schema.Parameter:
+    """The record of a parameter whose weights are one array in their own dtype."""
+    info, dtype = shard.info, shard.weights.dtype
+    parts = ((info.all_rows, dtype),) if info.all_rows else ()
+    return _parameter(info.names, info.shape, dtype, parts, **flags)
+
+
+def cohort_records(store: CohortStore) -> list[schema.Cohort]:
+    return [
+        schema.Cohort(
+            status=status.name.lower(),  # type: ignore[arg-type]
+            group=cohort.group,
+            steps=cohort.steps,
+            dtype=cohort.master.dtype,
+            rows={shard.name: rows for shard, rows in cohort.rows.items()},
+            warming_up=cohort.warming_up,
+        )
+        for cohort, status in store.cohorts.items()
+    ]
+
+
+def describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
     try:
         return hugging_face.describe(model)
     except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
@@ -66,27 +111,23 @@ def _parameter(
 
 
 class Snapshot:
-    """What this rank will write. It refers to the live tensors and copies none; making it touches no file."""
+    """What this rank will write. It refers to the live tensors, and neither copies nor changes them."""
 
     def __init__(self, context: CheckpointContext, options: SaveOptions) -> None:
-        if not isinstance(options.directory, str | os.PathLike) or not os.fspath(options.directory):
-            raise CheckpointError(f"save_dir is the path of a folder, not {options.directory!r}")
-        if not isinstance(options.client_state, Mapping | None):
-            raise CheckpointError(f"client_state is a dict, not a {type(options.client_state).__name__}")
-        directory.check_tag(options.tag)
+        self.directory = options.checked_directory()
         context.check_partitioning()
         job = context.job
         job.condition.require_sound()
         self._context, self._job, self._options = context, job, options
-        self.directory = Path(options.directory).absolute()
         self._store = job.state.store
-        self._store.follow_edits()
         get_accelerator().synchronize()
+        self._edited = self._edited_shards()
 
         self._buffers, self._small = Encoder("buffer"), Encoder("value")
+        engine = engine_state.capture(job, context.first_groups) | {"configured_patterns": context.configured.patterns}
         self._values = {
-            "engine": self._small.encode(engine_state.capture(job, context.first_groups), "the engine's state"),
-            "client": self._small.encode(dict(options.client_state or {}), "client_state"),
+            "engine": self._small.encode(engine, "the engine's state"),
+            "client": options.encode_client_state(self._small, job.engine.module),
         }
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
         self._with_frozen_state = self._store.frozen_rows().keys()
@@ -98,13 +139,7 @@ class Snapshot:
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
 
     def to_compare(self) -> ToCompare:
-        options = self._options
-        return {
-            "the tag": options.tag,
-            "save_latest": str(bool(options.latest)),
-            "exclude_frozen_parameters": str(bool(options.exclude_base)),
-            "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
-        }
+        return {**self._options.to_compare(), "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype)}
 
     def write_what_trains(self, writer: RankWriter) -> None:
         weights = [self._weights[name][rows] for name, rows in self._job.state.active.items()]
@@ -115,7 +150,7 @@ class Snapshot:
     def examine_the_rest(self) -> None:
         """Read what is frozen, to find what has changed nonetheless and what is still the base model's."""
         context, job = self._context, self._job
-        self._values["module"] = self._buffers.encode(other_state(job.engine.module), "the model's state_dict()")
+        self._values["module"] = encode_module_state(self._buffers, job.engine.module)
         self._weights = {n: self._weights.get(n) or self._weight_arrays(shard) for n, shard in job.state.shards.items()}
         never_base = job.switcher.non_base | adapters.adapter_names(job.engine.module)
         exact = {name: self._as_it_is(shard) for name, shard in job.state.shards.items() if name not in never_base}
@@ -159,17 +194,6 @@ class Snapshot:
             )
             for name, shard in job.state.shards.items()
         ]
-        cohorts = [
-            schema.Cohort(
-                status=status.name.lower(),  # type: ignore[arg-type]
-                group=cohort.group,
-                steps=cohort.steps,
-                dtype=cohort.master.dtype,
-                rows={shard.name: rows for shard, rows in cohort.rows.items()},
-                warming_up=cohort.warming_up,
-            )
-            for cohort, status in self._store.cohorts.items()
-        ]
         return schema.Manifest(
             data=RANKS,
             save=token,
@@ -180,14 +204,21 @@ class Snapshot:
             optimizer=type(job.state.optimizer).__name__,
             parameters=parameters,
             trainable=job.state.active,
-            configured=context.configured,
-            cohorts=cohorts,
+            configured=context.configured.rows,
+            cohorts=cohort_records(self._store),
             active_adapters=adapters.active_adapters(job.engine.module),
-            hugging_face=_describe_for_export(job.engine.module),
+            hugging_face=describe_for_export(job.engine.module),
             schedule_baseline=switcher.schedule_baseline,
             history=switcher.history.record(),
             importance=schema.Importance(**asdict(switcher.schedule_state)),
         )
+
+    def _edited_shards(self) -> set[Shard]:
+        """Those whose active masters may be behind their weights. The script may undo the edit after the save."""
+        shards = [self._job.state.shards[name] for name in self._job.state.active]
+        same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
+        others = [shard for shard in shards if shard not in same_dtype]
+        return same_dtype | (others[0].edited_among(others) if others else set())
 
     def _omits(self, name: str) -> bool:
         return self._options.exclude_base and name in self._base
@@ -202,7 +233,7 @@ class Snapshot:
         array = self._weights[shard.name].get(shard.info.all_rows)
         if array is not None and array.dtype == shard.weights.dtype:
             return array
-        return weight_array(shard, shard.info.all_rows, shard.weights.dtype)
+        return Array.of(shard.name, shard.weights[: shard.stop - shard.start])
 
     def _state_arrays(self, active: bool) -> list[Array]:
         """The masters and moments of what trains, or else of what is kept or parked."""
@@ -213,6 +244,8 @@ class Snapshot:
             fields = {MASTER: cohort.master} | {moment_field(key): flat for key, flat in cohort.moments().items()}
             for shard, piece in cohort.pieces.items():
                 own = [Array.of(array_key(f, shard.name, piece.rows), piece.of(flat)) for f, flat in fields.items()]
+                if active and shard in self._edited:
+                    own[0] = edited_master_array(shard, piece.rows, piece.of(cohort.master))
                 masters[own[0]] = self._weights[shard.name].get(piece.rows)
                 arrays += own
         self._context.checksums.fill_in(arrays)
@@ -239,7 +272,8 @@ class Snapshot:
             return None
         moments = cohort.moments()
         other = {key: value for key, value in cohort.state.items() if key not in moments}
+        where = "the optimizer's state"
         return schema.CohortState(
             moments={key: moment.dtype for key, moment in moments.items()},
-            other=self._small.encode(other, "the optimizer's state"),
+            other=self._small.encode(to_plain(other, where, self._job.state.optimizer, self._job.engine.module), where),
         )

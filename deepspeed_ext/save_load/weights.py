@@ -1,4 +1,4 @@
-"""The part of a load that needs no optimizer: the weights, the buffers and the extra state."""
+"""The part of a load that needs no optimizer: the weights, buffers, extra state and client state."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from ..checkpoint.buffers import load_other_state
+from ..checkpoint.buffers import load_other_state, with_objects
 from ..checkpoint.dtypes import convert
 from ..checkpoint.fingerprint import fingerprint_text
 from ..checkpoint.matching import match_other_state, match_parameters, misfit, wrong_base
+from ..checkpoint.object_state import from_plain
 from ..checkpoint.reader import Source
 from ..checkpoint.schema import WEIGHT
-from ..errors import CheckpointError, name_some
+from ..errors import CheckpointError, name_some, warn
 from ..selection import Catalog, Rows
 from ..state.shard import Shard
 from .arrays import Chunks, PackedRows
@@ -53,7 +54,8 @@ class WeightLoad:
         self._source, self._model, self._custom_load_fn = source, model, options.custom_load_fn
         self.match = match = match_parameters(source, Catalog(shard.info for shard in shards.values()))
         self.shards = {name: shards[own] for name, own in match.names.items()}
-        self._module_state = source.value(saving_rank, "module")
+        self._module_state = with_objects(model, source.value(saving_rank, "module"))
+        self.client_state = from_plain(source.value(saving_rank, "client"), "client_state", model=model)
         if options.custom_load_fn is None:
             match_other_state(source, self._module_state, model, match)
         if options.strict and (match.missing or match.unexpected):
@@ -99,6 +101,11 @@ class WeightLoad:
             self._custom_load_fn(src=placeholders | self._module_state, dst=self._model)
         elif self._module_state:
             load_other_state(self._model, self._module_state)
+
+    def warn_if_partial(self) -> None:
+        # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
+        if self.match.unexpected or (self.match.missing and not self._source.lacks_frozen):
+            warn(f"{self._source.path} was loaded in part: {self.match.describe()}")
 
     def read(self, field: str, name: str, rows: Rows) -> Chunks:
         shard = self.shards[name]

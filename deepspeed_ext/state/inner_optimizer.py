@@ -6,7 +6,9 @@ add a counter to its ``state_dict``. State of a parameter moves with its cohort.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +16,8 @@ import torch
 from torch.optim import Optimizer
 
 from .optimizer_traits import is_known
+
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
 def nested_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
@@ -56,6 +60,42 @@ def own_state(optimizer: Optimizer) -> Any:
 def load_own_state(optimizer: Optimizer, saved: Any) -> None:
     with _without_parameters(optimizer):
         optimizer.load_state_dict(saved)
+
+
+def blank_copy(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
+    """A copy with no parameters and no step hooks. It refers to the ``shared`` objects, and to copies of all others."""
+    parts = nested_optimizers(optimizer).values()
+    # Optimizer.__getstate__ would leave out a subclass's attributes.
+    copies: dict[int, Any] = {id(value): value for value in shared} | {id(p): object.__new__(type(p)) for p in parts}
+    with _without_parameters(optimizer):
+        for part in parts:
+            # A scheduler's wrapper of `step` is bound to the original.
+            own = {name: value for name, value in vars(part).items() if name not in ("step", *_STATE_METHODS)}
+            own |= {name: type(value)() for name, value in own.items() if name.startswith("_optimizer_step_")}
+            vars(copies[id(part)]).update(copy.deepcopy(own, copies))
+    return copies[id(optimizer)]
+
+
+def hand_over_state_methods(optimizer: Optimizer, heir: Any) -> None:
+    """Make ``state_dict`` and ``load_state_dict`` those of ``heir``, for as long as ``heir.is_running``.
+
+    torch's own look for each parameter in the param groups, which are empty between steps.
+    """
+    for part in nested_optimizers(optimizer).values():
+        for name in _STATE_METHODS:
+            if method := getattr(part, name, None):
+                vars(part)[name] = _HandedOver(name, getattr(method, "original_method", method), heir)
+
+
+class _HandedOver:
+    def __init__(self, name: str, original: Callable[..., Any], heir: Any) -> None:
+        self.original_method, self._name = original, name
+        self._heir = weakref.ref(heir)  # the script's optimizer must not keep a destroyed engine alive
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        heir = self._heir()
+        method = getattr(heir, self._name) if heir is not None and heir.is_running else self.original_method
+        return method(*args, **kwargs)
 
 
 class _ScatteredState(MutableMapping[str, Any]):
@@ -114,9 +154,19 @@ def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
     members = [group["params"] for group in optimizer.param_groups]
     for group in optimizer.param_groups:
         group["params"] = []
+    handed_over = [
+        (part, name, method)
+        for part in nested_optimizers(optimizer).values()
+        for name in _STATE_METHODS
+        if isinstance(method := vars(part).get(name), _HandedOver)
+    ]
+    for part, name, method in handed_over:
+        vars(part)[name] = method.original_method
     try:
         yield
     finally:
+        for part, name, method in handed_over:
+            vars(part)[name] = method
         # A load replaces the dicts and the groups, so they are looked up again.
         for path, table in _tables(optimizer).items():
             table.update(hidden.get(path, {}))

@@ -1,8 +1,12 @@
 """A run in progress on plain DeepSpeed moves over."""
 
+import argparse
+import collections
+import datetime
 import os
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +14,7 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import read_state_dict
+from tests.state.test_other_optimizers import WarmsUp
 from tests.support.engines import BF16, FP16, adamw, initialize, make_config, raises_everywhere, trainable_names
 from tests.support.models import build
 from tests.support.runs import (
@@ -30,11 +35,11 @@ TIED = partial(Counting, tied=True)
 GROWS_ONCE = {"fp16": {**FP16["fp16"], "loss_scale_window": 4}}
 
 
-def start_plain(first, make=Counting, **top):
+def start_plain(first, make=Counting, optimizer=adamw, **top):
     model = build(make)
     for name, param in model.named_parameters():
         param.requires_grad_(name.startswith(first))
-    optimizer = adamw(two_groups(param for param in model.parameters() if param.requires_grad))
+    optimizer = optimizer(two_groups(param for param in model.parameters() if param.requires_grad))
     return initialize(model, make_config(None, {"sub_group_size": 30}, **top), optimizer, lr_scheduler=decay)
 
 
@@ -98,6 +103,59 @@ def test_a_deepspeed_checkpoint_without_frozen_weights_and_with_a_flag_flipped(t
     assert_identical(host_weights(engine), host_weights(plain))
     engine.load_checkpoint(tmp_path, "flipped")
     assert engine.optimizer.refresh_trainable().left == ("head.weight", "head.bias")
+
+
+class ElementwiseWarmsUp(WarmsUp):
+    elementwise_update = True
+
+
+class Marker:
+    """Unpickling it leaves a file."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __setstate__(self, state):
+        open(state["path"], "w").close()
+
+
+@pytest.mark.every_stage
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("trains", [True, False], ids=["trains", "no optimizer"])
+def test_a_pickled_object_is_named_and_runs_only_once_it_is_allowed(tmp_path, trains):
+    plain, mark = start_plain("head"), tmp_path / "mark"
+    data = {"args": argparse.Namespace(out=tmp_path), "at": datetime.date(2020, 1, 2), "best": np.float32(0.5)}
+    data["history"] = collections.defaultdict(list, loss=[collections.deque([1.0, 2.0], maxlen=2)])
+    step(plain)
+    plain.save_checkpoint(tmp_path, "data", client_state={**data, "rng": np.random.get_state()})
+    plain.save_checkpoint(tmp_path, "code", client_state={"marker": Marker(mark)})
+    engine = start(seed=1) if trains else initialize(build(Counting, 1), make_config(), optimizer=None)
+    with raises_everywhere(dsx.CheckpointError, r"holds tests.*Marker.*torch.serialization.add_safe_globals"):
+        engine.load_checkpoint(tmp_path, "code")
+    assert not mark.exists()
+    with torch.serialization.safe_globals([Marker, argparse.Namespace]):
+        allowed = set(torch.serialization.get_safe_globals())
+        _, loaded = engine.load_checkpoint(tmp_path, "data")
+        assert_identical({key: loaded[key] for key in data}, data)
+        assert_identical(host_weights(engine), host_weights(plain))
+        engine.load_checkpoint(tmp_path, "code")
+        assert mark.exists() and set(torch.serialization.get_safe_globals()) == allowed
+
+
+@pytest.mark.every_stage
+@pytest.mark.ranks(2)
+def test_the_optimizers_own_state_moves_over_and_the_config_says_what_trains(tmp_path):
+    optimizer = partial(adamw, cls=ElementwiseWarmsUp)
+    plain = start_plain("head", optimizer=optimizer)
+    step(plain)
+    plain.save_checkpoint(tmp_path)
+    engine = start(["head"], optimizer=optimizer)
+    engine.load_checkpoint(tmp_path)
+    assert engine.basic_optimizer.calls == plain.basic_optimizer.calls > 0
+    if plain.zero_optimization_stage():  # stage 0 would need an optimizer with the same parameters
+        engine = start(None, optimizer=optimizer, block={"trainable": ["head.bias", "gain"]})
+        engine.load_checkpoint(tmp_path)
+        assert trainable_names(engine) == ["gain", "head.bias"]
 
 
 @pytest.mark.ranks(2)

@@ -1,13 +1,18 @@
-"""An engine with no optimizer gets a checkpoint's weights."""
+"""An engine with no optimizer saves and loads weights."""
+
+import copy
 
 import pytest
 import torch
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
+from deepspeed_ext.cli import main
 from tests.support import runs
-from tests.support.engines import initialize, make_config, raises_everywhere
-from tests.support.models import build
+from tests.support.engines import adamw, initialize, make_config, raises_everywhere
+from tests.support.models import Net, build
+from tests.support.trainer import ON_CPU, clean_state
 
 pytestmark = pytest.mark.every_stage
 
@@ -53,3 +58,50 @@ def test_weights_that_were_left_out_are_checked(config, tmp_path):
     assert loss_of(right) == loss_of(engine)
     with raises_everywhere(dsx.CheckpointError, "another base model"):
         wrong.load_checkpoint(tmp_path)
+
+
+@pytest.mark.stages(3)
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("config", ["with the block", "without it"])
+def test_a_sharded_one_saves_beside_the_engine_that_trains(config, tmp_path):
+    engine = runs.start()
+    reference, other = (initialize(build(runs.Counting, seed), CONFIGS[config], optimizer=None) for seed in (1, 2))
+    loss_of(reference)
+    for tag, each in {"pytorch_model": engine, "pytorch_model_1": reference}.items():  # as Accelerate's save_state does
+        assert each.save_checkpoint(tmp_path, tag, client_state={"tag": tag}) is True
+    with raises_everywhere(dsx.CheckpointError, "saved by an engine with no optimizer"):
+        engine.load_checkpoint(tmp_path, "pytorch_model_1")
+    assert other.load_checkpoint(tmp_path, "pytorch_model_1")[1] == {"tag": "pytorch_model_1"}
+    engine.load_checkpoint(tmp_path, "pytorch_model_1", load_module_only=True)
+    expected = dsx.full_state_dict(reference)
+    for each in (other, engine):
+        assert_close(dsx.full_state_dict(each), expected, atol=0, rtol=0)
+    assert_close(dsx.checkpoint.read_state_dict(tmp_path)["head.weight"], expected["head.weight"], atol=0, rtol=0)
+    assert main(["inspect", str(tmp_path)]) == main(["verify", str(tmp_path)]) == 0
+
+
+@pytest.mark.stages(3)
+@pytest.mark.ranks(2)
+def test_accelerate_saves_and_loads_its_state_with_a_reference_model(tmp_path):
+    configs = {"policy": make_config({"trainable": ["head"]}), "reference": make_config()}
+    with clean_state():
+        PartialState(cpu=ON_CPU)
+        plugins = {
+            name: DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False) for name, config in configs.items()
+        }
+        accelerator, model = Accelerator(deepspeed_plugins=plugins), build(Net)
+        engine, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        accelerator.state.select_deepspeed_plugin("reference")
+        reference = accelerator.prepare(build(Net, seed=1))
+        accelerator.state.select_deepspeed_plugin("policy")
+        runs.step(engine)
+        accelerator.save_state(tmp_path)
+        losses, state = [loss_of(engine), loss_of(reference)], copy.deepcopy(optimizer.state_dict())
+        runs.step(engine)
+        runs.edit(reference, "head.bias", torch.Tensor.zero_)
+        accelerator.load_state(tmp_path)
+        assert [loss_of(engine), loss_of(reference)] == losses
+        runs.step(engine)
+        optimizer.load_state_dict(state)
+        runs.assert_identical(optimizer.state_dict()["state"], state["state"])
+        engine.destroy()

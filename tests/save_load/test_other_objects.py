@@ -1,9 +1,13 @@
 """Schedulers and modules load their state as they do in PyTorch."""
 
+import collections
 import dataclasses
 import enum
+import fractions
 import random
+import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,9 +15,10 @@ from torch.ao import quantization
 from torch.optim import lr_scheduler as schedulers
 
 import deepspeed_ext as dsx
-from tests.support.engines import device, initialize, make_config, our_warnings, raises_everywhere, weights
+from tests.support.engines import device, initialize, make_config, our_warnings, raises_everywhere, train_step, weights
 from tests.support.layers import layers, train
-from tests.support.runs import assert_identical
+from tests.support.models import build
+from tests.support.runs import Counting, assert_identical
 
 pytestmark = pytest.mark.every_stage
 
@@ -43,6 +48,42 @@ class HoldsObjects(schedulers.LRScheduler):
         return [self.shape(self.progress.rises)]
 
 
+class Count:
+    __slots__ = ("value",)
+
+    def __init__(self):
+        self.value = 0
+
+    def __call__(self):
+        self.value += 1
+        return self.value
+
+    def inverse(self):
+        return 1 / self.value
+
+
+def halved(rate):
+    return rate / 2
+
+
+class HoldsOrdinaryObjects(schedulers.LRScheduler):
+    """Its objects refer to each other and to it, and some appear only in mid-run."""
+
+    def __init__(self, optimizer):
+        self.count, self.recent, self.lock = Count(), collections.deque(maxlen=2), threading.Lock()
+        self.inverse, self.by_phase = self.count.inverse, {Phase.WARM: self.count, Phase.DECAY: self}
+        self.dice = [random.Random(0), np.random.default_rng(0), torch.Generator().manual_seed(0)]
+        self.shape, self.late, self.after = abs, None, None
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.by_phase[Phase.DECAY].count() == 2:
+            self.shape, self.late, self.after = halved, Count(), schedulers.StepLR(self.optimizer, 2)
+        self.recent.append(self.dice[0].random() + self.dice[1].random() + float(torch.rand(1, generator=self.dice[2])))
+        late = self.late() + self.after.step_size + len(self.after.optimizer.param_groups) if self.late else 1
+        return [self.shape(1e-2 * sum(self.recent) * self.inverse() / self.by_phase[Phase.WARM].value / late)]
+
+
 def two(optimizer):
     return [schedulers.CyclicLR(optimizer, 1e-3, 1e-2, 2), schedulers.ExponentialLR(optimizer, 0.9)]
 
@@ -65,6 +106,7 @@ SCHEDULERS = {
     "ChainedScheduler": lambda o: schedulers.ChainedScheduler(two(o)),
     "ReduceLROnPlateau": lambda o: schedulers.ReduceLROnPlateau(o, patience=3),
     "one that holds objects": HoldsObjects,
+    "one that holds ordinary objects": HoldsOrdinaryObjects,
 }
 
 
@@ -87,14 +129,91 @@ def test_a_scheduler_resumes(name, tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_what_has_no_data_to_save_is_named_and_costs_no_checkpoint(tmp_path):
-    engine = initialize(layers(), make_config(), lr_scheduler=SCHEDULERS["StepLR"])
-    engine.lr_scheduler.dice = engine.optimizer.param_groups[0]["dice"] = dice = random.Random()
-    with our_warnings() as messages:
-        engine.save_checkpoint(tmp_path)
-    assert [message.partition(" ")[0] for message in messages] == ["param_groups[0]['dice']", "lr_scheduler['dice']"]
-    engine.load_checkpoint(tmp_path)
-    assert engine.lr_scheduler.dice is engine.optimizer.param_groups[0]["dice"] is dice
+@pytest.mark.parametrize("holder", ["lr_scheduler", "param_groups", "_extra_state"])
+def test_state_that_cannot_be_saved_is_refused_at_start_up(holder):
+    rates, model = (1 / count for count in range(1, 9)), build(Counting)
+
+    def scheduler(optimizer):
+        made = schedulers.StepLR(optimizer, 2)
+        {"lr_scheduler": vars(made), "param_groups": optimizer.param_groups[0], "_extra_state": vars(model)}[
+            holder
+        ].update(calls=rates)
+        return made
+
+    with raises_everywhere(dsx.UnsupportedError, rf"{holder}.*\['calls'\] is a builtins.generator"):
+        initialize(model, make_config(), lr_scheduler=scheduler)
+    model.calls = 0
+    train_step(initialize(model, make_config()))
+
+
+class CountsInObjects(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params, lr=0.1)
+        self.count = Count()
+        self.param_groups[0]["dice"] = random.Random(0)
+
+    def step(self):
+        (group,), calls = self.param_groups, self.count()
+        rate = group["lr"] * group["dice"].random() / calls
+        for param in group["params"]:
+            param.data.sub_(param.grad, alpha=rate / self.state[param].setdefault("count", Count())())
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.count = state["count"]
+
+
+class Fades(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = Count()
+
+    def forward(self, hidden):
+        return hidden / self.count()
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, state):
+        self.count = state
+
+
+@pytest.mark.ranks(2)
+def test_objects_in_an_optimizer_and_in_a_module_resume(tmp_path):
+    unbroken, resumed = (initialize(layers().append(Fades()), make_config(), CountsInObjects) for _ in range(2))
+    train(unbroken, 2)
+    unbroken.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    for engine in (unbroken, resumed):
+        train(engine, 2)
+    assert_identical(weights(resumed.module), weights(unbroken.module))
+    unsharded = dsx.checkpoint.load_state_dict_from_zero_checkpoint(layers().append(Fades()), tmp_path)
+    assert unsharded[4].count.value == 2
+
+
+Best = collections.namedtuple("Best", "step loss")
+
+
+@pytest.mark.ranks(2)
+def test_client_state_holds_objects_and_a_load_asks_before_it_builds_unknown_ones(tmp_path):
+    engine, count = initialize(layers(), make_config()), Count()
+    count()
+    data = {
+        "declared": [Progress(3), Phase.DECAY, Best(1, fractions.Fraction(1, 3))],
+        "history": collections.defaultdict(list, loss=collections.deque([1.0], maxlen=3)),
+        "layer": engine.module[1],
+    }
+    engine.save_checkpoint(tmp_path, "data", client_state=data)
+    engine.save_checkpoint(tmp_path, "other", client_state={"count": count, "names": np.array(["a", "bc"])})
+    assert_identical(engine.load_checkpoint(tmp_path, "data")[1], data)
+    with raises_everywhere(dsx.CheckpointError, r"client_state\['count'\] needs .*add_safe_globals\(\[tests.*Count\]"):
+        engine.load_checkpoint(tmp_path, "other")
+    with torch.serialization.safe_globals([Count]):
+        _, loaded = engine.load_checkpoint(tmp_path, "other")
+    assert (loaded["count"](), loaded["names"].tolist()) == (2, ["a", "bc"])
 
 
 class Grows(nn.Module):

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import files, read_state_dict
+from deepspeed_ext.cli import main
 from tests.support.engines import (
     BF16,
     FP16,
@@ -24,6 +26,7 @@ from tests.support.engines import (
     raises_everywhere,
     trainable_names,
 )
+from tests.support.models import build
 from tests.support.runs import (
     STEPS,
     SWITCHES,
@@ -203,22 +206,102 @@ def test_flags_and_row_restrictions_come_back(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_the_saved_set_wins_over_the_config_with_a_warning(tmp_path):
-    first = start(None, block={"trainable": ["layers.1"]})
-    step(first)
-    dsx.set_trainable(first, ["layers.1", "gain"])
-    first.save_checkpoint(tmp_path)
-    for selection, warns in (["layers.1"], False), (["layers.2"], True), (None, True):
-        engine = start(None, seed=1, block={"trainable": selection})
-        with our_warnings() as messages:
-            engine.load_checkpoint(tmp_path)
-        assert ["another selection" in message for message in messages] == [True] * warns
-        assert trainable_names(engine) == trainable_names(first)
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [
+        ({"trainable": ["layers.1"]}, ["layers.1", "gain"]),
+        ({"trainable": ["layers.1.norm", "layers.1.linear"]}, ["layers.1", "gain"]),
+        ({"trainable": ["layers.1.linear[2:5]", "layers.2"]}, ["layers.1.linear[2:5]", "layers.2"]),
+        ({"unfrozen_parameters": ["layers.1.norm", "head"]}, ["layers.1.norm", "head"]),
+        ({}, ["*"]),
+    ],
+    ids=["unchanged", "reworded", "trainable", "unfrozen_parameters", "removed"],
+)
+def test_the_saved_set_goes_on_unless_the_config_has_changed(tmp_path, block, expected):
+    unbroken = start(None, block={"trainable": ["layers.1"]})
+    step(unbroken)
+    dsx.set_trainable(unbroken, ["layers.1", "gain"])
+    unbroken.save_checkpoint(tmp_path)
+    dsx.set_trainable(unbroken, expected)
+    resumed = start(None, seed=1, block=block)
+    with our_warnings() as messages:
+        resumed.load_checkpoint(tmp_path)
+    for engine in (unbroken, resumed):
+        step(engine)
+    assert_identical(local_state(resumed), local_state(unbroken))
+    assert not messages
 
-    for target in (first, engine):  # the next phase, in which a survivor carries on
-        dsx.set_trainable(target, ["layers.1.linear", "layers.2"])
-        step(target)
-    assert_identical(local_state(engine), local_state(first))
+
+@pytest.mark.ranks(1)
+def test_the_same_patterns_are_no_change_though_they_now_match_more(tmp_path):
+    def grown():
+        model = Counting()
+        model.layers[1].extra = torch.nn.Linear(2, 2)
+        return model
+
+    saved = start(None, block={"trainable": ["layers.1"]})
+    saved.module.layers[1].extra = torch.nn.Linear(2, 2)
+    dsx.set_trainable(saved, ["gain"])
+    saved.save_checkpoint(tmp_path)
+    resumed = start(None, make=grown, block={"trainable": ["layers.1"]})
+    resumed.load_checkpoint(tmp_path)
+    assert trainable_names(resumed) == ["gain"]
+
+
+@pytest.mark.ranks(2)
+def test_weights_that_are_swapped_around_a_save_leave_the_run_as_it_was(tmp_path):
+    names = ["layers.1.linear.weight", "embed.weight"]
+    swapped, unbroken = (start([names[0], "embed.weight[3:9]"], **BF16) for _ in range(2))
+    for engine in (swapped, unbroken):
+        step(engine, 2)
+    live = host_weights(swapped)
+    for name in names:
+        edit(swapped, name, lambda weight: weight[4:].mul_(0.5))
+    averaged = host_weights(swapped)
+    swapped.save_checkpoint(tmp_path)
+    swapped.optimizer.state_dict()
+    for name in names:
+        edit(swapped, name, lambda weight, name=name: weight.copy_(live[name]))
+    precise = safe_get_full_fp32_param(unbroken.module.embed.weight).cpu()
+    for engine in (swapped, unbroken):
+        step(engine)
+    assert_identical(local_state(swapped), local_state(unbroken))
+
+    unbroken.load_checkpoint(tmp_path)
+    assert_identical(host_weights(unbroken), averaged)
+    precise[4:] = averaged["embed.weight"][4:]
+    assert_identical(safe_get_full_fp32_param(unbroken.module.embed.weight).cpu(), precise)
+
+
+class WithEmptyTensors(Counting):
+    def __init__(self):
+        super().__init__()
+        self.empty = torch.nn.ParameterList(torch.zeros(shape) for shape in [(0,), (0, 7), (7, 0), (2, 0, 3)])
+        self.register_buffer("nothing", torch.zeros(0, 3))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("exclude", [False, True])
+def test_tensors_with_no_elements_are_saved_resumed_and_exported(tmp_path, exclude):
+    unbroken, resumed = (start(["layers.1"], make=WithEmptyTensors) for _ in range(2))
+    unbroken.save_checkpoint(tmp_path / "run", "base")
+    step(unbroken)
+    unbroken.save_checkpoint(tmp_path / "run", exclude_frozen_parameters=exclude)
+    resumed.load_checkpoint(tmp_path / "run")
+    resumed.optimizer.load_state_dict(unbroken.optimizer.state_dict())
+    for engine in (unbroken, resumed):
+        step(engine)
+    assert_identical(local_state(resumed), local_state(unbroken))
+
+    def read():
+        run, base, out = (str(tmp_path / name) for name in ("run", "base", "out"))
+        assert main(["export", run, base, "--tag", "base"]) == main(["export", run, out, "--base", base]) == 0
+        shapes = {name: value.shape for name, value in WithEmptyTensors().state_dict().items() if name[0] != "_"}
+        for state in (read_state_dict(run, base=base), load_file(tmp_path / "out" / "model.safetensors")):
+            assert {name: value.shape for name, value in state.items()} == shapes
+        dsx.checkpoint.load_state_dict_from_zero_checkpoint(build(WithEmptyTensors), run)
+
+    on_first_rank(read)
 
 
 @pytest.mark.ranks(2)

@@ -10,6 +10,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
+from tests.save_load.test_resume import WithEmptyTensors
 from tests.support.engines import BF16, FP16, adamw, our_warnings, raises_everywhere
 from tests.support.runs import (
     STEPS,
@@ -98,6 +99,19 @@ def test_a_plain_run_moves_over(tmp_path, name):
             else master_of(zero, theirs)
         )
         assert_close(safe_get_full_fp32_param(engine.module.get_parameter(key)), master, atol=limit, rtol=0)
+
+
+@pytest.mark.stages(2)
+@pytest.mark.ranks(2)
+def test_a_plain_run_with_tensors_of_no_elements_moves_over(tmp_path):
+    plain = start(None, make=WithEmptyTensors, block=None)
+    step(plain)
+    plain.save_checkpoint(tmp_path)
+    engine = start(None, seed=1, make=WithEmptyTensors)
+    engine.load_checkpoint(tmp_path)
+    for each in (plain, engine):
+        step(each)
+    assert_close(host_weights(engine), host_weights(plain), **TIGHT)
 
 
 def master_of(zero, param):
