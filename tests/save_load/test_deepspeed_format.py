@@ -122,14 +122,15 @@ class Marker:
 @pytest.mark.every_stage
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("trains", [True, False], ids=["trains", "no optimizer"])
-def test_a_pickled_object_is_named_and_runs_only_once_it_is_allowed(tmp_path, trains):
+def test_a_pickled_object_is_named_and_runs_only_once_it_is_allowed(tmp_path, trains, stage):
     plain, mark = start_plain("head"), tmp_path / "mark"
     data = {"args": argparse.Namespace(out=tmp_path), "at": datetime.date(2020, 1, 2), "best": np.float32(0.5)}
     data["history"] = collections.defaultdict(list, loss=[collections.deque([1.0, 2.0], maxlen=2)])
     step(plain)
     plain.save_checkpoint(tmp_path, "data", client_state={**data, "rng": np.random.get_state()})
     plain.save_checkpoint(tmp_path, "code", client_state={"marker": Marker(mark)})
-    engine = start(seed=1) if trains else initialize(build(Counting, 1), make_config(), optimizer=None)
+    config = make_config(zero={"stage": stage if stage == 3 else 0})  # stages 1 and 2 need an optimizer
+    engine = start(seed=1) if trains else initialize(build(Counting, 1), config, optimizer=None)
     with raises_everywhere(dsx.CheckpointError, r"holds tests.*Marker.*torch.serialization.add_safe_globals"):
         engine.load_checkpoint(tmp_path, "code")
     assert not mark.exists()

@@ -147,6 +147,8 @@ def test_state_that_cannot_be_saved_is_refused_at_start_up(holder):
 
 
 class CountsInObjects(torch.optim.SGD):
+    elementwise_update = True
+
     def __init__(self, params):
         super().__init__(params, lr=0.1)
         self.count = Count()
