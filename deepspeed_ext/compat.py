@@ -523,6 +523,17 @@ def stateful_members(engine: Engine) -> dict[str, Any]:
     return {name: member for name, member in found.items() if member is not None}
 
 
+def after_scheduler_is_built(engine: Any, action: Callable[[], None]) -> None:
+    """Call it while the engine's constructor builds the optimizer."""
+
+    def configure_and_act() -> None:
+        del engine._configure_lr_scheduler
+        engine._configure_lr_scheduler()
+        action()
+
+    engine._configure_lr_scheduler = configure_and_act
+
+
 def record_loaded_world_size(engine: Engine, world_size: int) -> None:
     private = _engine(engine)
     private.loaded_checkpoint_dp_world_size = world_size
@@ -995,7 +1006,12 @@ class AllGather:
     @torch.inference_mode(False)
     @torch.no_grad()
     def start(self, params: Iterable[nn.Parameter]) -> None:
-        getattr(self._coordinator, f"{_COORDINATOR}all_gather_params")(set(params), forward=True)
+        wanted = set(params)
+        # DeepSpeed's all-gather fails on a tensor with no elements, and there is nothing to send.
+        empty = {param for param in wanted if not full_shape(param).numel()}
+        for param in empty:
+            set_gathered(param, param.new_empty(full_shape(param)))
+        getattr(self._coordinator, f"{_COORDINATOR}all_gather_params")(wanted - empty, forward=True)
 
     @torch.inference_mode(False)
     def wait(self, params: Iterable[nn.Parameter]) -> None:

@@ -247,7 +247,7 @@ class Manifest(BaseModel):
     counters: Counters
     optimizer: Name | None
     parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
-    trainable: dict[str, SomeRows] = Field(min_length=1)
+    trainable: dict[str, SomeRows]
     configured: dict[str, SomeRows] | None = None
     cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+from .. import compat
 from ..checkpoint.buffers import other_state, plain_other_state
 from ..checkpoint.dtypes import STORABLE
 from ..checkpoint.values import Encoder
@@ -17,18 +17,16 @@ from .context import CheckpointContext
 
 def check_once_scheduler_exists(context: CheckpointContext) -> None:
     """DeepSpeed builds the scheduler after the optimizer, so the check follows that step of its constructor."""
-    engine: Any = context.job.engine
+    engine = context.job.engine
 
-    def configure_and_check() -> None:
-        del engine._configure_lr_scheduler
-        engine._configure_lr_scheduler()
+    def check() -> None:
         try:
             agree(context.group, "initialize", lambda: _check(context))
         except DeepSpeedExtError:
             retire(engine)
             raise
 
-    engine._configure_lr_scheduler = configure_and_check
+    compat.after_scheduler_is_built(engine, check)
 
 
 def _check(context: CheckpointContext) -> None:

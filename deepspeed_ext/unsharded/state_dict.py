@@ -114,7 +114,11 @@ def _write(access: ModelAccess, param: nn.Parameter, whole: torch.Tensor) -> Non
         compat.write_shard(param, values)
     if job:
         shard = job.state.shard_of(param)
-        job.state.set_masters(shard, values)
+        if values.dtype == shard.weights.dtype:  # a master that still rounds to its weight keeps its low bits
+            for cohort, piece in job.state.store.pieces_of(shard):
+                cohort.follow_weights(piece)
+        else:
+            job.state.set_masters(shard, values)
         job.switcher.mark_non_base([shard.name])
     elif (zero := access.plain_optimizer) and (master := compat.master_of(zero, param)) is not None:
         master.copy_(values)
