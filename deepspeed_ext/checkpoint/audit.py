@@ -11,7 +11,7 @@ from ..errors import CheckpointError
 from .dtypes import dtype_name
 from .files import io_errors
 from .reader import Reader
-from .schema import MASTER, WEIGHT, array_key, moment_field
+from .schema import GRADIENT, MASTER, WEIGHT, array_key, moment_field
 
 
 def stored_bytes(reader: Reader) -> int:
@@ -52,8 +52,10 @@ def find_damage(reader: Reader) -> list[str]:
                 for stretch in reader.stretches(parameter, rows, 0, parameter.numel):
                     for field in (MASTER, *map(moment_field, reader.cohort_state(stretch.rank, number).moments)):
                         reader.entry(stretch.rank, array_key(field, name, rows), stretch.total)
+        for name in manifest.window.reduced if manifest.window else ():
+            reader.check_present(GRADIENT, reader.parameters[name], manifest.trainable[name])
         for rank in range(manifest.world_size):
-            for name in ("module", "engine", "client"):
+            for name in ("module", "engine", "client", *(["gradients"] if manifest.window else [])):
                 reader.value(rank, name)
     return list(problems)
 

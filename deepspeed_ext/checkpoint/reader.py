@@ -18,6 +18,7 @@ from . import files, values
 from .directory import MANIFEST, StrPath, check_tag, index_name, latest_tag, rank_name, read_manifest
 from .dtypes import as_bytes, dtype_name
 from .schema import (
+    GRADIENT,
     MASTER,
     WEIGHT,
     Entry,
@@ -94,7 +95,7 @@ class Source(ABC):
 
     @abstractmethod
     def value(self, rank: int, name: str) -> dict[Any, Any]:
-        """Returns a rank's ``module``, ``engine`` or ``client`` state."""
+        """Returns a rank's ``module``, ``engine``, ``client`` or ``gradients`` state."""
 
     @abstractmethod
     def cohort_state(self, rank: int, cohort: int) -> SavedState: ...
@@ -217,6 +218,8 @@ class Reader(Source):
             moments = {moment_field(key): dtype for key, dtype in state.moments.items()} if state else {}
             for field, dtype in {MASTER: cohort.dtype, **moments}.items():
                 stated += [(field, name, rows, dtype) for name, rows in cohort.rows.items()]
+        for name, dtype in self.manifest.window.reduced.items() if self.manifest.window else ():
+            stated.append((GRADIENT, name, self.manifest.trainable[name], dtype))
         for field, name, rows, dtype in stated:
             key = array_key(field, name, rows)
             if (entry := index.arrays.get(key)) and entry.dtype != dtype:

@@ -24,13 +24,13 @@ from ..selection import NO_ROWS, Rows
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
-VERSION = 2
+VERSION = 3
 BLOCK_SIZE = 1 << 20
 MAX_JSON_SIZE = 128 << 20
 MAX_RANKS = 100_000
 MAX_DEPTH = 64
 
-WEIGHT, MASTER = "weight", "master"
+WEIGHT, MASTER, GRADIENT = "weight", "master", "gradient"
 
 _MAX_COUNT = 1 << 48  # far above any real tensor, and far enough below 2**63 for sums of offsets
 _MAX_ITEMS = 1_000_000
@@ -167,6 +167,7 @@ class Cohort(BaseModel):
     """The dtype of the master weights."""
     rows: dict[str, SomeRows] = Field(min_length=1)
     warming_up: bool = False
+    rested: Count | None = None
 
 
 class Layer(BaseModel):
@@ -200,6 +201,23 @@ class Counters(BaseModel):
     skipped_steps: Count
     micro_steps: Count
     gradient_accumulation_steps: Count
+
+
+Positive = Annotated[float, Field(gt=0, lt=1e200)]
+
+
+class Window(BaseModel):
+    """The record of an accumulation window that was open. The counters are those of its beginning."""
+
+    micro_steps: Count
+    """How many calls of ``engine.step()`` it has had."""
+    stepped: bool
+    """Whether one of those followed the last backward."""
+    loss_scale: Positive
+    reduced: dict[str, DType]
+    """The parameters that have a ``gradient`` array."""
+    divisor: Positive | None
+    """What the sum of the ranks' own gradients is to be divided by, or None if the ranks have none."""
 
 
 class HuggingFace(BaseModel):
@@ -255,6 +273,7 @@ class Manifest(BaseModel):
     schedule_baseline: dict[str, SomeRows] = {}
     history: History | None = None
     importance: Importance = Importance()
+    window: Window | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Manifest:
@@ -266,6 +285,8 @@ class Manifest(BaseModel):
         for parameter in self.parameters:
             if self.schedule_baseline.get(parameter.name, NO_ROWS) - parameter.all_rows:
                 raise ValueError(f"the schedule's baseline has rows outside {parameter.name}")
+        if self.window and not self.window.reduced.keys() <= self.trainable.keys():
+            raise ValueError("a frozen parameter has a gradient")
         stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
         members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:

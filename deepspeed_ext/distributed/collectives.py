@@ -45,6 +45,15 @@ def sum_unsigned(group: Group, numbers: list[int]) -> list[int]:
     return [(high << 32) + low for high, low in sums.tolist()]
 
 
+def differ_by_rank(group: Group, numbers: list[int]) -> list[bool]:
+    """For each of these signed 64-bit numbers, whether any two ranks have different ones."""
+    if not numbers:
+        return []
+    both = torch.tensor([numbers, [-number for number in numbers]], device=get_accelerator().current_device_name())
+    dist.all_reduce(both, op=dist.ReduceOp.MAX, group=group)
+    return [highest != -lowest for highest, lowest in zip(*both.tolist(), strict=True)]
+
+
 def all_gather_shards(shard: torch.Tensor, shape: torch.Size, group: Group) -> torch.Tensor:
     """The whole tensor, in new memory on the accelerator."""
     shard = shard.detach().to(get_accelerator().current_device_name())

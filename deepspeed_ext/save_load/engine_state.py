@@ -17,18 +17,13 @@ from ..switching.adapter_flags import remembered_flags
 from ..switching.job import TrainingJob
 
 
-def counters(job: TrainingJob) -> Counters:
-    engine = job.engine
-    # An open window's gradients are not saved, so a resume begins that window again.
-    return counters_of(engine, engine.micro_steps % engine.gradient_accumulation_steps() if job.window.is_open else 0)
-
-
-def counters_of(engine: compat.Engine, unsaved_micro_steps: int = 0) -> Counters:
+def counters_of(engine: compat.Engine, unfinished_micro_steps: int = 0) -> Counters:
+    """They are those of the beginning of the window, which has had that many micro-steps."""
     return Counters(
         global_steps=engine.global_steps,
         global_samples=engine.global_samples,
         skipped_steps=engine.skipped_steps,
-        micro_steps=engine.micro_steps - unsaved_micro_steps,
+        micro_steps=engine.micro_steps - unfinished_micro_steps,
         gradient_accumulation_steps=engine.gradient_accumulation_steps(),
     )
 

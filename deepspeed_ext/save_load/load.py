@@ -27,6 +27,7 @@ from .arrays import PackedRows, round_again
 from .context import CheckpointContext
 from .deepspeed_format import DeepSpeedCheckpoint
 from .locating import OPERATION, locate, partly_loaded
+from .open_window import WindowLoad, micro_steps_to_resume
 from .optimizer_load import OptimizerLoad
 from .weights import LoadOptions, WeightLoad
 
@@ -67,6 +68,9 @@ def load(
         loading.apply_optimizer_state(bool(damaged))
         job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
     agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
+    if loading.window:
+        with partly_loaded(path):
+            loading.window.apply(OPERATION)
     job.condition.damage = None
     job.backend.after_load()
     loading.weights.warn_if_partial()
@@ -105,6 +109,10 @@ class _Load:
         else:
             masters = self._masters_to_keep().items()
             job.switcher.prepare_for(*({self.shards[name].name: rows} for name, pieces in masters for rows in pieces))
+        self.window = None
+        if manifest.window and self.optimizer and not self.newly_configured:
+            micro_steps = micro_steps_to_resume(manifest, job.engine.gradient_accumulation_steps())
+            self.window = None if micro_steps is None else WindowLoad(job, source, self.shards, micro_steps)
         if options.scheduler and job.engine.lr_scheduler is not None:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
@@ -172,6 +180,11 @@ class _Load:
 
     def warnings(self) -> list[str]:
         messages = []
+        if self.manifest.window and self.optimizer and not self.window:
+            messages.append(
+                f"{self.source.path} was saved inside an accumulation window, whose gradients do not fit this config's "
+                "selection or gradient_accumulation_steps. That step begins again"
+            )
         if self.optimizer and self.optimizer.fit.lacks_own_state:
             messages.append(
                 f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"

@@ -116,6 +116,7 @@ class OptimizerLoad:
                 saved.steps,
                 partial(self._fill_cohort, saved, saved_state),
                 saved.warming_up,
+                saved.rested if saved.status == "kept" else None,
             )
             for saved, saved_state in zip(manifest.cohorts, self._states, strict=True)
         ]

@@ -146,7 +146,7 @@ class _StateDict(Source):
             data="ranks",
             world_size=own["world_size"],
             indexes=[f"{0:032x}"] * own["world_size"],
-            counters=engine_state.counters(self._job),
+            counters=engine_state.counters_of(self._job.engine),
             optimizer=own["optimizer"],
             parameters=parameters,
             trainable=self._job.switcher.catalog.ordered(trainable),

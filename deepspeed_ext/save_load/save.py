@@ -17,6 +17,8 @@ from ..checkpoint.writer import RankWriter
 from ..distributed.agreement import ToCompare, agree
 from ..distributed.collectives import broadcast_object, gather_objects
 from ..errors import CheckpointError, DeepSpeedExtError, warn
+from ..switching.interruption import in_step_with_other_ranks
+from . import open_window
 from .context import CheckpointContext, SaveContext
 from .snapshot import SaveOptions, Snapshot
 
@@ -44,13 +46,16 @@ class Content(Protocol):
 
 
 def save(context: CheckpointContext, options: SaveOptions) -> None:
-    with not_nested():
-        context.job.auto_refresh.before_save()
-        write(context.job.engine, context, options, lambda: Snapshot(context, options))
-    if context.job.window.is_open:
+    job = context.job
+    with not_nested(), in_step_with_other_ranks(job, _OPERATION):
+        job.auto_refresh.before_save()
+        window = open_window.capture(job, _OPERATION)
+        with job.backend.first_ranks_weights():
+            write(job.engine, context, options, lambda: Snapshot(context, options, window))
+    if window.is_lost:
         warn(
-            "save_checkpoint was called in the middle of an accumulation window. The gradients received since the "
-            "last step are not saved; a resume begins the window again"
+            "save_checkpoint was called before the gradient of a micro-batch was complete, so the gradients since the "
+            "last step are not saved. A resume begins that step again"
         )
 
 

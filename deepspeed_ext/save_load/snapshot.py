@@ -32,6 +32,7 @@ from ..state.shard import Shard
 from . import engine_state
 from .arrays import edited_master_array, weight_array
 from .context import CheckpointContext
+from .open_window import SavedWindow
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def cohort_records(store: CohortStore) -> list[schema.Cohort]:
             dtype=cohort.master.dtype,
             rows={shard.name: rows for shard, rows in cohort.rows.items()},
             warming_up=cohort.warming_up,
+            rested=cohort.rested,
         )
         for cohort, status in store.cohorts.items()
     ]
@@ -113,13 +115,13 @@ def _parameter(
 class Snapshot:
     """What this rank will write. It refers to the live tensors, and neither copies nor changes them."""
 
-    def __init__(self, context: CheckpointContext, options: SaveOptions) -> None:
+    def __init__(self, context: CheckpointContext, options: SaveOptions, window: SavedWindow) -> None:
         self.directory = options.checked_directory()
         context.check_partitioning()
         job = context.job
         job.condition.require_sound()
         self._context, self._job, self._options = context, job, options
-        self._store = job.state.store
+        self._store, self._window = job.state.store, window
         get_accelerator().synchronize()
         self._edited = self._edited_shards()
 
@@ -129,6 +131,8 @@ class Snapshot:
             "engine": self._small.encode(engine, "the engine's state"),
             "client": options.encode_client_state(self._small, job.engine.module),
         }
+        if window.record:
+            self._values["gradients"] = self._small.encode(window.local, "the gradients")
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
         self._with_frozen_state = self._store.frozen_rows().keys()
         # Whatever takes time for every tensor of the model waits until the disk has something to do.
@@ -139,12 +143,18 @@ class Snapshot:
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
 
     def to_compare(self) -> ToCompare:
-        return {**self._options.to_compare(), "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype)}
+        return {
+            **self._options.to_compare(),
+            **self._job.backend.describe_passes(),
+            "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
+        }
 
     def write_what_trains(self, writer: RankWriter) -> None:
         weights = [self._weights[name][rows] for name, rows in self._job.state.active.items()]
         self._context.checksums.fill_in(weights)
-        writer.write_changed("optimizer", [*self._state_arrays(active=True), *self._small.arrays])
+        writer.write_changed(
+            "optimizer", [*self._state_arrays(active=True), *self._window.reduced, *self._small.arrays]
+        )
         writer.write_changed("trainable", weights)
 
     def examine_the_rest(self) -> None:
@@ -200,7 +210,8 @@ class Snapshot:
             hosts=hosts,
             world_size=context.world_size,
             indexes=indexes,
-            counters=engine_state.counters(job),
+            counters=engine_state.counters_of(job.engine, self._window.unfinished_micro_steps),
+            window=self._window.record,
             optimizer=type(job.state.optimizer).__name__,
             parameters=parameters,
             trainable=job.state.active,

@@ -42,6 +42,8 @@ class TensorInfo:
     """Its names without the parts that wrappers add."""
     can_train: bool = True
     """False for integer, quantized and empty tensors."""
+    peft_base: bool = False
+    """True for a weight of the base model inside a PEFT model."""
 
     @property
     def name(self) -> str:
@@ -91,6 +93,7 @@ class Catalog:
                 shape=tuple(full_shape(param)),
                 aliases=tuple(dict.fromkeys(a for name in known for a in peft.plain_names(name) if a not in known)),
                 can_train=param.is_floating_point() and full_shape(param).numel() > 0 and not _is_quantized(param),
+                peft_base=peft.is_base(known[0]),
             )
             for param, known in names.items()
         )
@@ -166,10 +169,11 @@ def _has_parts(text: str, head: str, middle: list[str], tail: str) -> bool:
 
 
 class _PeftNames:
-    """Holds the prefixes that PEFT added to a model's names. PEFT is not imported."""
+    """Holds the prefixes that PEFT added to a model's names and the parts that PEFT saves. PEFT is not imported."""
 
     def __init__(self, model: nn.Module) -> None:
         self._prefixes: list[tuple[str, str]] = []  # a PEFT model's path, and that of the model inside it
+        self._saved: set[str] = {"prompt_encoder"}  # path components of what PEFT saves
         paths = {module: f"{path}." if path else "" for path, module in model.named_modules()}
         for module, path in paths.items():
             # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
@@ -177,6 +181,9 @@ class _PeftNames:
             adapters = getattr(module, "peft_config", None) if get_base_model else None
             if get_base_model and adapters:
                 self._prefixes.append((path, paths[get_base_model(module)]))
+                self._saved.update(adapters)
+                if any(getattr(config, "bias", "none") != "none" for config in adapters.values()):
+                    self._saved.add("bias")
 
     def plain_names(self, name: str) -> list[str]:
         for outer, inner in self._prefixes:
@@ -185,3 +192,7 @@ class _PeftNames:
                 break
         plain = ".".join(part for part in name.split(".") if part not in _WRAPPER_COMPONENTS)
         return [name, plain, _PARAMETRIZED.sub(r"\1", plain)]
+
+    def is_base(self, name: str) -> bool:
+        inside = any(name.startswith(inner) for _, inner in self._prefixes)
+        return inside and self._saved.isdisjoint(name.split("."))

@@ -125,8 +125,8 @@ class Backend(Protocol):
     def local_divisor(self) -> float | None:
         """What the ranks' sum of local gradients is divided by, or None if the backend reduces every one at once."""
 
-    def held_gradients(self) -> HeldGradients:
-        """For a save. It changes no result of the run."""
+    def held_gradients(self) -> HeldGradients | None:
+        """For a save. It changes no result of the run, and returns None if the gradients are out of reach."""
 
     def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
         """For a load. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
@@ -153,6 +153,9 @@ class Backend(Protocol):
 
         Sharded weights drop their gathered copies. Whole weights all-gather the rows.
         """
+
+    def first_ranks_weights(self) -> AbstractContextManager[None]:
+        """Inside the block the shards make up weights that some rank has, even if the ranks' weights differ."""
 
     def before_load(self) -> None:
         """New values are about to be written to the shards. Nothing may be using them, and no copy may be left."""

@@ -130,6 +130,12 @@ class GradientWindow:
         if self.is_open:
             self._last = _Event.MICRO_STEP
 
+    def resume(self, unreduced: bool, between_micro_batches: bool) -> None:
+        """A load has brought the gradients of earlier micro-batches."""
+        self._unreduced |= unreduced
+        self._forward_seen = True
+        self._last = _Event.MICRO_STEP if between_micro_batches else _Event.BACKWARD
+
     def close(self) -> None:
         """A step has used the gradients, or there are none."""
         self._close(_Event.STEP)

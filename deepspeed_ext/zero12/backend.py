@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import compress
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,10 @@ from torch import nn
 
 from .. import compat
 from ..distributed.agreement import ToCompare, agree
-from ..distributed.collectives import broadcast
+from ..distributed.collectives import broadcast, differ_by_rank, is_alone
 from ..errors import RankMismatchError, name_some, warn
 from ..selection import TensorInfo
-from ..state.checksums import Checksums
+from ..state.checksums import Checksums, content_digest
 from ..state.cohort import RowsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
@@ -193,6 +194,22 @@ class WholeBackend:
         agree(self.group, "GatheredParameters", lambda: layout, lambda own: own)
         for name in sorted(shards):
             shards[name].data.copy_(broadcast(shards[name], self.group, rank))
+
+    @contextmanager
+    def first_ranks_weights(self) -> Iterator[None]:
+        params = {name: shard.param for name, shard in self._job.state.shards.items() if not is_alone(self.group)}
+        digests = agree(self.group, "comparing weights", lambda: [content_digest(param) for param in params.values()])
+        differing = list(compress(params, differ_by_rank(self.group, [int(text, 16) >> 2 for text in digests])))
+        own = {params[name]: params[name].data for name in differing}
+        try:
+            for param in own:
+                param.data = broadcast(param, self.group).to(param.device)
+            yield
+        finally:
+            for param, data in own.items():
+                param.data = data
+        if differing:
+            warn(f"{name_some(differing)} differ from rank to rank. As on plain DeepSpeed, rank 0's values were saved")
 
     def before_load(self) -> None:
         get_accelerator().synchronize()

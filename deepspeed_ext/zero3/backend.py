@@ -139,8 +139,10 @@ class Stage3Backend:
         if not self._job.window.has_just_stepped:
             self._job.state.fill_slots()
 
-    def held_gradients(self) -> HeldGradients:
+    def held_gradients(self) -> HeldGradients | None:
         self.reduce_the_rest()
+        if any(self.hooks.unreduced()):  # inside coalesce_grad_reduction
+            return None
         self.wait_for_gradients()
         return HeldGradients(self._job.window.received, {})
 
@@ -168,6 +170,9 @@ class Stage3Backend:
     def publish_weights(self, rows: RowsByShard) -> None:
         get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
         self.gatherer.forget(shard.param for shard in rows)
+
+    def first_ranks_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def before_load(self) -> None:
         get_accelerator().synchronize()

@@ -45,7 +45,7 @@ def replace_by_pipe(path):
 
 
 def make_newer(path):
-    path.write_text(json.dumps({"format": "deepspeed-ext-checkpoint", "version": 3, "parameters": "elsewhere"}))
+    path.write_text(json.dumps({"format": "deepspeed-ext-checkpoint", "version": 4, "parameters": "elsewhere"}))
 
 
 def truncate(path):
@@ -76,7 +76,7 @@ def test_damaged_files(tmp_path):
         (manifest, os.unlink, "No such file"),
         (manifest, truncate, "is damaged"),
         (manifest, lambda path: path.write_text(path.read_text().replace('"steps":1', '"steps":2')), "checksum"),
-        (manifest, make_newer, "format version 3, and this release reads up to 2; upgrade"),
+        (manifest, make_newer, "format version 4, and this release reads up to 3; upgrade"),
         (whole / "latest", lambda path: path.write_text("gone"), "names the tag 'gone', which does not exist"),
         (whole / "latest", lambda path: path.write_text(""), "names the tag ''"),
         (whole / "latest", lambda path: path.write_text("../whole/tag"), "does not name a checkpoint"),

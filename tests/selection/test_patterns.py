@@ -108,6 +108,7 @@ def test_names_without_the_parts_that_wrappers_add():
         assert list(resolve(["layers.1.mlp.weight"], catalog)) == [f"{prefix}base_layer.weight"]
         adapters = resolve(["layers.1.*lora_*"], catalog)
         assert list(adapters) == [f"{prefix}lora_A.default.weight", f"{prefix}lora_B.default.weight"]
+        assert [name for name, tensor in catalog.tensors.items() if not tensor.peft_base] == list(adapters)
 
 
 def test_packed_quantized_weights_are_passed_over():

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import deepspeed
 import peft.functional
 import torch
 import torch.distributed as dist
@@ -50,7 +51,7 @@ class Setup:
     precision: str = "fp32"
     accumulation: int = 1
     offload: str = "nothing"
-    on_freeze: str = "drop"
+    on_freeze: str | None = None
     tied: bool = False
     persistent: bool = False
     clipping: float = 0.0
@@ -247,10 +248,7 @@ class Run:
 
     def fail_in_step(self, folder, nth, rank):
         self.save(folder, "before the step", False)
-        for micro in range(self.setup.accumulation):
-            if micro:
-                self.engine.step()
-            self.engine.backward(self.engine(self.twin.batch(micro)))
+        self._micro_batches(range(self.setup.accumulation))
         if attempt_step(self.engine, nth, rank):
             self._refused(dsx.DeepSpeedExtError, "Load a checkpoint", self.engine.step)
         self.load(folder, "before the step")
@@ -299,9 +297,39 @@ class Run:
                 self._refused(dsx.SwitchError, "accumulation window", *request)
         self.twin.finish(expected)
 
-    def save(self, folder, tag, without_base):
+    def zero_grad(self, owner, micro_batches):
+        """A step whose first micro-batches are discarded, by the engine, the model or one of the two optimizers."""
+        micros = range(self.setup.accumulation)
+        lost = min(micro_batches, len(micros))
+        self._micro_batches(range(lost))
+        [self.engine, self.model, self.engine.optimizer, self.engine.basic_optimizer][owner].zero_grad()
+        self._micro_batches(rest := micros[lost - 1 :])
+        share = len(rest) / len(micros)
+        self.twin.finish({name: value * share for name, value in self.twin.expected_gradients(rest).items()})
+
+    def save_in_window(self, folder, tag, micro_batches):
+        """Save after some of a step's micro-batches, and finish the step. A load of that tag finishes it too."""
+        done = min(micro_batches, self.setup.accumulation)
+        self._micro_batches(range(done))
+        if done < self.setup.accumulation:
+            self.engine.step()
+        self.save(folder, tag, False, (done, dist.get_world_size()))
+        self._finish_window(done, dist.get_world_size())
+
+    def save_swapped(self, folder):
+        """Save other weights, as a moving average's, and put the live ones back."""
+        live = weights(self.model)
+        self._set_weights({name: weight + 0.25 for name, weight in live.items()})
+        self.engine.save_checkpoint(folder, "swapped")
+        self._set_weights(live)
+        saved = dsx.checkpoint.read_state_dict(folder, "swapped")
+        for name, weight in live.items():
+            assert_same_bits(saved[name], (weight + 0.25).cpu(), name)
+
+    def save(self, folder, tag, without_base, window=None):
         before = local_state(self.engine)
-        self.engine.save_checkpoint(folder, tag, {"steps": self.twin.steps}, exclude_frozen_parameters=without_base)
+        client_state = {"steps": self.twin.steps, "window": window}
+        self.engine.save_checkpoint(folder, tag, client_state, exclude_frozen_parameters=without_base)
         assert_identical(local_state(self.engine), before)
         whole = weights(self.model)
         saved = dsx.checkpoint.read_state_dict(folder, tag)
@@ -324,6 +352,8 @@ class Run:
         for name, weight in weights(self.model).items():
             assert_same_bits(weight, whole[name], name)
         self.twin.resync()
+        if client_state["window"]:
+            self._finish_window(*client_state["window"])
 
     def check_costs(self):
         """Flags and state exist for what trains or was kept, and for no more."""
@@ -340,6 +370,32 @@ class Run:
         trained = {name: self.reference.trained[param] for name, param in self.reference.params.items()}
         assert {name: steps for layer in layers for name, steps in layer.tensors.items()} == +Counter(trained)
         self.importance.check(self.twin)
+
+    def _micro_batches(self, micros):
+        """All but the last are followed by ``engine.step()``."""
+        for micro in micros:
+            if micro != micros[0]:
+                self.engine.step()
+            self.engine.backward(self.engine(self.twin.batch(micro)))
+
+    def _finish_window(self, done, earlier_ranks):
+        """The first micro-batches were made by that many ranks."""
+        micros, now = range(self.setup.accumulation), dist.get_world_size()
+        self._micro_batches(micros[done:])
+        if done == len(micros) and self.setup.stage < 2:
+            self.engine.optimizer.reduce_gradients()  # so that the twin can read what a load has brought
+        parts = []
+        for micro in micros:
+            ranks = range(earlier_ranks if micro < done else now)
+            losses = [self.reference.model(self.twin.batch(micro, rank)) for rank in ranks]
+            parts.append(self.reference.gradients(losses, self.engine.optimizer.loss_scale / len(micros)))
+        self.twin.finish({name: sum(part[name] for part in parts) / len(parts) for name in parts[0]})
+
+    def _set_weights(self, values):
+        for name, param in self.model.named_parameters():
+            with deepspeed.zero.GatheredParameters(param, modifier_rank=0):
+                if dist.get_rank() == 0:
+                    param.data.copy_(values[name])
 
     def _units(self, selection):
         units = set()
@@ -384,7 +440,8 @@ class Run:
             self._refused(dsx.SwitchError, "would be empty", self.engine.optimizer.refresh_trainable)
             self._select(self.reference.active, None)
             return
-        self.reference.select(self._patterns(units), self.setup.on_freeze)
+        # By default a call drops state, and a flag alone keeps it.
+        self.reference.select(self._patterns(units), self.twin.on_freeze if then == "refresh" else self.twin.on_flags)
         if then == "refresh":
             self.engine.optimizer.refresh_trainable()
         else:
@@ -422,7 +479,14 @@ def act(action, arguments):
         warnings.simplefilter("ignore")  # random actions earn every piece of advice
         _run.limit_loss_scale()
         getattr(_run, action)(*arguments)
-        if action not in ("step", "switch", "change_rows", "reset", "interrupt"):  # these end in the twin's check
+        if action not in (
+            "step",
+            "switch",
+            "change_rows",
+            "reset",
+            "interrupt",
+            "zero_grad",
+        ):  # these end in the twin's check
             _run.twin.check(moved=False)
         _run.check_costs()
         _run.check_records()

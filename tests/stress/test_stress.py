@@ -28,7 +28,7 @@ setups = st.builds(
     precision=st.sampled_from(list(run.PRECISIONS)),
     accumulation=st.integers(1, 3),
     offload=st.sampled_from(list(run.OFFLOADS)),
-    on_freeze=policies,
+    on_freeze=st.sampled_from([None, None, "drop", "keep", "offload"]),
     tied=st.booleans(),
     persistent=st.booleans(),
     clipping=st.sampled_from([0.0, 0.2]),
@@ -160,6 +160,19 @@ class Machine(RuleBasedStateMachine):
     def save(self, tag, without_base):
         self.act("save", self.folder, tag, without_base)
         self.saved[tag] = Saved(without_base, self.changes)
+
+    @rule(tag=st.sampled_from("ab"), micro_batches=st.integers(1, 3))
+    def save_in_window(self, tag, micro_batches):
+        self.act("save_in_window", self.folder, tag, micro_batches)
+        self.saved[tag] = Saved(False, self.changes)
+
+    @rule(steps=steps)
+    def save_swapped(self, steps):
+        self.act("save_swapped", self.folder, steps=steps)
+
+    @rule(owner=st.integers(0, 3), micro_batches=st.integers(1, 3))
+    def zero_grad(self, owner, micro_batches):
+        self.act("zero_grad", owner, micro_batches)
 
     @rule(tag=st.sampled_from("ab"), size=st.none() | world_sizes, stage=stages, steps=steps)
     def load(self, tag, size, stage, steps):

@@ -135,6 +135,7 @@ def local_state(engine):
                     c.group,
                     c.steps,
                     c.warming_up,
+                    c.rested,
                     [(s.name, rows) for s, rows in c.rows.items()],
                     c.master,
                     dict(c.state),

@@ -61,7 +61,7 @@ class Twin:
         self.budget = budgets[keep or os.environ.get("TEST_KEEP", "none")]
         config = make_config({"keep_gathered": self.budget, "drop_rounding": "nearest", **dict(block)}, zero, **top)
         self.on_freeze = dict(block).get("on_freeze") or "drop"
-        self.on_flags = dict(block).get("on_freeze") or "keep"
+        self._given_on_freeze = dict(block).get("on_freeze")
         with (
             deepspeed.zero.Init(config_dict_or_path=config)
             if zero_init and ranks.stage == 3
@@ -91,6 +91,11 @@ class Twin:
         self.reference.select(first)
         self.scheduler = scheduler and scheduler(self.reference.optimizer)
         self.steps = 0
+
+    @property
+    def on_flags(self):
+        """By default a flag keeps state, once there is any."""
+        return self._given_on_freeze or ("keep" if self.reference.steps_taken else "drop")
 
     def start_engine(self):
         self.engine = self._start_engine()
