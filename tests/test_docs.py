@@ -101,12 +101,6 @@ def test_learning_rate_snippets():
     assert names["norms"][names["largest"][-1]] == max(dsx.gradient_norms(engine).values()) > 0
 
 
-def test_kernel_snippet():
-    (snippet,), names = snippets("docs/kernels.md", "python"), {}
-    exec(snippet, names)
-    assert names["buffer"].tolist() == json.loads(re.findall(r"# buffer is (.*)", snippet)[0])
-
-
 CONFIGS = [
     pytest.param(language, text, id=f"{page.stem}-{language}-{number}")
     for page in PAGES

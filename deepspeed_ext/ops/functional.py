@@ -3,6 +3,12 @@
 Tensors are contiguous, one-dimensional and on one device, and may be views at any offset. Autograd does not record
 these calls, but sees that a tensor was written. A table of at most one run is served by slices, so training whole
 tensors needs no compiler.
+
+A call is one launch, however many runs there are, and its work is divided among threads by element. On CUDA it runs on
+the current stream and does not wait, except that a table's first use on a device uploads it with a blocking copy. The
+operands must not overlap. Conversions are bit-equal to ``Tensor.to``, except for the payload of a NaN. A bad table
+raises ``RunTableError``, and bad tensors ``OperandError``, before anything is written. The torch ops behind these
+functions check the table again and never write out of bounds; they run the reference until ``prepare`` loads a library.
 """
 
 import torch
