@@ -213,6 +213,8 @@ class Window(BaseModel):
     """How many calls of ``engine.step()`` it has had."""
     stepped: bool
     """Whether one of those followed the last backward."""
+    complete: bool
+    """Whether the next one would have been the optimizer's step."""
     loss_scale: Positive
     reduced: dict[str, DType]
     """The parameters that have a ``gradient`` array."""

@@ -11,13 +11,16 @@ from ..switching.job import job_of
 from ..switching.passes import engine_backward
 
 
-def backward(original: Callable, engine: compat.Engine, loss: Any, *args: Any, **kwargs: Any) -> Any:
+def backward(
+    original: Callable, engine: compat.Engine, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
+) -> Any:
+    def run(checked: Any) -> Any:
+        return compat.engine_backward(original, engine, checked, retain_graph, scale_wrt_gas)
+
     with engine_backward(engine):
         if job := job_of(engine.optimizer):
-            return run_backward(
-                job, loss, lambda checked: compat.engine_backward(original, engine, checked, *args, **kwargs)
-            )
-        return original(engine, loss, *args, **kwargs)
+            return run_backward(job, loss, run, bool(scale_wrt_gas))
+        return original(engine, loss, retain_graph, scale_wrt_gas)
 
 
 def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:

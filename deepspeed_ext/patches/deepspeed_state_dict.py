@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import compat
 from ..checkpoint.adapters import adapter_names
+from ..switching.interruption import in_step_with_other_ranks
 from ..switching.job import TrainingJob, job_of
 from ..switching.requires_grad import set_flag
 
@@ -17,7 +18,8 @@ def consolidated_state_dict(original: Callable, engine: compat.Engine, exclude_f
     job = job_of(engine.optimizer)
     if job is None:
         return original(engine, exclude_frozen_parameters)
-    job.switcher.follow_model()
+    with in_step_with_other_ranks(job, "gathering the model"):
+        job.switcher.follow_model()
     with _flagging_what_has_trained(job) if exclude_frozen_parameters else nullcontext():
         return original(engine, exclude_frozen_parameters)
 

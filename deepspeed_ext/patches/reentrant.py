@@ -23,10 +23,11 @@ def apply(original: Callable, function: Callable, preserve_rng_state: bool, *arg
     starves = torch.is_grad_enabled() and not any(torch.is_tensor(arg) and arg.requires_grad for arg in args)
     if not starves or not any(job.passes.running for job in live_jobs()):
         return original(function, preserve_rng_state, *args)
-    called: list[nn.Module] = []
+    owner = getattr(getattr(function, "func", function), "__self__", None)  # of a method, which runs no hook
+    called = [owner] if isinstance(owner, nn.Module) else []
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     with register_module_forward_pre_hook(lambda module, _: called.append(module)):
         output = original(lambda _, *own: with_gradient_output(function(*own)), preserve_rng_state, anchor, *args)
-    if any(param.requires_grad for module in called for param in module.parameters(recurse=False)):
+    if any(param.requires_grad for module in called for param in module.parameters()):
         return output
     return tree_map_only(torch.Tensor, torch.Tensor.detach, output)  # so that backward stops above this

@@ -61,6 +61,7 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
     record = schema.Window(
         micro_steps=done,
         stepped=window.is_between_micro_batches,
+        complete=not window.is_between_micro_batches and engine.is_gradient_accumulation_boundary(),
         loss_scale=float(engine.optimizer.loss_scale),
         reduced={name: array.dtype for name, array in reduced.items()},
         divisor=backend.local_divisor,
@@ -83,7 +84,7 @@ def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) ->
     if saved == accumulation_steps:
         return manifest.window.micro_steps
     count, rest = divmod(manifest.window.micro_steps * accumulation_steps, max(saved, 1))
-    return count if manifest.window.stepped and not rest else None
+    return count if manifest.window.stepped and count and not rest else None
 
 
 class WindowLoad:
@@ -123,7 +124,11 @@ class WindowLoad:
                 reduced, local = share if reduced is None else share + reduced, None
             scaled = (None if part is None else part * factor for part in (reduced, local))
             job.backend.restore_gradient(self._shards[name], *scaled)
-        job.window.resume(unreduced=bool(anywhere) and self._stays_local, between_micro_batches=self._record.stepped)
+        job.window.resume(
+            unreduced=bool(anywhere) and self._stays_local,
+            between_micro_batches=self._record.stepped,
+            complete=self._record.complete,
+        )
         job.engine.micro_steps += self._micro_steps
         get_accelerator().synchronize()
 

@@ -146,6 +146,7 @@ class Snapshot:
         return {
             **self._options.to_compare(),
             **self._job.backend.describe_passes(),
+            **self._job.auto_refresh.changed_flags(),
             "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
         }
 

@@ -96,14 +96,13 @@ class AutoRefresh:
             torch.autograd.Variable._execution_engine.queue_callback(self._window.end_backward)
 
     def before_save(self) -> None:
-        """Follow flags that a callback has just flipped, so that a checkpoint holds the set that trains next."""
-        if self._switcher.has_schedule and not self._state.active:  # a switch has failed, and so has its way back
-            self._follow_schedule("save_checkpoint", self._engine.global_steps)
-        elif self._switcher.has_schedule:
+        """A save switches only if a failure has left nothing training. It records flags that are waiting."""
+        if self._state.active:
             self._switcher.follow_model()
             self._switcher.restore_scheduled_flags()
+        elif self._switcher.has_schedule:
+            self._follow_schedule("save_checkpoint", self._engine.global_steps)
         else:
-            self._share_forward_seen("save_checkpoint")
             self._follow_flags("save_checkpoint", self._target_for_forward)
 
     def is_ready_for_step(self) -> bool:
@@ -138,6 +137,7 @@ class AutoRefresh:
                 self._backward_stop.update(switcher.modules)
             return
         if torch.is_grad_enabled():
+            self._window.before_gradients()
             self._follow_before_forward()
             self._backward_stop.update(switcher.modules)
             self._window.note_forward()

@@ -118,6 +118,9 @@ class Backend(Protocol):
     def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
         """Forget the gradients of these trainable parameters, or of all. Only ``GradientWindow`` calls it."""
 
+    def multiply_gradients(self, factor: float) -> None:
+        """Scale those that have arrived in the window's first forward."""
+
     def wait_for_gradients(self) -> None:
         """Make each slot hold the reduced gradient so far, or zeros if there is none. It is local."""
 

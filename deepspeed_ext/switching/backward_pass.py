@@ -13,8 +13,11 @@ from .auto_refresh import BACKWARD
 from .job import TrainingJob
 
 
-def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) -> Any:
-    """Call it on every rank. ``backward`` is DeepSpeed's, which refuses a loss with no graph."""
+def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], divides: bool) -> Any:
+    """Call it on every rank. ``backward`` is DeepSpeed's, which refuses a loss with no graph.
+
+    ``divides`` is whether it divides the loss by the number of micro-batches.
+    """
     if not torch.is_tensor(loss) or loss.numel() != 1:
         return backward(loss)
 
@@ -23,6 +26,7 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) ->
         job.reload_gradients()
         return job.auto_refresh.changed_flags(), job.backend.describe_backward(loss)
 
+    job.window.before_gradients()
     job.auto_refresh.before_engine_backward()
     alike = True
     if job.backend.backward_communicates:
@@ -34,9 +38,9 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any]) ->
         loss = _with_empty_graph(job.engine, loss)
     elif loss.grad_fn is None:
         return backward(loss)
+    job.window.begin_engine_backward(divides)
+    job.passes.begin()
     with job.backend.around_backward(loss, alike):
-        job.passes.begin()
-        job.window.begin_backward()
         result = backward(loss)
     job.window.end_backward()
     job.passes.end()

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..errors import UnsupportedError
+from ..state.optimizer_traits import guard_every_step
 from .requires_grad import set_flag, with_gradient_output
+
+_of_all_engines: WeakSet[Unlisted] = WeakSet()
 
 
 class Unlisted:
@@ -25,6 +32,9 @@ class Unlisted:
                 self._hooks[module] = module.register_forward_hook(_keep_graph)
         for param in self.params:
             set_flag(param, False)
+        if self.params:
+            _of_all_engines.add(self)
+            _refuse_other_optimizers()
 
     def forget(self, params: Iterable[nn.Parameter]) -> None:
         """A selection or a thaw has decided about these, so they are like any others from now on."""
@@ -46,3 +56,17 @@ class Unlisted:
 
 def _keep_graph(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     return with_gradient_output(output)
+
+
+@functools.cache
+def _refuse_other_optimizers() -> None:
+    def check(optimizer: torch.optim.Optimizer) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if any(not unlisted.params.isdisjoint(params) for unlisted in _of_all_engines):
+            raise UnsupportedError(
+                f"this {type(optimizer).__name__} has parameters of an engine's model that the engine's optimizer was "
+                "not given, and they get no gradient. Give them to that optimizer in a param group of their own, or "
+                "keep them outside the model"
+            )
+
+    guard_every_step(check)

@@ -23,7 +23,7 @@ from torch import nn
 
 from ..compat import Engine
 from ..distributed.agreement import ToCompare
-from ..errors import SwitchError
+from ..errors import SwitchError, warn
 from .backend import Backend, ZeroGradOf
 from .passes import is_in_engine_backward
 
@@ -41,6 +41,14 @@ class _Event(Enum):
     STEP = auto()
 
 
+class _Loaded(Enum):
+    """A window that a load has brought, and to which nothing has been added."""
+
+    PART = auto()
+    COMPLETE = auto()
+    """It was saved between its last backward and its step."""
+
+
 class GradientWindow:
     """Owns what has arrived since the last optimizer step, its scale, and what ``zero_grad()`` does to it.
 
@@ -51,6 +59,9 @@ class GradientWindow:
     def __init__(self, engine: Engine, backend: Backend) -> None:
         self._engine = engine
         self._backend = backend
+        self._loaded: _Loaded | None = None
+        self._divides = True
+        """Whether the last ``engine.backward`` divided its loss by the number of micro-batches."""
         self._unfinished = 0
         """How many backwards have begun and not ended."""
         self._close(_Event.STEP)
@@ -92,7 +103,9 @@ class GradientWindow:
         return {_REDUCED: str(self._reduced.total())}
 
     def require_closed(self, action: str) -> None:
-        if self._discard_on_demand:
+        if self._loaded:
+            self._begin_again()
+        elif self._discard_on_demand:
             self.discard()
         if self.is_open:
             raise SwitchError(
@@ -102,6 +115,12 @@ class GradientWindow:
 
     # What happens in a step
 
+    def before_gradients(self) -> None:
+        """Call it before a pass that may add some. A resumed loop begins with a forward, and not with ``step()``."""
+        if self._loaded is _Loaded.COMPLETE:
+            self._begin_again()
+            warn("the checkpoint was saved just before a step, which this script has not taken. That step begins again")
+
     def note_forward(self) -> None:
         self._forward_seen = self._awaits_backward = True
 
@@ -109,9 +128,19 @@ class GradientWindow:
         """Below stage 3 a rank may have made a forward alone."""
         self._forward_seen = seen
 
-    def begin_backward(self) -> None:
-        self._unfinished += 1
+    def begin_engine_backward(self, divides: bool) -> None:
+        """``divides`` is its ``scale_wrt_gas``. What a fused loss has added in the forward assumed the last one's."""
+        if divides != self._divides and self._has_fused_gradient and not self._had_backward:
+            steps = self._engine.gradient_accumulation_steps()
+            self._backend.multiply_gradients(1 / steps if divides else steps)
+        self._divides = divides
+        self.begin_backward()
         self._note_gradient()
+
+    def begin_backward(self) -> None:
+        """It may only pass through the model, as through a frozen discriminator."""
+        self._unfinished += 1
+        self._had_backward = True
 
     def end_backward(self) -> None:
         self._unfinished, self._awaits_backward = max(self._unfinished - 1, 0), False
@@ -130,11 +159,12 @@ class GradientWindow:
         if self.is_open:
             self._last = _Event.MICRO_STEP
 
-    def resume(self, unreduced: bool, between_micro_batches: bool) -> None:
+    def resume(self, unreduced: bool, between_micro_batches: bool, complete: bool) -> None:
         """A load has brought the gradients of earlier micro-batches."""
         self._unreduced |= unreduced
-        self._forward_seen = True
+        self._forward_seen = self._had_backward = True
         self._last = _Event.MICRO_STEP if between_micro_batches else _Event.BACKWARD
+        self._loaded = _Loaded.COMPLETE if complete else _Loaded.PART
 
     def close(self) -> None:
         """A step has used the gradients, or there are none."""
@@ -149,7 +179,8 @@ class GradientWindow:
         divisor: float = self._engine.gradient_accumulation_steps()
         # A fused loss may run a backward inside its own forward, where the loss scale has not been applied yet.
         if not torch._C._is_fwd_grad_enabled():
-            divisor /= float(self._engine.optimizer.loss_scale)
+            divisor = (divisor if self._divides else 1) / float(self._engine.optimizer.loss_scale)
+            self._has_fused_gradient = True
         return gradient if divisor == 1 else gradient / divisor
 
     def average_at_parameter(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -180,14 +211,21 @@ class GradientWindow:
             if graph_is_waiting:
                 self.note_forward()
 
+    def _begin_again(self) -> None:
+        self.discard()
+        self._close(_Event.DISCARD)
+        self._engine.micro_steps -= self._engine.micro_steps % self._engine.gradient_accumulation_steps()
+
     def _note_gradient(self) -> None:
-        self._last, self._discard_on_demand = _Event.BACKWARD, False
+        self._last, self._discard_on_demand, self._loaded = _Event.BACKWARD, False, None
 
     def _close(self, event: _Event) -> None:
         self._last = event
         self._reduced: Counter[nn.Parameter] = Counter()
         self._unfinished = 0
         self._unreduced = self._forward_seen = self._awaits_backward = self._discard_on_demand = False
+        self._had_backward = self._has_fused_gradient = False
+        self._loaded = None
 
 
 def accumulates(accumulator: torch.autograd.graph.Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from ..config import BLOCK_PATH
 from ..distributed.agreement import ToCompare, agree_keeping_error_type
 from ..distributed.collectives import Group, all_gather_shards, broadcast
 from ..errors import DeepSpeedExtError, UnsupportedError
+from ..switching.interruption import in_step_with_other_ranks
 from ..switching.job import job_of
 
 T = TypeVar("T")
@@ -57,7 +59,8 @@ class ModelAccess:
             get_accelerator().synchronize()  # a side stream may still be using the shards
             return prepare()
 
-        return agree_keeping_error_type(self.group, operation, checked, to_compare)
+        with in_step_with_other_ranks(self.job, operation) if self.job else nullcontext():
+            return agree_keeping_error_type(self.group, operation, checked, to_compare)
 
     def follow_model(self) -> None:
         """Let the engine register new parameters. Call it on every rank, before planning a change."""

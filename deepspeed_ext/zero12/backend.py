@@ -151,6 +151,9 @@ class WholeBackend:
     def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
         self.reduction.discard(params)
 
+    def multiply_gradients(self, factor: float) -> None:
+        self.reduction.local.multiply(factor)
+
     def wait_for_gradients(self) -> None:
         self.reduction.fill_slots()
 

@@ -67,6 +67,11 @@ class LocalGradients:
         self._add(param, self._take_grad(param))
         return self._sums.pop(param)
 
+    def multiply(self, factor: float) -> None:
+        for gradient in (*self._sums.values(), *(param.grad for param in self.entries)):
+            if gradient is not None:
+                gradient.mul_(factor)
+
     def peek(self, param: nn.Parameter) -> torch.Tensor:
         """All that has been added up for the trainable rows, flat. The gradient stays where it is."""
         entry, parts = self.entries[param], []

@@ -133,6 +133,13 @@ class Stage3Backend:
             compat.clear_gradients(self._zero)
         self._job.state.forget_gradients(params)
 
+    def multiply_gradients(self, factor: float) -> None:
+        self.reduce_the_rest()
+        state = self._job.state
+        for shard in state.slots.written:
+            state.slots[shard].mul_(factor)
+            state.unstage(shard)
+
     def wait_for_gradients(self) -> None:
         compat.wait_for_reduction(self._zero)
         # Accelerate steps inside its backward, and DeepSpeed lets scripts read that step's gradient afterwards.
@@ -156,9 +163,9 @@ class Stage3Backend:
         return Sent(self.log.collectives, self.gatherer.just_prefetched() or None)
 
     def catch_up(self, furthest: Sent) -> None:
-        self.gatherer.release_all()
         if self.log.collectives < furthest.collectives:
             self.gatherer.join_prefetch(set(furthest.last))
+        self.gatherer.finish_prefetch()
         self.log.clear()
 
     def has_stale_weights(self) -> bool:

@@ -1,6 +1,7 @@
 """A save from the handler of an exception that a forward or a backward has raised."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -69,7 +70,7 @@ def test_a_rank_may_be_one_bucket_ahead(tmp_path):
 @pytest.mark.stages(0, 2, 3)
 @pytest.mark.ranks(2, fresh=True)  # the other rank stays stuck
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_a_rank_that_was_interrupted_alone_raises(where, tmp_path):
+def test_a_rank_that_was_interrupted_alone_raises(where, stage, tmp_path):
     interruption.PATIENCE_SECONDS = 1
     engine = start(["*"], **OPTIONS)
     if dist.get_rank() == 0:
@@ -77,8 +78,10 @@ def test_a_rank_that_was_interrupted_alone_raises(where, tmp_path):
     else:
         with pytest.raises(ValueError):
             interrupt(engine, where, 1, ValueError)
-        with pytest.raises(dsx.RankMismatchError, match="rank 0 did not call it within 1 s"):
-            engine.save_checkpoint(tmp_path)
+        saves = [partial(engine.save_checkpoint, tmp_path), partial(dsx.full_state_dict, engine)]
+        for save in saves + [partial(engine.save_16bit_model, tmp_path)] * (stage == 3):
+            with pytest.raises(dsx.RankMismatchError, match="rank 0 did not call it within 1 s"):
+                save()
     keep_alive(engine)
     store = dist.distributed_c10d._get_default_store()  # a collective would meet the one that rank 0 is stuck in
     store.set("done", "") if dist.get_rank() else store.wait(["done"])

@@ -111,3 +111,37 @@ def test_a_schedule_can_be_set_after_the_load(tmp_path):
         micro_batches(engine, [1])
         step(engine)
     assert_identical(*map(host_weights, engines))
+
+
+@pytest.mark.stages(1, 3)
+@pytest.mark.ranks(2)
+def test_a_loop_that_saves_before_its_step_and_resumes_from_the_top(tmp_path):
+    saving, resumed = (start(FIRST, gradient_accumulation_steps=2) for _ in range(2))
+    step(saving)
+    micro_batches(saving, [0])
+    backward(saving, 1)
+    saving.save_checkpoint(tmp_path)
+    saving.step()
+    for _ in range(2):  # a load may follow a load
+        resumed.load_checkpoint(tmp_path)
+    with our_warnings() as messages:
+        step(resumed)
+    assert len(messages) == 1 and "That step begins again" in messages[0]
+    assert_identical(local_state(resumed), local_state(saving))
+
+
+@pytest.mark.stages(2, 3)
+@pytest.mark.ranks(2)
+def test_flags_that_are_waiting_are_saved_and_not_applied(tmp_path):
+    unbroken, saving, resumed = (start(["layers.1"], block={"on_freeze": "drop"}, **BF16) for _ in range(3))
+    for engine in (unbroken, saving):
+        step(engine)
+        engine.module.layers[1].requires_grad_(False)
+        engine.module.head.requires_grad_(True)
+    before = local_state(saving)
+    saving.save_checkpoint(tmp_path)
+    assert_identical(local_state(saving), before)
+    resumed.load_checkpoint(tmp_path)
+    for engine in (unbroken, resumed):
+        step(engine)
+    assert_identical(local_state(resumed), local_state(unbroken))

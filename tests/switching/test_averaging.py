@@ -110,3 +110,16 @@ def test_autograd_grad_is_not_divided():
         torch.autograd.grad(engine(inputs), [inputs, engine.module.first.weight]),
         torch.autograd.grad(plain.to(device())(inputs), [inputs, plain.first.weight]),
     )
+
+
+@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.parametrize("kind", ["tiled", "own"])
+def test_a_script_that_does_not_let_the_engine_divide(kind):
+    twin = Twin(["layers.1", "head.weight[:5]", "head.bias"], partial(Fused, kind), gradient_accumulation_steps=2)
+    twin.reference.model.kind = None
+    for _ in range(2):
+        for micro in range(2):
+            twin.engine.backward(twin.engine(twin.batch(micro)), scale_wrt_gas=False)
+            if not micro:
+                twin.engine.step()
+        twin.finish({name: 2 * gradient for name, gradient in twin.expected_gradients([0, 1]).items()})

@@ -149,3 +149,13 @@ def test_a_block_trains_inside_a_models_own_reentrant_checkpoint():
     assert len(runs) == 2
     twin.select(["layers.0.linear[:2]", "head"])
     twin.train()
+
+
+@pytest.mark.stages(2)
+@pytest.mark.ranks(2)
+def test_a_reentrant_checkpoint_of_a_method():
+    class Direct(Net):
+        def forward(self, tokens):
+            return checkpoint(self.head.forward, self.embed(tokens), use_reentrant=True).square().mean()
+
+    Twin(["head"], Direct).train()

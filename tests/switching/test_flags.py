@@ -95,6 +95,13 @@ def test_it_trains_once_it_is_asked_for(way):
     assert {name for name in moved(engine) if name[0] in "01"} == {"0.weight", "0.bias"}
 
 
+@pytest.mark.stages(0)
+def test_another_optimizer_is_told_that_it_gets_no_gradient():
+    engine, *_ = pair(upper_half)
+    with pytest.raises(dsx.UnsupportedError, match="param group of their own"):
+        adamw(engine.module[0].parameters()).step()
+
+
 @pytest.mark.stages(2, 3)
 def test_a_reentrant_checkpoint_may_depend_on_its_flag():
     engine, plain, optimizer = pair(upper_half)

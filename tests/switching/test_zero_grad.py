@@ -1,10 +1,12 @@
 """``zero_grad()`` discards as in PyTorch, and between micro-batches it does what it does on plain DeepSpeed."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils.deepspeed import DeepSpeedOptimizerWrapper
 from deepspeed.utils import safe_get_full_grad
 from torch.testing import assert_close
 
@@ -110,3 +112,28 @@ def test_what_the_window_has_not_used_reads_as_zeros():
         assert not engine.optimizer.has_overflow()
         engine.zero_grad()
         assert not safe_get_full_grad(model.first.weight).any()
+
+
+@pytest.mark.stages(2, 3)
+def test_a_backward_that_only_passes_through_leaves_it_a_habit():
+    twin = Twin(["*"], TwoLayers, gradient_accumulation_steps=2)
+    twin.engine.backward(twin.engine(twin.batch(0)))
+    twin.engine.step()
+    twin.model.requires_grad_(False)
+    twin.engine(twin.batch(7).requires_grad_()).backward()
+    twin.model.requires_grad_(True)
+    twin.engine.zero_grad()
+    twin.engine.backward(twin.engine(twin.batch(1)))
+    twin.finish(twin.expected_gradients([0, 1]))
+
+
+@pytest.mark.stages(2, 3)
+def test_accelerates_optimizer_step_ends_a_micro_batch():
+    twin = Twin(SELECTION, gradient_accumulation_steps=2)
+    for micro in range(2):
+        twin.engine.set_gradient_accumulation_boundary(micro == 1)
+        twin.engine.backward(twin.engine(twin.batch(micro)))
+        if not micro:
+            DeepSpeedOptimizerWrapper.step(SimpleNamespace(optimizer=twin.engine.optimizer))
+            twin.engine.zero_grad()
+    twin.finish(twin.expected_gradients([0, 1]))

@@ -104,10 +104,14 @@ class Gatherer:
 
     def join_prefetch(self, ids: Container[int]) -> None:
         """Other ranks have started the all-gather of these parameters, and none of the ranks will use it."""
+        self.release_all()
         params = [param for param in self._sizes if compat.id_of(param) in ids]
         self._copies.prefetch(params)
         for param in params:
             self._copies.release(param)
+
+    def finish_prefetch(self) -> None:
+        self._copies.finish_prefetch()
 
     def stop(self) -> None:
         self.release_all()

@@ -1,12 +1,15 @@
 """Carries what a module writes to its own weights in ``forward`` back to the shards. ZeRO-3 alone drops it.
 
 A write through ``.data`` leaves no trace but the values, and reading every weight twice in every forward would cost too
-much. So a module's values are compared in its calls number 1, 2, 4, 8 and so on, counted apart for training and
-evaluation, and in every call once it has been seen to write. Any other kind of write is seen in any call.
+much. So values are compared in every call of a module whose code mentions ``data`` or that has been seen to write. For
+the others they are compared in calls number 1, 2, 4, 8 and so on. Any other kind of write is seen in any call.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -42,6 +45,8 @@ class ForwardWrites:
         """The parameters are whole."""
         key = (unit.module, unit.module.training)
         self._calls[key] += 1
+        if self._calls[key] == 1 and any(_mentions_data(type(part)) for part in (unit.module, *unit.inside)):
+            self._writers.add(unit.module)
         compares = self._calls[key].bit_count() == 1 or unit.module in self._writers
         plain = filter(_is_plain, params)
         return {param: _Before(_trace(param), content_digest(param) if compares else None) for param in plain}
@@ -81,6 +86,21 @@ _SUBJECT = (
     "what a forward has written to {}, of which ZeRO-3 keeps one copy. Write the same on every rank, or keep those "
     "values in a buffer, and load a checkpoint before you train on"
 )
+
+
+@functools.cache
+def _mentions_data(cls: type) -> bool:
+    """Whether ``forward`` does, or a method or a function of its own file that it leads to."""
+    seen: set[str] = set()
+    waiting = {"forward"}
+    namespaces = [vars(base) for base in cls.__mro__ if base is not nn.Module]
+    in_file = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    namespaces.append({name: f for name, f in in_file.items() if getattr(f, "__module__", None) == cls.__module__})
+    while waiting:
+        seen |= waiting
+        found = (inspect.unwrap(own[name]) for own in namespaces for name in waiting if callable(own.get(name)))
+        waiting = {name for function in filter(inspect.isfunction, found) for name in function.__code__.co_names} - seen
+    return "data" in seen
 
 
 def _is_plain(param: nn.Parameter) -> bool:

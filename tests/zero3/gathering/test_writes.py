@@ -76,3 +76,25 @@ def test_writes_that_differ_by_rank_are_named_in_the_first_step():
     engine = initialize(model_with(make), make_config())
     with raises_everywhere(dsx.RankMismatchError, "what a forward has written to 1.weight"):
         train(engine)
+
+
+class Occasional(nn.Linear):
+    calls = 0
+
+    def decay(self):
+        self.weight.data.mul_(0.5)
+
+    def forward(self, hidden):
+        self.calls += 1
+        if self.calls % 3 == 0:
+            self.decay()
+        return super().forward(hidden)
+
+
+def test_an_occasional_write_lasts_too():
+    make = partial(Occasional, 4, 4)
+    engine, plain = initialize(model_with(make), make_config()), model_with(make)
+    with torch.no_grad():
+        for step in range(7):
+            assert_close(engine(inputs(step)), plain(inputs(step)))
+    assert_equals_unsharded(engine, plain)
