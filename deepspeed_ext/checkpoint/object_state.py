@@ -3,10 +3,12 @@
 DeepSpeed pickles them. We take an object apart by the same protocol, ``__reduce_ex__``, and save the parts as data.
 
 Note [Trust]
-    A checkpoint holds names of classes and functions, and a load must not run whichever it is told to. It calls only
-    those that the live object's state is made of too, those in ``data_classes``, and those that the user has allowed.
-    Without calling a constructor, it also fills in instances of classes that the process has imported already: enums,
-    dataclasses, named tuples, and classes from the package of the state's owner.
+    A checkpoint holds names of classes and functions, and a load must not run whichever it is told to. It trusts those
+    in ``data_classes``, those that the user has allowed, and those in the live state, for the use that they have there.
+    It returns no other function or class, since whatever receives one may call it.
+
+    It also fills in instances of some classes that the process has imported already: enums, dataclasses, named tuples,
+    and classes from the package of the state's owner. It refuses one whose own code would have to run for that.
 
 Note [Live objects]
     What the script builds again stays as it is: functions, the model, optimizers, files, locks and threads.
@@ -22,14 +24,16 @@ import io
 import logging
 import threading
 import weakref
-from collections.abc import Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from enum import Enum, Flag
 from functools import cached_property
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -70,6 +74,15 @@ def holds_objects(saved: Any) -> bool:
     return type(saved) in (list, tuple) and any(map(holds_objects, saved))
 
 
+def as_data(value: Any) -> Any:
+    """Keeps ``from_plain`` from finding objects in what ``to_plain`` did not write. Only an exact dict can mark one."""
+    if not holds_objects(value):
+        return value
+    if type(value) is dict:
+        return (OrderedDict if _KIND in value else dict)((key, as_data(item)) for key, item in value.items())
+    return type(value)(map(as_data, value))
+
+
 class _Parts(NamedTuple):
     """The result of ``__reduce_ex__``. With ``allocates``, ``maker`` is a class whose constructor is not called."""
 
@@ -101,7 +114,11 @@ class _Writer:
         self._root, self._owner, self._model = root, owner, model
         self._seen: dict[int, tuple[str, Any]] = {}  # it holds each value, so that no other gets its id
         self.makers: dict[str, Any] = {}
-        self.named: dict[str, Any] = {}
+        """What is called to build an object."""
+        self.classes: dict[str, Any] = {}
+        """Those of the objects that are built without a call of their class."""
+        self.held: dict[str, Any] = {}
+        """The functions, classes, methods and live objects that are values themselves."""
 
     def write(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -111,6 +128,8 @@ class _Writer:
             raise self._refuse(path[:200], "cannot be saved: it contains itself, or is nested too deeply")
         if id(value) in self._seen:
             return _marked("same", self._seen[id(value)][0])
+        if kind is dict and _KIND in value:
+            return self.write(as_data(value), path, depth)
         if kind in (list, tuple):
             plain = kind(self.write(item, f"{path}[{index}]", depth + 1) for index, item in enumerate(value))
         elif kind is dict and _is_plain(list(value)):
@@ -137,21 +156,22 @@ class _Writer:
         if value is self._owner:
             return _marked("owner", None)
         if isinstance(value, Enum):
-            return _marked("member", [self._name(type(value)), value.value if isinstance(value, Flag) else value.name])
+            member = value.value if isinstance(value, Flag) else value.name
+            return _marked("member", [_record(type(value), self.classes), member])
         target = getattr(value, "__self__", None) if inspect.isroutine(value) else None
         if not isinstance(target, ModuleType | None):
-            self.named[f"{name_of(type(target))}.{value.__name__}"] = value
+            self.held[f"{name_of(type(target))}.{value.__name__}"] = value
             return _marked("method", [self.write(target, f"{path}.__self__", depth), value.__name__])
         if inspect.isroutine(value) or isinstance(value, type):
             if self._owner is None and "<" in name_of(value):
                 raise self._refuse(path, f"is {name_of(value)}, which a load could not find by its name")
-            return _marked("name", self._name(value))
+            return _marked("name", _record(value, self.held))
         if isinstance(value, nn.Module) and self._model is not None:
             for name, module in self._model.named_modules():
                 if module is value:
                     return _marked("module", name)
         if self._owner is not None and self.stays_live(value):
-            self.named[f"a {name_of(type(value))}"] = value
+            self.held[f"a {name_of(type(value))}"] = value
             return _marked("live", f"a {name_of(type(value))}")
         if torch.is_tensor(value):
             Encoder("trial").encode(value, self._root + path)  # it raises, and says why
@@ -169,16 +189,12 @@ class _Writer:
         except Exception as error:
             raise self._refuse(path, f"{problem}: {clip(str(error))}") from error
         if parts.maker is None:
-            return _marked("name", self._name(value))
-        self.makers[name_of(parts.maker)] = parts.maker
-        content = {"maker": self._name(parts.maker), "allocates": parts.allocates}
+            return _marked("name", _record(value, self.held))
+        maker = _record(parts.maker, self.classes if parts.allocates else self.makers)
+        content = {"maker": maker, "allocates": parts.allocates}
         for field, suffix in _FIELDS.items():
             content[field] = self.write(getattr(parts, field), path + suffix, depth)
         return _marked("parts", content)
-
-    def _name(self, value: Any) -> str:
-        self.named[name_of(value)] = value
-        return name_of(value)
 
     def _refuse(self, path: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._root}{path} {problem}")
@@ -220,8 +236,12 @@ class _Reader:
         return writer
 
     @cached_property
+    def _data_classes(self) -> dict[str, Any]:
+        return data_classes()
+
+    @cached_property
     def _allowed(self) -> dict[str, Any]:
-        return data_classes() | allowed_by_user()
+        return allowed_by_user()
 
     def _object(self, kind: str, content: Any, live: Any, path: str) -> Any:
         match kind:
@@ -230,38 +250,42 @@ class _Reader:
             case "owner":
                 return self._owner
             case "module" if self._model is not None:
-                return self._model.get_submodule(content)
+                return dict(self._model.named_modules(remove_duplicate=False))[content]
             case "member":
-                members = self._find(content[0], type(live), path)
-                if isinstance(members, type) and issubclass(members, Enum):
-                    return members(content[1]) if issubclass(members, Flag) else members[content[1]]
+                name, member = content
+                hooks = [] if isinstance(member, str) else ["_missing_"]
+                members = self._find(name, type(live), self._present.classes, path, hooks)
+                if issubclass(members, Enum):
+                    return members(member) if hooks else members[member]
             case "name":
-                return self._find(content, live, path)
+                return self._find(content, live, self._present.held, path)
             case "method":
                 target = self.read(content[0], getattr(live, "__self__", None), f"{path}.__self__")
-                if (name := f"{name_of(type(target))}.{content[1]}") not in self._present.named:
-                    self._find(name_of(getattr(type(target), content[1], name)), None, path)
+                name, function = f"{name_of(type(target))}.{content[1]}", getattr(type(target), content[1], None)
+                if name not in self._present.held and function not in self._allowed.values():
+                    raise self._untrusted(name, path)
                 return getattr(target, content[1])
             case "parts":
                 return self._put_together(content, live, path)
             case "live" if content is None or self._present.stays_live(live):
                 return live
-            case "live" if content in self._present.named:
-                return self._present.named[content]
-            case "state_dict" if live is not None:
+            case "live" if content in self._present.held:
+                return self._present.held[content]
+            case "state_dict" if _saves_itself(live):
                 restored = self._restored[path] = copy.copy(live)
                 restored.load_state_dict(self.read(content, live.state_dict(), f"{path}.state_dict()"))
                 return restored
             # Formats 1 and 2 have these two, which record no class.
-            case "enum":
+            case "enum" if isinstance(live, Enum):
                 return type(live)[content]
             case "fields":
                 restored = copy.copy(live)
-                vars(restored).update(self.read(content, vars(live), path))
+                vars(restored).update(dict.items(self.read(content, vars(live), path)))
                 return restored
         raise CheckpointError(f"{self._root}{path} was saved from an object that this run has not built")
 
     def _put_together(self, content: dict[str, Any], live: Any, path: str) -> Any:
+        """Methods are looked up on the type, because the checkpoint chooses the attributes of each instance."""
         own = _Parts()
         with suppress(Exception):
             own = _Parts.of(live)
@@ -269,38 +293,83 @@ class _Reader:
         def part(field: str) -> Any:
             return self.read(content[field], getattr(own, field), path + _FIELDS[field])
 
-        maker = self._find(content["maker"], own.maker, path, calls=not content["allocates"])
-        arguments = part("arguments")
-        value = self._restored[path] = maker.__new__(maker, *arguments) if content["allocates"] else maker(*arguments)
+        def elements(field: str) -> Sequence[Any]:
+            return _sequence(part(field))
+
+        name, allocates = content["maker"], content["allocates"]
+        same = own.maker if own.allocates == allocates else None
+        if allocates:
+            hooks = ["__new__", "_missing_", "__setstate__", "__getattribute__", "__del__"]
+            hooks += [hook for field, hook in (("items", "append"), ("pairs", "__setitem__")) if content[field]]
+            maker = self._find(name, same, self._present.classes, path, hooks)
+        else:
+            maker = self._find(name, same, self._present.makers, path)
+        arguments = elements("arguments")
+        # A defaultdict only stores its factory, and so does a named tuple its fields.
+        if not hasattr(maker, "_fields"):
+            self._check_inputs(maker, arguments[1:] if maker is defaultdict else arguments, path)
+        value = self._restored[path] = maker.__new__(maker, *arguments) if allocates else maker(*arguments)
+        kind = type(value)
         if (state := part("state")) is not None:
-            _set_state(value, state)
-        for item in part("items"):
-            value.append(item)
-        for key, item in part("pairs"):
-            value[key] = item
+            self._check_inputs(maker, [state], path)
+            getattr(kind, "__setstate__", _set_attributes)(value, state)
+        for item in elements("items"):
+            kind.append(value, item)
+        for key, item in map(_sequence, elements("pairs")):
+            kind.__setitem__(value, key, item)
         return value
 
-    def _find(self, name: str, live: Any, path: str, calls: bool = False) -> Any:
-        """``live`` is what the live state has in the same place. It may have moved to another module since the save."""
+    def _check_inputs(self, maker: Any, inputs: Sequence[Any], path: str) -> None:
+        """A data class takes data. Given another object, ``dict`` would call its ``keys``, whatever that is set to."""
+        data, allowed = self._data_classes.values(), self._allowed.values()
+        if maker not in data and maker in (*self._present.makers.values(), *self._present.classes.values(), *allowed):
+            return
+        for item in inputs:
+            is_data = (
+                item is None or isinstance(item, np.dtype) or (type(item) in data and not hasattr(item, "__dict__"))
+            )
+            if not (is_data or isinstance(item, type) or type(item) in allowed):
+                raise self._untrusted(name_of(type(item)), path)
+
+    def _find(self, name: str, live: Any, present: Mapping[str, Any], path: str, hooks: list[str] | None = None) -> Any:
+        """``live`` is what the live state has in the same place. It may have moved to another module since the save.
+
+        ``hooks`` is given for a class that is only to be filled in, and names the methods which that would run.
+        """
         if callable(live) and name_of(live).rpartition(".")[2] == name.rpartition(".")[2]:
             return live
-        for trusted in (self._present.makers if calls else self._present.named, self._allowed):
+        for trusted in (present, self._data_classes, self._allowed):
             if name in trusted:
                 return trusted[name]
-        if not calls and (found := imported(name)) is not None and self._is_harmless(found):
+        if hooks is not None and self._can_fill_in(found := imported(name), hooks):
             return found
-        raise CheckpointError(
+        raise self._untrusted(name, path)
+
+    def _can_fill_in(self, found: Any, hooks: list[str]) -> bool:
+        if not isinstance(found, type) or issubclass(found, type):
+            return False
+        authors = {getattr(getattr(found, hook, None), "__module__", None) or "builtins" for hook in hooks}
+        if any(not author.startswith("namedtuple_") for author in authors - {"builtins", "dataclasses", "enum"}):
+            return False
+        homes = {_package(cls) for cls in type(self._owner).__mro__} - {"builtins", "abc", "typing"}
+        return issubclass(found, Enum | tuple) or dataclasses.is_dataclass(found) or _package(found) in homes
+
+    def _untrusted(self, name: str, path: str) -> CheckpointError:
+        return CheckpointError(
             f"{self._root}{path} needs {clip(name)}, and a load runs no code that the checkpoint chooses. "
             + how_to_allow([name])
         )
 
-    def _is_harmless(self, found: Any) -> bool:
-        if not callable(found) or (isinstance(found, type) and hasattr(found, "__del__")):
-            return False
-        if isinstance(found, type) and (issubclass(found, Enum | tuple) or dataclasses.is_dataclass(found)):
-            return True
-        homes = {_package(cls) for cls in type(self._owner).__mro__} - {"builtins", "abc", "typing"}
-        return _package(found) in homes
+
+def _record(value: Any, names: dict[str, Any]) -> str:
+    names[name_of(value)] = value
+    return name_of(value)
+
+
+def _sequence(value: Any) -> Sequence[Any]:
+    if type(value) not in (list, tuple):
+        raise TypeError(f"a {type(value).__name__} is where a list belongs")
+    return list(value)
 
 
 def _package(value: Any) -> str:
@@ -308,15 +377,13 @@ def _package(value: Any) -> str:
     return module.rpartition(".")[0] or module
 
 
-def _set_state(value: Any, state: Any) -> None:
-    if hasattr(value, "__setstate__"):
-        value.__setstate__(state)
-        return
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    if attributes:
-        vars(value).update(attributes)
-    for name, item in slots.items():
-        setattr(value, name, item)
+def _set_attributes(value: Any, state: Any) -> None:
+    """Unlike ``setattr``, it runs no property and no ``__setattr__``."""
+    attributes, slots = state if type(state) is tuple else (state, {})
+    if attributes is not None:
+        vars(value).update(dict.items(attributes))
+    for name, item in dict.items(slots):
+        MemberDescriptorType.__set__(getattr(type(value), name), value, item)
 
 
 def _saves_itself(value: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..checkpoint import schema
+from ..checkpoint.object_state import as_data
 from ..checkpoint.reader import SavedState, Source, Stretch
 from ..compat import CHECKPOINT_KEYS, Engine
 from ..errors import CheckpointError, name_some
@@ -44,27 +45,32 @@ class DeepSpeedCheckpoint(Source):
     def value(self, rank: int, name: str) -> dict[Any, Any]:
         files = self._files(rank)
         with schema.decoding(files.path):
-            if name == "client":
-                return {key: value for key, value in files.model.items() if key not in CHECKPOINT_KEYS}
-            if name == "module":
-                return files.module_state
-            groups, own = (list(map(engine_state.group_options, g)) for g in (files.param_groups, self._own_groups))
-            return {
-                "param_groups": self._spread(groups, [{} for _ in own]),
-                "optimizer": self._own_state(files, self._spread(groups, own)),
-                "loss_scaler": files.loss_scaler,
-                "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
-                **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
-            }
+            value: dict[Any, Any] = as_data(self._value(files, name))
+        return value
 
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
-        return self._files(rank).sub_groups[self._sub_groups[cohort]].state
+        state = self._files(rank).sub_groups[self._sub_groups[cohort]].state
+        return SavedState(state.moments, as_data(state.other))
 
     def entry_point(self, rank: int) -> Path:
         return self._whole.path if self._whole else stage3_model_file(self.path, rank)
 
     def _chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:
         return self._files(stretch.rank).chunks(key, stretch)
+
+    def _value(self, files: SavedRank, name: str) -> dict[Any, Any]:
+        if name == "client":
+            return {key: value for key, value in files.model.items() if key not in CHECKPOINT_KEYS}
+        if name == "module":
+            return dict(files.module_state)
+        groups, own = (list(map(engine_state.group_options, g)) for g in (files.param_groups, self._own_groups))
+        return {
+            "param_groups": self._spread(groups, [{} for _ in own]),
+            "optimizer": self._own_state(files, self._spread(groups, own)),
+            "loss_scaler": files.loss_scaler,
+            "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
+            **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
+        }
 
     def _files(self, rank: int) -> SavedRank:
         if self._whole:

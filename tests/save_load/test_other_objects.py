@@ -121,7 +121,8 @@ def test_a_scheduler_resumes(name, tmp_path):
     train(unbroken, 3)
     with our_warnings() as messages:
         unbroken.save_checkpoint(tmp_path)
-    resumed.load_checkpoint(tmp_path)
+    with torch.serialization.safe_globals([halved]):  # the new scheduler does not hold it yet
+        resumed.load_checkpoint(tmp_path)
     for engine in (unbroken, resumed):
         train(engine, 3)
     assert resumed.get_lr() == unbroken.get_lr() and not messages
