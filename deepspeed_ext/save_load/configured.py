@@ -12,6 +12,8 @@ from ..switching.baseline import carried_over
 from ..switching.job import TrainingJob
 from ..switching.startup import configured_selection
 
+_SCHEDULE = "schedule"
+
 
 class Configured:
     """What the config selected at start-up."""
@@ -28,6 +30,8 @@ class Configured:
         is_text = isinstance(patterns, list | tuple) or (isinstance(patterns, str) and not os.path.isfile(patterns))
         self.patterns = digest((job.config.selection_keys, patterns)) if is_text else None
         """The same patterns select other rows if the script has resized the model before ``initialize`` this time."""
+        if job.config.schedule is not None:
+            self.patterns = _SCHEDULE
 
     def instead_of(self, rows: RowsByName | None, patterns: object, names: Mapping[str, str]) -> RowsByName | None:
         """What to train after loading a checkpoint that has these records, or None if its own set is to go on.
@@ -36,7 +40,8 @@ class Configured:
         """
         switcher = self._job.switcher
         then = None if rows is None else {names.get(name, name): picked for name, picked in rows.items()}
-        if switcher.has_schedule or then == self.rows or (self.patterns is not None and patterns == self.patterns):
+        same_rows = then == self.rows and patterns != _SCHEDULE
+        if switcher.has_schedule or same_rows or (self.patterns is not None and patterns == self.patterns):
             return None
         if self.rows is None:
             return dict(self._job.state.active) or None

@@ -10,12 +10,14 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ..checkpoint import schema
+from ..checkpoint.object_state import as_data
 from ..checkpoint.reader import SavedState, Source, Stretch
 from ..checkpoint.schema import MASTER, array_key, moment_field
 from ..distributed.agreement import ToCompare, agree, digest
 from ..errors import CheckpointError
 from ..selection import Rows, RowsByName
 from ..state.cohort import lay_out
+from ..switching.switcher import Choice
 from . import engine_state
 from .context import CheckpointContext
 from .locating import partly_loaded
@@ -32,6 +34,7 @@ def state_dict(context: CheckpointContext) -> dict[str, Any]:
     job, switcher = context.job, context.job.switcher
     job.condition.require_sound()
     cohorts, engine = job.state.store.cohorts, engine_state.around_optimizer(job, context.first_groups)
+    configured = context.configured.rows
     return {
         "state": {number: dict(cohort.state) for number, cohort in enumerate(cohorts)},
         # With no members, an optimizer that has no engine yet refuses the state, which initialize would discard.
@@ -48,6 +51,8 @@ def state_dict(context: CheckpointContext) -> dict[str, Any]:
             "restrictions": {name: list(rows.edges) for name, rows in switcher.restrictions.items()},
             "groups": dict(switcher.groups),
             "schedule_baseline": {name: list(rows.edges) for name, rows in switcher.schedule_baseline.items()},
+            "configured": configured and {name: list(rows.edges) for name, rows in configured.items()},
+            "configured_patterns": context.configured.patterns,
         },
     }
 
@@ -58,16 +63,22 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
     job.condition.require_running()
     job.switcher.follow_model()
 
-    def plan() -> tuple[OptimizerLoad, ToCompare]:
+    def plan() -> tuple[OptimizerLoad, RowsByName | None, ToCompare]:
         job.condition.require_sound()
         job.window.require_closed("load the optimizer's state")
         source = _StateDict(context, state)
         shards = {name: job.state.shards[name] for name in source.parameters}
         cohorts = digest([cohort.model_dump() for cohort in source.manifest.cohorts])
         loading = OptimizerLoad(context, source, shards, context.rank, same_shards=True)
-        return loading, {"the state's rows and step counts": cohorts, "load_from_fp32_weights": str(sets_weights)}
+        selected = context.configured.instead_of(source.manifest.configured, source.configured_patterns, {})
+        to_compare = {
+            "the state's rows and step counts": cohorts,
+            "whether the config's selection has changed": str(bool(selected)),
+            "load_from_fp32_weights": str(sets_weights),
+        }
+        return loading, selected, to_compare
 
-    loading, _ = agree(context.group, _OPERATION, plan, lambda planned: planned[1])
+    loading, selected, _ = agree(context.group, _OPERATION, plan, lambda planned: planned[2])
     agree(context.group, _OPERATION, loading.try_step)
     job.backend.before_load()
     job.condition.damage = "load_state_dict failed halfway"
@@ -83,6 +94,8 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
         increment_version([job.state.shards[name].weights for name in job.state.active])
     job.condition.damage = None
     job.backend.after_load()
+    if selected:
+        job.switcher.select(lambda: Choice(selected), None, None)
     job.switcher.report_load("the optimizer's state")
 
 
@@ -104,7 +117,8 @@ class _StateDict(Source):
                     "use engine.save_checkpoint and engine.load_checkpoint, which work at any world size"
                 )
             super().__init__(_LABEL, self._describe(own))
-            self._engine_state = {**own["engine"], "param_groups": state["param_groups"]}
+            self.configured_patterns = own["configured_patterns"]
+            self._engine_state: dict[str, Any] = as_data({**own["engine"], "param_groups": state["param_groups"]})
             self._states = [
                 self._add_cohort(cohort, own["masters"][number], state["state"][number])
                 for number, cohort in enumerate(self.manifest.cohorts)
@@ -150,6 +164,7 @@ class _StateDict(Source):
             optimizer=own["optimizer"],
             parameters=parameters,
             trainable=self._job.switcher.catalog.ordered(trainable),
+            configured=own["configured"],
             cohorts=cohorts,
             schedule_baseline=own["schedule_baseline"],
         )
@@ -166,4 +181,4 @@ class _StateDict(Source):
             for shard, piece in pieces.items():
                 self._arrays[array_key(field, shard.name, piece.rows)] = piece.of(flat)
         other = {key: value for key, value in state.items() if key not in moments}
-        return SavedState({key: value.dtype for key, value in moments.items()}, other)
+        return SavedState({key: value.dtype for key, value in moments.items()}, as_data(other))
