@@ -15,7 +15,7 @@ import torch
 from ..errors import CheckpointError, name_some
 from ..messages import clip
 from ..selection.catalog import unwrapped
-from .adapters import RUNNING_STATISTICS, AdapterKeys, layer_of
+from .adapters import PEFT_PREFIX, RUNNING_STATISTICS, AdapterKeys, layer_of
 from .base_model import BaseWeights, folders_of_base
 from .hugging_face import exported_name, is_plain_lora
 from .merge import BY_HAND
@@ -23,9 +23,6 @@ from .output_files import Item
 from .schema import HuggingFace, Manifest
 from .skeleton import build_skeleton
 from .weights import Weights
-
-# PEFT's files name tensors as a PeftModel does, also if the adapter was injected into the model itself.
-_PREFIX = "base_model.model."
 
 
 def trained_parameters(manifest: Manifest) -> set[str]:
@@ -64,7 +61,7 @@ class AdapterFiles:
             )
         for adapter, listed in self.adapters.items():
             keys = AdapterKeys(adapter, by_name.keys() - plain_names.keys())
-            extra = {("" if model.prefix else _PREFIX) + keys.of(name): by_name[name] for name in changed}
+            extra = {("" if model.prefix else PEFT_PREFIX) + keys.of(name): by_name[name] for name in changed}
             present = {name for item in listed for name in item.names}
             listed += [item._replace(names=[key]) for key, item in extra.items() if key not in present]
 
@@ -152,7 +149,7 @@ def _ask_peft(items: dict[str, Item], model: HuggingFace) -> Division:
 
     plain_names, values = {}, {}
     for name, tensor in wrapped.state_dict(keep_vars=True).items():
-        saved_name = name if model.prefix else name.removeprefix(_PREFIX)
+        saved_name = name if model.prefix else name.removeprefix(PEFT_PREFIX)
         if tensor not in plain:
             values[name] = items[saved_name].read()
         elif name.startswith("base_model.") and saved_name in items:

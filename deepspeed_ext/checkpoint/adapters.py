@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from ..selection.catalog import unwrapped
 
+# PEFT's files name tensors as a PeftModel does, also if the adapter was injected into the model itself.
+PEFT_PREFIX = "base_model.model."
 # The names under which PEFT's layers hold the module that they have wrapped.
 PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")
 # The buffers of torch's norms, which change in training although the norm is frozen.
@@ -44,14 +47,20 @@ def merged_layers(model: nn.Module) -> list[str]:
     return [unwrapped(path) for path, module in model.named_modules() if vars(module).get("merged_adapters")]
 
 
-def note_merged_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        if vars(module).get("merged_adapters"):
-            vars(module)[_WAS_MERGED] = True
+def note_rounding(layer: nn.Module) -> None:
+    """Records that a merge and its exact reversal have left rounding errors in this layer's base weights."""
+    vars(layer)[_WAS_MERGED] = True
+
+
+def is_rounded(model: nn.Module, name: str) -> bool:
+    """Tells whether the layer of this base weight was given to ``note_rounding``."""
+    with suppress(AttributeError):  # the layer has been removed
+        return _WAS_MERGED in vars(model.get_submodule(name.partition(".base_layer.")[0]))
+    return False
 
 
 def once_merged_layers(model: nn.Module) -> list[str]:
-    """Lists the layers that hold an adapter now, or did when ``note_merged_layers`` was called."""
+    """Lists the layers that hold an adapter now, or were given to ``note_rounding``."""
     noted = [unwrapped(path) for path, module in model.named_modules() if _WAS_MERGED in vars(module)]
     return sorted({*noted, *merged_layers(model)})
 

@@ -39,6 +39,13 @@ def trained_names(model: nn.Module) -> set[str]:
     return _marked(model, _TRAINED)
 
 
+def is_trained(model: nn.Module, name: str) -> bool:
+    path, _, key = name.rpartition(".")
+    with suppress(AttributeError):  # the module has been removed
+        return key in vars(model.get_submodule(path)).get(_TRAINED, ())
+    return False
+
+
 def changed_names(model: nn.Module, non_base: Set[str] | None = None) -> set[str]:
     """Names the parameters that differ from the base model's, less those that PEFT's own save and load provide for.
 

@@ -63,12 +63,6 @@ def save_lora_adapter(original: Callable, model: nn.Module, *args: Any, **kwargs
     return original(model, *args, **kwargs)
 
 
-def unmerge_adapter(original: Callable, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """An export must not take the rounding errors that this leaves in the base weights for training."""
-    adapters.note_merged_layers(tuner)
-    return original(tuner, *args, **kwargs)
-
-
 def changed_base_names(model: Any) -> list[str]:
     """Names the parameters of the model under the adapters that loading the base model would not bring back."""
     if not had_block(model):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
@@ -21,7 +22,7 @@ from tests.support.trainer import BATCH, arguments, auto_config, clean_state, tr
 from tests.support.transformers import FAMILIES, collate, samples
 from tests.support.twin import TIGHT
 from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS
-from tests.trainer.test_peft import lora, with_lora
+from tests.trainer.test_peft import lora, named, with_lora
 
 pytestmark = [pytest.mark.every_stage, pytest.mark.ranks(2)]
 
@@ -154,6 +155,55 @@ def test_merging_for_generation_is_not_training(tmp_path):
     expected = {name.replace(".default", ""): value for name, value in before.items() if "lora_" in name}
     for route in ("exported", "ours"):
         assert_close(load_file(tmp_path / route / "adapter_model.safetensors"), expected, atol=0, rtol=0)
+
+
+def assert_every_save_loads_as_the_engine(engine, folder):
+    engine.save_checkpoint(folder / "run", exclude_frozen_parameters=True)
+    export(folder / "run", folder / "exported")
+    dsx.hf.save_pretrained(engine, folder / "ours")
+    dist.barrier()
+    for route in ("exported", "ours"):
+        assert_loads_as(folder / route, logits(engine))
+    assert base_keys(folder / "exported") == base_keys(folder / "ours")
+    return base_keys(folder / "ours")
+
+
+@pytest.mark.parametrize("loader", ["peft", pytest.param("transformers", marks=NEEDS_ADAPTERS_IN_TRANSFORMERS)])
+@pytest.mark.parametrize("zero_init", [False, True], ids=["whole", "zero_init"])
+def test_a_continued_adapter_keeps_the_base_weights_of_its_file(tmp_path, loader, zero_init):
+    step(engine := initialize(build(with_lora), make_config({"trainable": ["*lora_*", NORMS]})))
+    dsx.hf.save_pretrained(engine, first := tmp_path / "first")
+    on_first_rank(lambda: build(LLAMA).save_pretrained(tmp_path / "base"))
+    with clean_state():
+        alive = HfDeepSpeedConfig(make_config()) if zero_init else None  # noqa: F841
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        if loader == "transformers":
+            model.load_adapter(str(first), is_trainable=True)
+        else:
+            model = peft.PeftModel.from_pretrained(model, first, is_trainable=True)
+    step(engine := initialize(model, make_config()))
+    assert assert_every_save_loads_as_the_engine(engine, tmp_path) == base_keys(first)
+
+
+@pytest.mark.parametrize("merging_rank", [None, 1], ids=["every_rank", "one_rank"])
+def test_a_relora_restart_trains_the_base_weights(tmp_path, merging_rank):
+    def merge_and_unmerge(restart):
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=merging_rank or 0):
+            if merging_rank in (None, dist.get_rank()):
+                model.merge_adapter()
+                for name in restart:
+                    model.get_parameter(name).data.zero_()
+                model.unmerge_adapter()
+
+    step(engine := initialize(model := build(with_lora), make_config()))
+    merge_and_unmerge(restart=named(model, "q_proj.lora_B"))
+    step(engine)
+    restarted = assert_every_save_loads_as_the_engine(engine, tmp_path)
+    assert set(restarted) == set(named(model, "q_proj.base_layer"))
+
+    (engine := initialize(model := build(with_lora), make_config())).load_checkpoint(tmp_path / "run")
+    merge_and_unmerge(restart=[])
+    assert assert_every_save_loads_as_the_engine(engine, tmp_path / "resumed") == restarted
 
 
 def test_what_peft_makes_again_is_left_out(tmp_path):
