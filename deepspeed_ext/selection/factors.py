@@ -55,5 +55,5 @@ class Factors:
         if indices is None:
             return tensor.all_rows
         with suppress(SelectionError):
-            self._picked[pattern, tensor.name] = rows_from(indices, len(tensor.all_rows))
+            self._picked[pattern, tensor.name] = rows_from(indices, tensor.shape or (1,))
         return self._picked.get((pattern, tensor.name), NO_ROWS) & tensor.all_rows

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -33,8 +35,11 @@ def parse_indices(text: str) -> list[Index]:
     return indices
 
 
-def rows_from(value: object, count: int) -> Rows:
-    """Returns the rows that ``value`` picks out of ``count``. Python's rules apply, but no bound is clamped."""
+def rows_from(value: object, shape: Sequence[int]) -> Rows:
+    """Returns the rows that ``value`` picks from a tensor. Python's rules apply, but no bound is clamped."""
+    count = shape[0]
+    if isinstance(value, tuple) and any(isinstance(item, slice) for item in value):
+        raise _columns("Python reads a tuple with a slice as dimensions; give several runs of rows as a list")
     value = _plain(value)
     if isinstance(value, str):
         value = parse_indices(value.strip().removeprefix("[").removesuffix("]"))
@@ -53,10 +58,10 @@ def rows_from(value: object, count: int) -> Rows:
     if set(map(type, items)) == {int} and -count <= min(items) and max(items) < count:  # there may be very many
         return Rows.at(np.array(items, dtype=np.int64) % count)
     ranges = [_range(item, count) for item in items]
-    stepped = [picked for picked in ranges if picked.step != 1]
-    check_runs(sum(map(len, stepped)))  # before they are listed
-    spans = [(picked.start, picked.stop) for picked in ranges if picked.step == 1]
-    rows = Rows.of(spans + [(row, row + 1) for picked in stepped for row in picked])
+    check_runs(sum(len(picked) for picked in ranges if picked.step != 1))  # before they are listed
+    if len(items) <= len(shape) and any(_overlap(*pair) for pair in combinations(ranges, 2)):
+        raise _columns("these overlap, and so look like an index for each dimension")
+    rows = _rows_of(ranges)
     if not rows:
         raise SelectionError(f"it picks none of the {count} rows")
     return rows
@@ -73,10 +78,18 @@ def _refuse_columns(items: list[Any]) -> None:
                 raise _columns()
 
 
-def _columns() -> SelectionError:
+def _overlap(first: range, second: range) -> bool:
+    return bool(_rows_of([first]) & _rows_of([second]))
+
+
+def _rows_of(ranges: list[range]) -> Rows:
+    spans = [(picked.start, picked.stop) for picked in ranges if picked.step == 1]
+    return Rows.of(spans + [(row, row + 1) for picked in ranges if picked.step != 1 for row in picked])
+
+
+def _columns(reason: str = "':' or '...' beside other indices would train the whole tensor") -> SelectionError:
     return SelectionError(
-        "columns cannot be selected. Commas separate rows, as in [3,17,40:48], and not dimensions, so ':' or '...' "
-        "beside other indices would train the whole tensor"
+        f"columns cannot be selected. Commas separate rows, as in [3,17,40:48], and not dimensions: {reason}"
     )
 
 

@@ -69,20 +69,19 @@ def pattern_list(patterns: object) -> list[str]:
 
 def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Rows]]:
     """Yields each tensor with the given rows of it. ``None`` means all rows."""
-    by_count: dict[int, Rows] = {}
+    by_shape: dict[tuple[int, ...], Rows] = {}
     for tensor in tensors:
         if rows is None:
             yield tensor, tensor.all_rows
             continue
         if not tensor.shape:
             raise SelectionError(f"{tensor.name} is a scalar and has no rows")
-        count = tensor.shape[0]
-        if count not in by_count:
+        if tensor.shape not in by_shape:
             try:
-                by_count[count] = rows_from(rows, count)
+                by_shape[tensor.shape] = rows_from(rows, tensor.shape)
             except SelectionError as error:
                 raise SelectionError(f"for {tensor.name}, {error}") from None
-        yield tensor, by_count[count]
+        yield tensor, by_shape[tensor.shape]
 
 
 def _entries(selection: Selection) -> list[tuple[str, object]]:

@@ -91,9 +91,11 @@ def written(index):
 def test_rows_are_those_of_a_python_list(steps):
     patterns, expected = [], set()
     for removes, indices in steps:
-        picked = {int(row) for index in indices for row in np.atleast_1d(ROWS[index])}
+        each = [set(np.atleast_1d(ROWS[index]).tolist()) for index in indices]
+        picked = set.union(*each)
+        overlap = len(each) == 2 and set.intersection(*each) and slice in map(type, indices)
         pattern = f"{'!' * removes}embed[{','.join(map(written, indices))}]"
-        if len(indices) > 1 and not {"::", "0::", "::1", "0::1"}.isdisjoint(map(written, indices)):
+        if overlap or (len(indices) > 1 and not {"::", "0::", "::1", "0::1"}.isdisjoint(map(written, indices))):
             assert outcome(SelectionError, resolve, pattern, CATALOG) is None  # it is written as columns are
         elif picked:
             patterns.append(pattern)
