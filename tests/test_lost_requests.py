@@ -1,7 +1,9 @@
 """A request that would get lost is an error, or is said aloud."""
 
+import copy
 import logging
 import os
+import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import Trainer
 
@@ -90,6 +93,51 @@ def test_a_plain_optimizer_steps_other_models_and_one_whose_request_was_withdraw
     plain_loop(model, None)
     assert not torch.equal(model.lm_head.weight, before)
     assert may_step_in_parts(torch.optim.AdamW(model.parameters()))  # so an engine's step takes no more memory
+
+
+def assigned(model):
+    model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
+    return model
+
+
+def with_adapters(model):
+    return get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+
+
+def copied_twice(model):
+    return copy.deepcopy(copy.deepcopy(model))
+
+
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "replace"),
+    [*((kind, how) for kind in REQUESTS for how in (copied_twice, assigned, pickled)), ("schedule", with_adapters)],
+)
+def test_a_request_outlives_the_parameters_that_it_was_made_for(kind, replace):
+    request, message = REQUESTS[kind]
+    request(model := build(FAMILIES["llama"]))
+    model = replace(model)
+    with pytest.raises(dsx.ConfigError, match=f"{message}.*no DeepSpeed engine"):
+        plain_loop(model, None)
+    dsx.set_schedule(model, None)
+    dsx.set_trainable(model, ["lm_head"])
+    plain_loop(model, None)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("block", ["rows", "schedule"])
+def test_a_copy_stops_neither_an_engine_nor_an_optimizer_that_leaves_it_frozen(block):
+    model = layers()
+    if block == "rows":
+        dsx.set_trainable(model, ["3.weight[2:]"])
+    else:
+        dsx.set_schedule(model, {"type": "badam", "blocks": ["3.weight[2:]"]})
+    average, reference = copy.deepcopy(model), copy.deepcopy(model).requires_grad_(False)
+    torch.optim.SGD([*reference.parameters(), *layers().parameters()]).step()
+    assert moved(initialize(copy.deepcopy(average), make_config()))["3.weight"] == [2, 3]
 
 
 def freeze_parameters_hook(gradient):

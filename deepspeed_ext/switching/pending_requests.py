@@ -8,11 +8,12 @@ from torch import nn
 
 from ..errors import ConfigError
 from ..schedules import ScheduleSource
-from .plain_optimizers import refuse_marked
+from .plain_optimizers import refuse_marked, refuse_recorded
 from .plan import GroupOf
 
 _REQUEST = "_deepspeed_ext_request"
 _SCHEDULED = "_deepspeed_ext_scheduled"
+_WATCH = "_deepspeed_ext_schedule_watch"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ def leave_selection(model: nn.Module, group_of: GroupOf | None) -> None:
 
 def leave_schedule(model: nn.Module, schedule: ScheduleSource | None) -> None:
     for module in model.modules():
+        vars(module).pop(_WATCH, None)
         request = vars(module).pop(_REQUEST, Request())
         if (request := replace(request, schedule=schedule if module is model else None)) != Request():
             vars(module)[_REQUEST] = request
@@ -42,10 +44,15 @@ def leave_schedule(model: nn.Module, schedule: ScheduleSource | None) -> None:
             vars(param)[_SCHEDULED] = True
     if schedule is not None:
         refuse_marked(_SCHEDULED, _describe)
+        refuse_recorded(model, _WATCH, _scheduled)
 
 
 def _describe(_: nn.Parameter) -> str:
     return "the model has a schedule"
+
+
+def _scheduled(model: nn.Module, ids: set[int]) -> str | None:
+    return next((_describe(param) for param in model.parameters() if id(param) in ids), None)
 
 
 def find_request(model: nn.Module) -> Request | None:

@@ -16,10 +16,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import SelectionError
 from ..selection import Catalog, Rows, RowsByName, TensorInfo
-from .plain_optimizers import refuse_marked
+from .plain_optimizers import refuse_marked, refuse_recorded
 from .requires_grad import set_flag
 
 _ROWS = "_deepspeed_ext_rows"
+_WATCH = "_deepspeed_ext_rows_watch"
 
 Record = dict[str, Any]
 """The rows, and how many the tensor had then. It is plain data, for ``torch.save``, and is emptied to lift it."""
@@ -121,13 +122,22 @@ def _watch_restrictions() -> None:
     refuse_marked(_ROWS, _describe)
 
 
-def _describe(param: nn.Parameter) -> str:
-    return f"only the rows {Rows.of(vars(param)[_ROWS]['rows'])} of a tensor of shape {list(param.shape)} were selected"
+def _describe(param: nn.Parameter, record: Record | None = None) -> str:
+    rows = Rows.of((record or vars(param)[_ROWS])["rows"])
+    return f"only the rows {rows} of a tensor of shape {list(param.shape)} were selected"
+
+
+def _restricted(module: nn.Module, ids: set[int]) -> str | None:
+    for key, record in vars(module).get(_ROWS, {}).items():
+        if record and (param := dict.get(module._parameters, key)) is not None and id(param) in ids:
+            return _describe(param, record)
+    return None
 
 
 def _tell_owner(module: nn.Module, key: str, param: nn.Parameter | None) -> None:
     if record := getattr(param, "__dict__", {}).get(_ROWS):
         vars(module).setdefault(_ROWS, {})[key] = record
+        refuse_recorded(module, _WATCH, _restricted)
     elif param is not None and (inherited := vars(module).get(_ROWS, {}).get(key)):
         vars(module)[_ROWS][key] = dict(inherited)  # the Parameter that it replaces may live on, as when a tie is cut
 
@@ -143,6 +153,7 @@ def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[st
                 records[param] = dict(record) if is_taken else record
             vars(param)[_ROWS] = vars(module)[_ROWS][key] = records[param]
             _watch_restrictions()
+            refuse_recorded(module, _WATCH, _restricted)
         elif key in vars(module) or hasattr(type(module), key):
             without_parameter[name] = (module, record)
     held = set(map(id, records.values()))
