@@ -55,12 +55,17 @@ class Forecast:
         self.catalog = Catalog.of(model)
         self.everything = RecordedSelection.of(model).read()
         source = self.block.schedule
-        self.schedule = None if source is None else bind(source, model, self.catalog, self.everything)
+        self._is_lamb = str(_section(config, "optimizer").get("type")).lower() == "lamb"
+        self.schedule = (
+            None
+            if source is None
+            else bind(source, model, self.catalog, self.everything, can_train_rows=not self._is_lamb)
+        )
         selected = configured_selection(self.block, self.catalog)
         self._fixed = self.everything if selected is None else selected
         if not self._fixed:
             raise SelectionError("the config selects nothing to train")
-        self._check_optimizer(config)
+        self._check_optimizer()
         Factors(self.block.lr_scale, self.catalog)
         self.dtype = _dtype(config, auto_dtype)
         self.world_size = world_size
@@ -147,8 +152,8 @@ class Forecast:
             return self.sent_elements(name, rows) * self._gradient_size[name]
         return 0
 
-    def _check_optimizer(self, config: Mapping[str, Any]) -> None:
-        if str(_section(config, "optimizer").get("type")).lower() == "lamb":
+    def _check_optimizer(self) -> None:
+        if self._is_lamb:
             if self.block.lr_scale or self.block.thaw_warmup_steps:
                 raise UnsupportedError(
                     "lr_scale and thaw_warmup_steps need an optimizer such as AdamW or SGD, not LAMB"

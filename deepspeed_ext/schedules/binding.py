@@ -22,13 +22,14 @@ def bind(
     baseline: RowsByName,
     state: ScheduleState | None = None,
     restrictions: RowsByName | None = None,
+    can_train_rows: bool = True,
 ) -> Schedule:
     """Checks the whole schedule against the model. ``auto`` covers only ``baseline``, which is what trained before.
 
     An ``importance`` schedule goes on from ``state``, and updates it. ``restrictions`` are the rows that are singled
-    out on the model now, as a load leaves them.
+    out on the model now, as a load leaves them. Without ``can_train_rows``, the defaults take whole tensors.
     """
-    subject = Subject(model, catalog, baseline, restrictions or {})
+    subject = Subject(model, catalog, baseline, restrictions or {}, can_train_rows)
     if isinstance(source, StagesConfig):
         return Stages(source, catalog)
     if isinstance(source, BAdamConfig):

@@ -67,7 +67,8 @@ class Importance(Rotation):
         self.room = budget - (budget / total > config.fraction) - fixed
         """The elements that drawn blocks may take."""
         # A fraction that is too small for every whole matrix is more likely a mistake than a wish for slivers.
-        if self._is_auto and any(catalog.elements(block.selected) <= self.room + fixed for block in self._blocks):
+        may_cut = self._is_auto and subject.can_train_rows
+        if may_cut and any(catalog.elements(block.selected) <= self.room + fixed for block in self._blocks):
             pieces = [piece for block in self._blocks for piece in self._cut_to_fit(block)]
             self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(pieces)]
         self._keys = [_key(block.selected, catalog) for block in self._blocks]

@@ -20,6 +20,8 @@ from .added_rows import added_rows
 from .layers import find_layers
 
 _EMBEDDING = re.compile(r"(?:^|_)(?:embed|embeddings?|emb|token)$|^embed_(?:tokens|positions|in)$")
+_EMBEDS_INPUT = re.compile(r"patch|input")
+_NOT_OF_LABELS = re.compile(r"token|word|type|segment|pos")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -39,7 +41,8 @@ def new_parts(
     tables = {param: backbone for backbone in backbones for param in _inside(_tables(backbone, holders))}
     trunk = {param for backbone in backbones for param in _trunk(backbone, holders, in_layers)}
     adapters = _inside(_adapters(model))
-    pretrained = (in_layers | trunk | tables.keys()) - (adapters if every_layer else adapters - in_layers)
+    of_labels = _inside(table for backbone in backbones for table in _label_tables(backbone))
+    pretrained = (in_layers | trunk | tables.keys()) - of_labels - (adapters if every_layer else adapters - in_layers)
     whole = {
         name: tensor.all_rows
         for name, tensor in catalog.tensors.items()
@@ -102,6 +105,18 @@ def _tables(backbone: Any, holders: set[nn.Module]) -> Iterator[nn.Module]:
                     yield module
 
 
+def _label_tables(backbone: nn.Module) -> Iterator[nn.Module]:
+    """The tables with a row for each label, and perhaps one for "no object"."""
+    labels = getattr(vars(backbone).get("config"), "num_labels", None)
+    if not isinstance(labels, int):
+        return
+    for path, module in backbone.named_modules():
+        # Others have that size by chance, as BERT's two token types do beside two labels.
+        by_chance = _NOT_OF_LABELS.search(path.rpartition(".")[2])
+        if isinstance(module, nn.Embedding) and not by_chance and full_shape(module.weight)[0] - labels in (0, 1):
+            yield module
+
+
 def _trunk(backbone: nn.Module, holders: set[nn.Module], in_layers: set[nn.Parameter]) -> Iterator[nn.Parameter]:
     """What stands beside the layers and belongs with them: whatever embeds the input, and the norms."""
     for holder in backbone.modules():
@@ -116,9 +131,17 @@ def _trunk(backbone: nn.Module, holders: set[nn.Module], in_layers: set[nn.Param
             if child in holders:
                 continue
             kind = type(child).__name__
-            embeds = _EMBEDDING.search(name) or kind.endswith(("Embed", "Embedding", "Embeddings"))
+            # Detectors call their heads class_embed and bbox_embed.
+            by_name = _EMBEDDING.search(name) and (_EMBEDS_INPUT.search(name) or not _is_dense(child))
+            embeds = by_name or kind.endswith(("Embed", "Embedding", "Embeddings"))
             if embeds or "Norm" in kind or (before_layers and holder in holders and isinstance(child, _CONVOLUTIONS)):
                 yield from child.parameters()
+
+
+def _is_dense(module: nn.Module) -> bool:
+    """Whether it is a Linear, an MLP or a list of them."""
+    owners = (part for part in module.modules() if list(part.parameters(recurse=False)))
+    return all(isinstance(part, nn.Linear) or "Norm" in type(part).__name__ for part in owners)
 
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:

@@ -26,13 +26,14 @@ class Subject(NamedTuple):
     catalog: Catalog
     baseline: RowsByName
     restrictions: RowsByName
+    can_train_rows: bool
 
 
 class Rotation(Schedule):
     """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
 
     def __init__(self, config: BAdamConfig | LisaConfig | ImportanceConfig, subject: Subject) -> None:
-        model, catalog, baseline, restrictions = subject
+        model, catalog, baseline, restrictions, can_train_rows = subject
         self._every, self._seed, self._catalog = config.every, config.seed, catalog
         self._is_auto = config.blocks == "auto"
         if self._is_auto:
@@ -51,6 +52,8 @@ class Rotation(Schedule):
             self.always = subtract(baseline, rotating)
         elif config.always is None:
             new = new_parts(model, catalog, rotating.keys(), self._is_auto, restrictions)
+            if not can_train_rows:
+                new = {name: catalog.tensors[name].all_rows for name in new}
             self.always = catalog.ordered(subtract(intersect(new, baseline), rotating))
         else:
             self.always = resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)

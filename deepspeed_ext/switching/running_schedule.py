@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ..distributed.agreement import ToCompare, digest
 from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
 from ..selection import RowsByName, TensorInfo, subtract
+from ..state.optimizer_traits import is_elementwise
 from .baseline import carried_over
 from .plan import Planner
 from .row_restrictions import RecordedSelection
@@ -25,6 +26,7 @@ class RunningSchedule:
     may_train: set[str] = field(default_factory=set)
     """The tensors that the schedule may ever select."""
     _bound: Schedule | None = None
+    _was_loaded: bool = False
     _latest: tuple[int, Phase] | None = None
 
     @property
@@ -32,8 +34,13 @@ class RunningSchedule:
         """It is bound on first use, inside an agreement, so that an error is raised on every rank."""
         if self._bound is None:
             model, catalog = self.planner.model, self.planner.catalog
-            restrictions = RecordedSelection(model, catalog, self.planner.params).restrictions
-            schedule = bind(self.source, model, catalog, self.baseline, self.state, restrictions)
+            recorded = RecordedSelection(model, catalog, self.planner.params)
+            restrictions, can_train_rows = recorded.restrictions, is_elementwise(self.planner.optimizer)
+            if self._was_loaded and not can_train_rows:
+                # A resized table has trained whole, so only its flag tells. If all flags are set, none tells anything.
+                flagged = recorded.read(check_sizes=False)
+                restrictions = flagged if subtract(self.baseline, flagged) else {}
+            schedule = bind(self.source, model, catalog, self.baseline, self.state, restrictions, can_train_rows)
             for part in schedule.parts():
                 self.planner.check(part.selected)
             self._bound, self.may_train = schedule, schedule.may_train()
@@ -54,6 +61,7 @@ class RunningSchedule:
 
     def go_on_from(self, state: ScheduleState) -> None:
         self.state, self._bound, self._latest = state, None, None
+        self._was_loaded = True
 
     def at(self, step: int) -> Phase:
         if self._latest is None or self._latest[0] != step:

@@ -16,7 +16,7 @@ from deepspeed_ext.switching.plan import Planner
 from deepspeed_ext.switching.row_restrictions import RecordedSelection
 from deepspeed_ext.switching.running_schedule import RunningSchedule
 from tests.schedules.test_schedules import bound, llava
-from tests.support.engines import device, initialize, make_config, train_step, trainable_names, weights
+from tests.support.engines import device, initialize, make_config, our_warnings, train_step, trainable_names, weights
 from tests.support.models import WIDTH, Block, Net, build
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 from tests.support.twin import Twin
@@ -92,6 +92,24 @@ def test_what_is_new_in_each_kind_of_model(kind):
     expected = always(model, BADAM | {"always": patterns})
     assert always(model) == expected
     assert always(model, IMPORTANCE | {"fraction": 0.5, "blocks": "auto"}) == expected
+
+
+@pytest.mark.parametrize("family", ["RTDetr", "DFine", "DeformableDetr"])
+def test_whatever_depends_on_a_detectors_labels_is_new(family):
+    cls = getattr(tf, f"{family}ForObjectDetection")
+    options = {"backbone_config": tf.ResNetConfig(out_features=["stage4"])} if family == "DeformableDetr" else {}
+    with torch.device("meta"):
+        model, other = (cls(cls.config_class(num_labels=count, decoder_layers=2, **options)) for count in (7, 11))
+    new = {name for name, param in model.named_parameters() if param.shape != other.get_parameter(name).shape}
+    assert any("class_embed" in name for name in new)
+    for settings in (BADAM, IMPORTANCE):
+        assert new <= set(always(model, settings))
+
+
+def test_a_linear_patch_embedding_is_pretrained():
+    model = Regressor()
+    model.patch_embed, model.box_embed = nn.Linear(3, WIDTH), nn.Sequential(nn.Linear(WIDTH, 4), nn.LayerNorm(4))
+    assert always(model) == always(model, BADAM | {"always": ["head", "box_embed"]})
 
 
 def test_flags_and_listed_blocks_are_respected():
@@ -184,6 +202,34 @@ def test_added_rows_train_and_resume(resize, running, tmp_path):
     torch.testing.assert_close(weights(resumed.module), end, atol=0, rtol=0)
     for name in NEW_ROWS:
         assert (end[name] != start[name]).any(1).nonzero().flatten().tolist() == [*range(VOCABULARY, VOCABULARY + 3)]
+
+
+def with_adafactor(model, schedule):
+    config = make_config({"schedule": schedule}, zero_allow_untested_optimizer=True)
+    return initialize(model, config, tf.Adafactor(model.parameters(), lr=1e-3, relative_step=False))
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_cannot_train_rows_takes_a_resized_table_whole(tmp_path):
+    (model := build(FAMILIES["llama"])).resize_token_embeddings(VOCABULARY + 3)
+    step(engine := with_adafactor(model, BADAM))
+    assert rows_outside_layers(engine).keys() == NEW_ROWS.keys()
+    engine.save_checkpoint(tmp_path)
+    resumed = with_adafactor(build(lambda: tf.LlamaForCausalLM(model.config)), BADAM)
+    resumed.load_checkpoint(tmp_path)
+    for seed in (1, 2):
+        step(engine, seed)
+        step(resumed, seed)
+    torch.testing.assert_close(weights(resumed.module), weights(model), atol=0, rtol=0)
+
+
+@pytest.mark.ranks(1)
+def test_no_matrix_is_cut_for_an_optimizer_that_cannot_train_rows():
+    model = build(FAMILIES["llama"])
+    largest = max(param.numel() for param in model.model.layers.parameters())
+    with our_warnings() as messages:
+        step(with_adafactor(model, IMPORTANCE | {"fraction": (largest - 1) / model.num_parameters()}))
+    assert any("will never train" in message for message in messages)
 
 
 def test_a_resize_before_the_import_shows_in_the_config(tmp_path):
