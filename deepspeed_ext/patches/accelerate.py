@@ -28,12 +28,3 @@ def prepare_optimizer(original: Callable, accelerator: Any, *args: Any, **kwargs
             "everything would train. Give the job a DeepSpeed config"
         )
     return original(accelerator, *args, **kwargs)
-
-
-def end_micro_batch(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Accelerate calls ``engine.step()`` only at a window's end. ``optimizer.step()`` stands for the others."""
-    from ..switching.job import job_of  # not above, since Accelerate also runs without DeepSpeed
-
-    if job := job_of(wrapper.optimizer):
-        job.window.end_micro_batch()
-    return original(wrapper, *args, **kwargs)

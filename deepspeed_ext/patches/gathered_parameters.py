@@ -15,6 +15,7 @@ from torch import nn
 from .. import compat
 from ..switching.job import job_of
 from ..zero12.backend import WholeBackend
+from .peft_base_weights import share_marks
 
 if TYPE_CHECKING:
     from ..zero3.gathering.gatherer import Gatherer
@@ -49,7 +50,9 @@ def leave(original: Callable, context: Any, *error: Any) -> Any:
     for gatherer, params in _by_gatherer(context).items():
         gatherer.after_gathered_parameters(params, modified=compat.has_modifier_rank(context))
     if _EDIT in vars(context):
-        _share_edit(*vars(context)[_EDIT])
+        params, modifier_rank = vars(context)[_EDIT]
+        _share_edit(params, modifier_rank)
+        share_marks(params)
     return result
 
 

@@ -22,7 +22,6 @@ from ..distributed.collectives import sum_unsigned
 from ..selection.catalog import unwrapped
 from ..state.checksums import content_digest
 from ..switching.job import TrainingJob, job_of
-from . import gathered_parameters
 
 _AS_MERGED = "_deepspeed_ext_as_merged"
 
@@ -87,10 +86,8 @@ def unmerge_adapter(original: Callable, tuner: nn.Module, *args: Any, **kwargs: 
     return result
 
 
-def leave_gathered_parameters(original: Callable, context: Any, *error: Any) -> Any:
-    """Every rank gets the weights that the ``modifier_rank`` has merged into, and so must get their marks too."""
-    result = gathered_parameters.leave(original, context, *error)
-    edited, _ = vars(context).get(gathered_parameters._EDIT, ((), None))
+def share_marks(edited: Collection[Any]) -> None:
+    """Every rank gets the weights that a ``modifier_rank`` has merged into, and so must get their marks too."""
     adapted: dict[TrainingJob, list[str]] = defaultdict(list)
     for param in set(filter(torch.is_tensor, edited)):
         job = job_of(compat.optimizer_of_parameter(param))
@@ -98,11 +95,10 @@ def leave_gathered_parameters(original: Callable, context: Any, *error: Any) -> 
             if job and adapters.layer_of(name := job.state.shard_of(param).name):
                 adapted[job].append(name)
     for job, names in adapted.items():
-        _share_marks(job, sorted(names))
-    return result
+        _share_marks_of(job, sorted(names))
 
 
-def _share_marks(job: TrainingJob, names: list[str]) -> None:
+def _share_marks_of(job: TrainingJob, names: list[str]) -> None:
     model = job.engine.module
 
     def marked_elsewhere(has_mark: Callable[[nn.Module, str], bool]) -> list[str]:

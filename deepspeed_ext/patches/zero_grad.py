@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..switching.backend import ZeroGradOf
+from ..switching.job import job_of
 from ..switching.live_engines import live_jobs
 
 
@@ -19,3 +20,10 @@ def of_module(original: Callable, module: nn.Module, *args: Any, **kwargs: Any) 
             if params := trainable.intersection(module.parameters()):
                 job.window.zero_grad(ZeroGradOf.MODEL, None if params == trainable else params)
     original(module, *args, **kwargs)
+
+
+def end_micro_batch(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Accelerate calls ``engine.step()`` only at a window's end. ``optimizer.step()`` stands for the others."""
+    if job := job_of(wrapper.optimizer):
+        job.window.end_micro_batch()
+    return original(wrapper, *args, **kwargs)

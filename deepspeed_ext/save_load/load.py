@@ -10,8 +10,9 @@ from deepspeed.accelerator import get_accelerator
 
 from .. import compat
 from ..checkpoint import adapters, schema
+from ..checkpoint.adapter_files import trained_parameters
 from ..checkpoint.directory import StrPath
-from ..checkpoint.provenance import mark_created
+from ..checkpoint.provenance import mark_created, mark_trained
 from ..checkpoint.reader import Reader, Source
 from ..checkpoint.schema import MASTER, WEIGHT
 from ..distributed.agreement import ToCompare, agree
@@ -224,6 +225,8 @@ class _Load:
     def _follow_base(self) -> None:
         """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
         job, checked = self.job, {parameter.name for parameter in self.weights.checked}
+        trained = trained_parameters(self.manifest) & self.shards.keys()
+        mark_trained(job.engine.module, [self.shards[name].name for name in trained])
         for name, shard in self.shards.items():
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))

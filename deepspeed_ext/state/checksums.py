@@ -55,10 +55,13 @@ class Checksums(Generic[K]):
 def content_digest(tensor: torch.Tensor) -> str:
     """It is equal on ranks whose tensors have the same bits. On a device it waits for the result."""
     flat = tensor.detach().reshape(-1)
-    if not flat.is_cpu:
-        aligned = flat if flat.storage_offset() * flat.itemsize % 8 == 0 else flat.clone()
-        flat = torch.cat(grid_sums(aligned)).cpu()
-    return f"{_hash(_bytes(flat)):016x}"
+    if flat.is_cpu:
+        return f"{_hash(_bytes(flat)):016x}"
+    aligned = flat if flat.storage_offset() * flat.itemsize % 8 == 0 else flat.clone()
+    sums = torch.cat(grid_sums(aligned)).long()
+    # Each byte of the sums gets a scattered odd factor, so that only one number has to cross to the host.
+    factors = torch.arange(1, len(sums) + 1, device=sums.device) * -0x61C8864680B583EB
+    return f"{int((sums * ((factors ^ (factors >> 29)) * -0x40A7B892E31B1A47 | 1)).sum()) % 2**64:016x}"
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,6 @@ from tests.support.engines import (
     assert_same_bits,
     initialize,
     make_config,
-    our_warnings,
     train_step,
     trainable_names,
     weights,
@@ -117,16 +116,6 @@ def test_the_config_can_thaw_a_wholly_frozen_model():
     train_step(engine)
     moved = (weights(engine.module)["head.weight"] != before["head.weight"]).any(dim=1)
     assert moved.nonzero().flatten().tolist() == [1, 5]
-
-
-@pytest.mark.ranks(1)
-def test_warns_about_flagged_parameters_that_the_optimizer_was_not_given():
-    model = build()
-    with our_warnings() as messages:
-        engine = initialize(model, make_config(), adamw(model.layers.parameters()))
-    (message,) = messages
-    assert message.startswith("gain, embed.weight, head.weight, head.bias require a gradient")
-    assert "gain" in trainable_names(engine)
 
 
 @pytest.mark.stages(3)

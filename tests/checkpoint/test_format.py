@@ -163,7 +163,7 @@ def test_exported_files_are_what_the_library_reads_in_any_dtype(tmp_path):
     dtypes = [torch.float64, torch.bfloat16, torch.int8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
     tensors = {str(dtype): bits.view(dtype) for dtype in dtypes}
     tensors |= {"scalar": torch.tensor(2.0), "empty": torch.empty(0, 3), "strided": bits.T, "every other": bits[0, ::2]}
-    items = [Item([name], tensor.nbytes, lambda tensor=tensor: tensor) for name, tensor in tensors.items()]
+    items = [Item([name], tensor.shape, tensor.dtype, lambda tensor=tensor: tensor) for name, tensor in tensors.items()]
     write_shards(items, tmp_path / "model.safetensors", 1000)
     assert_identical(dict(load_file(tmp_path / "model.safetensors")), tensors)
 

@@ -51,7 +51,7 @@ def test_badam_passes_through_the_blocks_that_llava_does_not_use(tmp_path):
     # The second vision block has momentum when its text-only step comes. The third is never used.
     steps = 2 * len(blocks)
     data = conversations(steps, text_only={3, 7})
-    config = auto_config({"schedule": {"type": "badam", "every": 2, "order": "ascending"}})
+    config = auto_config({"schedule": {"type": "badam", "every": 2, "order": "ascending", "always": []}})
 
     def run(folder, seed, resume=None):
         model = build(llava, seed)

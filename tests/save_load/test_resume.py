@@ -198,11 +198,12 @@ def test_flags_and_row_restrictions_come_back(tmp_path):
 
     resumed = start(["layers"], seed=1)
     resumed.load_checkpoint(tmp_path, "flipped")
+    resumed.optimizer.refresh_trainable()
     assert trainable_names(resumed) == ["gain", "head.weight", "head.bias"]
     resumed.load_checkpoint(tmp_path, "waiting")
     resumed.module.embed.requires_grad_(True)
     change = resumed.optimizer.refresh_trainable()
-    assert (change.joined, change.left) == (("embed.weight[10:13]",), ("head.weight", "head.bias"))
+    assert (change.resumed, change.left) == (("embed.weight[10:13]",), ("head.weight", "head.bias"))
 
 
 @pytest.mark.ranks(2)

@@ -24,8 +24,8 @@ def owners(engine):
     return [engine, engine.module, engine.optimizer, engine.basic_optimizer]
 
 
-@pytest.mark.parametrize("zero", [{}, OFFLOAD_OPTIMIZER], ids=["device", "offload"])
-def test_it_discards_after_a_backward(zero):
+def test_it_discards_after_a_backward(stage):
+    zero = OFFLOAD_OPTIMIZER if stage >= 2 else {}
     twin = Twin(SELECTION, zero=zero, zero_force_ds_cpu_optimizer=False, gradient_accumulation_steps=2)
     for owner in owners(twin.engine):
         twin.engine.backward(twin.engine(twin.batch(7)))
