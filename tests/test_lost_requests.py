@@ -204,14 +204,14 @@ def test_rank_0_says_what_trains_at_start_up_and_after_a_load(tmp_path):
     with mock.patch.object(logging.getLogger("deepspeed_ext"), "handle") as handle:
         fixed = initialize(layers(), make_config({"trainable": ["2.weight[:2]"]}))
         fixed.save_checkpoint(tmp_path / "fixed")
-        initialize(layers(), make_config()).load_checkpoint(tmp_path / "fixed")
+        initialize(layers(), make_config({"trainable": ["2.weight[:2]"]})).load_checkpoint(tmp_path / "fixed")
         initialize(layers(), make_config({"schedule": schedule})).load_checkpoint(tmp_path / "scheduled")
     expected = [
         "step 0: training 2.weight[0:2] (8 elements, 10.00% of the model)",
-        "step 0: training 0.weight, 0.bias, 1.weight and 5 more (80 elements, 100.00% of the model)",
-        "step 0: training 2.weight[0:2] (8 elements, after loading",
-        "step 0: training 0 (20 elements",
-        "step 2: training 1 (20 elements, after loading",
+        "step 0: training 2.weight[0:2] (8 elements, 10.00% of the model)",
+        "step 0: training 2.weight[0:2] (8 elements, 10.00% of the model) after loading",
+        "step 0: training 0 (20 elements, 25.00% of the model); the schedule never trains 2.weight",
+        "step 2: training 1 (20 elements, 25.00% of the model) after loading",
     ] * (dist.get_rank() == 0)
     lines = [call.args[0].getMessage() for call in handle.call_args_list]
     assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
