@@ -58,10 +58,12 @@ def content_digest(tensor: torch.Tensor) -> str:
     if flat.is_cpu:
         return f"{_hash(_bytes(flat)):016x}"
     aligned = flat if flat.storage_offset() * flat.itemsize % 8 == 0 else flat.clone()
-    sums = torch.cat(grid_sums(aligned)).long()
-    # Each byte of the sums gets a scattered odd factor, so that only one number has to cross to the host.
-    factors = torch.arange(1, len(sums) + 1, device=sums.device) * -0x61C8864680B583EB
-    return f"{int((sums * ((factors ^ (factors >> 29)) * -0x40A7B892E31B1A47 | 1)).sum()) % 2**64:016x}"
+    parts = grid_sums(aligned)
+    words = torch.cat([*parts, parts[0].new_zeros(-sum(map(len, parts)) % 8)]).view(torch.int64)
+    del parts
+    # Each word gets an odd factor of its own, so that only one number has to cross to the host.
+    factors = torch.arange(len(words), device=words.device).mul_(2).add_(1).mul_(-0x61C8864680B583EB).pow_(3)
+    return f"{int(words.mul_(factors).sum()) % 2**64:016x}"
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

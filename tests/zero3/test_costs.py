@@ -46,7 +46,7 @@ def test_a_switch_sends_a_few_integers_and_collects_no_garbage():
         traffic() as sizes,
     ):
         dsx.set_trainable(engine, ["layers.0.norm", "layers.2", "embed.weight[3:5]"])
-    assert sizes == [3, 3, 3]  # the plan, the split of a cohort, and the outcome
+    assert sizes == [3, 3, 3, 3]  # the plan, the rounding, the split of a cohort, and the outcome
     assert not collect.called and not empty_cache.called
     train_step(engine)
     assert shards == [param.ds_tensor.data_ptr() for param in engine.parameters()]

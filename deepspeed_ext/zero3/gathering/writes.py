@@ -11,8 +11,8 @@ import functools
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -25,7 +25,7 @@ from .units import Unit
 
 
 class _Before(NamedTuple):
-    trace: tuple[int, int]
+    version: int
     content: str | None
 
 
@@ -45,11 +45,11 @@ class ForwardWrites:
         """The parameters are whole."""
         key = (unit.module, unit.module.training)
         self._calls[key] += 1
-        if self._calls[key] == 1 and any(_mentions_data(type(part)) for part in (unit.module, *unit.inside)):
+        if self._calls[key] == 1 and any(map(_mentions_data, _classes_of(unit))):
             self._writers.add(unit.module)
         compares = self._calls[key].bit_count() == 1 or unit.module in self._writers
         plain = filter(_is_plain, params)
-        return {param: _Before(_trace(param), content_digest(param) if compares else None) for param in plain}
+        return {param: _Before(param._version, content_digest(param) if compares else None) for param in plain}
 
     def after(self, unit: Unit, params: Iterable[nn.Parameter], snapshot: Snapshot) -> None:
         """``params`` includes those of other modules that the call turned out to use."""
@@ -58,8 +58,8 @@ class ForwardWrites:
                 shard, own = _own_parts(param)
                 if not torch.equal(shard, own.to(shard.device)):
                     self._write_back(param)
-        for param, (trace, content) in snapshot.items():
-            if (content is None and trace == _trace(param)) or not _is_plain(param):
+        for param, (version, content) in snapshot.items():
+            if (content is None and version == param._version) or not _is_plain(param):
                 continue
             if (now := content_digest(param)) != content:
                 self._writers.add(unit.module)
@@ -88,12 +88,16 @@ _SUBJECT = (
 )
 
 
+def _classes_of(unit: Unit) -> set[type]:
+    return {type(part) for part in (unit.module, *unit.inside)}
+
+
 @functools.cache
 def _mentions_data(cls: type) -> bool:
     """Whether ``forward`` does, or a method or a function of its own file that it leads to."""
     seen: set[str] = set()
     waiting = {"forward"}
-    namespaces = [vars(base) for base in cls.__mro__ if base is not nn.Module]
+    namespaces: list[Mapping[str, Any]] = [vars(base) for base in cls.__mro__ if base is not nn.Module]
     in_file = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     namespaces.append({name: f for name, f in in_file.items() if getattr(f, "__module__", None) == cls.__module__})
     while waiting:
@@ -106,10 +110,6 @@ def _mentions_data(cls: type) -> bool:
 def _is_plain(param: nn.Parameter) -> bool:
     """A subclass, such as a quantized weight, may rearrange its data as it likes."""
     return type(param) is nn.Parameter and param.shape == compat.full_shape(param)
-
-
-def _trace(param: nn.Parameter) -> tuple[int, int]:
-    return param._version, param.data_ptr()
 
 
 def _own_parts(param: nn.Parameter) -> tuple[torch.Tensor, torch.Tensor]:

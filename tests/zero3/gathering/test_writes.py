@@ -57,7 +57,7 @@ MODES = {
 
 @pytest.mark.parametrize("mode", MODES)
 def test_it_lasts_in_the_run_and_in_a_save(mode, tmp_path):
-    for write, first_call in [(through_data, 1), (new_data, 3), (in_place, 3)]:
+    for write, first_call in [(through_data, 1), (new_data, 1), (in_place, 3)]:
         make = partial(Writing, write, first_call)
         engine, plain = initialize(model_with(make), make_config(*MODES[mode])), model_with(make)
         optimizer = adamw(param for param in plain.parameters() if param.requires_grad)
