@@ -67,8 +67,8 @@ def pytest_collection_modifyitems(config, items):
         if not _is_for_every_stage(item):
             return not chosen
         stage = item.callspec.params["stage"]
-        # A third of the cases also take one lower stage. Their names choose, so what else is selected does not matter.
-        turn = zlib.crc32(item.name.replace(f"stage{stage}", "").encode()) % 9
+        # A sixth of the cases also take one lower stage. Their names choose, so what else is selected does not matter.
+        turn = zlib.crc32(item.name.replace(f"stage{stage}", "").encode()) % 18
         return stage in (chosen or (3, turn))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

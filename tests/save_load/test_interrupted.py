@@ -29,7 +29,7 @@ def interrupt(engine, where, layer, error):
     engine.backward(engine(batch(1, 1, dist.get_rank(), 2)))
 
 
-@pytest.mark.stages(0, 1, 2, 3)
+@pytest.mark.every_stage
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 @pytest.mark.parametrize("where", ["forward", "backward"])

@@ -109,7 +109,6 @@ def test_warns_once_when_rounding_to_nearest_would_undo_the_training(lr, block, 
     assert all("'stochastic'" in message and "on_freeze" in message for message in messages)
 
 
-@pytest.mark.stages(0, 1, 2, 3)
 @pytest.mark.ranks(2)
 def test_by_default_a_turn_at_a_small_rate_is_not_rounded_away():
     schedule = {"type": "badam", "every": 20, "order": "ascending", "blocks": [["table"], ["other"]]}

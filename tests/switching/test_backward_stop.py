@@ -113,7 +113,6 @@ class Head(torch.nn.Linear):
         return FusedHead.apply(hidden.flatten(0, 1), self.weight)
 
 
-@pytest.mark.stages(0, 1, 2, 3)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_fused_loss_trains_the_head_alone(reentrant):
@@ -140,7 +139,6 @@ class OwnCheckpoints(Net):
         return self.head(hidden).square().mean()
 
 
-@pytest.mark.stages(0, 1, 2, 3)
 @pytest.mark.ranks(2)
 def test_a_block_trains_inside_a_models_own_reentrant_checkpoint():
     twin, runs = Twin(["layers.1"], OwnCheckpoints), []

@@ -13,7 +13,7 @@ from tests.support.engines import adamw, device, initialize, make_config, raises
 from tests.support.layers import assert_equals_unsharded, inputs, layers, moved, train, train_unsharded
 from tests.support.twin import Twin
 
-pytestmark = [pytest.mark.stages(0, 1, 2, 3), pytest.mark.ranks(2)]
+pytestmark = [pytest.mark.every_stage, pytest.mark.ranks(2)]
 
 A, B = "layers.0.linear", "layers.2.linear"
 

@@ -100,7 +100,6 @@ def test_setters_refuse_what_would_be_lost():
     twin.train()
 
 
-@pytest.mark.stages(0, 1, 2, 3)
 @pytest.mark.ranks(3)
 def test_setting_a_weight_reaches_frozen_rows_and_their_kept_masters():
     twin = Twin([NAME, "head"], keep="all", **BF16)

@@ -63,7 +63,8 @@ OPTIMIZER = {
     "tested elsewhere": """
         add_param_group destroy get_fp32_grad_for_param get_full_hp_param get_local_fp32_grad_for_param
         get_local_fp32_param offload_states refresh_trainable reload_states set_fp32_grad_for_param set_full_hp_param
-        set_local_grad_for_param set_local_hp_param state_dict step update_fp32_grad_for_param_vectorized
+        load_state_dict set_local_grad_for_param set_local_hp_param state_dict step
+        update_fp32_grad_for_param_vectorized
     """,
     "plumbing of start-up and of every step": """
         backward_epilogue backward_prologue clear_backward_seen_flag create_reduce_and_remove_grad_hooks
@@ -90,7 +91,7 @@ OPTIMIZER = {
         get_groups_without_padding get_lean_optimizer_state has_overflow_partitioned_grads_serial
         initialize_optimizer_states load_hp_checkpoint_state_from_checkpoint_dir
         load_hp_checkpoint_state_from_checkpoint_dir_stage3 load_module_checkpoint_state_from_checkpoint_dir_stage3
-        load_module_only_nvme_checkpoint load_state_dict reset_swap_buffers set_norm_for_param_grad_in_gpu
+        load_module_only_nvme_checkpoint reset_swap_buffers set_norm_for_param_grad_in_gpu
         unscale_and_clip_grads
     """,
 }
@@ -151,8 +152,8 @@ def gradients(engine, zero, _):
     partitions = [part.clone() for group in zero.get_fp32_grad_partitions().values() for part in group.values()]
     yield [partitions, zero.get_grad_norm_direct(partitions, params), zero.has_overflow()]
     yield [zero.get_hp_param_device(param) == device() for param in engine.module.parameters()]
-    engine.zero_grad()  # it does not reach the reduced gradients, so the step is an ordinary one
     engine.step()
+    engine.zero_grad()  # before the step it would discard, where DeepSpeed's does nothing
     yield engine.was_step_applied()
 
 
