@@ -112,7 +112,8 @@ def test_how_often_a_window_reduces_and_what_a_step_gathers(stage):
 
 @pytest.mark.ranks(2)
 def test_rows_cost_their_own_bytes_and_a_switch_sends_and_moves_no_weights():
-    engine = initialize(build(partial(Net, tied=True)), make_config({"trainable": ["layers"]}, **BF16))
+    block = {"trainable": ["layers"], "drop_rounding": "nearest"}  # weights that are rounded anew must be sent
+    engine = initialize(build(partial(Net, tied=True)), make_config(block, **BF16))
     train_step(engine)
     places = [(param.data_ptr(), param.shape) for param in engine.parameters()]
     with Traffic() as switch:

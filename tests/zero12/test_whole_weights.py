@@ -173,7 +173,8 @@ def test_transformers_own_resize_in_mid_run():
         engine.backward(engine(**batch).loss)
     before = weights(engine.module)
     engine.step()
-    assert any("shape of model.embed_tokens.weight" in message for message in messages)
+    assert not messages
+    assert {tensor.steps for tensor in dsx.summary(engine).trainable if tensor.name == "lm_head.weight"} == {(2, 1)}
     assert (weights(engine.module)["lm_head.weight"] != before["lm_head.weight"]).any(dim=1).all()
 
 
