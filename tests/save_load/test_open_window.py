@@ -127,7 +127,7 @@ def test_a_loop_that_saves_before_its_step_and_resumes_from_the_top(tmp_path):
     with our_warnings() as messages:
         step(resumed)
     assert len(messages) == 1 and "That step begins again" in messages[0]
-    assert_identical(local_state(resumed), local_state(saving))
+    assert_identical(host_weights(resumed), host_weights(saving))
 
 
 @pytest.mark.stages(2, 3)
