@@ -26,7 +26,7 @@ test: $(VENV)/.installed
 	$(VENV)/bin/pytest $(ARGS)
 
 # CI runs the parity, offload and checkpoint tests on two ranks.
-SIMULATED ?= tests/zero/test_parity.py tests/state/test_rounding.py tests/save_load/test_resume.py \
+SIMULATED ?= tests/backends/test_parity.py tests/state/test_rounding.py tests/checkpoint/engine/test_resume.py \
 	tests/api/test_trainable.py tests/checkpoint/test_released.py -k 'not 1ranks and not 3ranks and not 4ranks'
 
 test-simulated: $(VENV)/.installed
@@ -34,22 +34,22 @@ test-simulated: $(VENV)/.installed
 
 test-stages: $(VENV)/.installed
 	$(VENV)/bin/pytest --stages 0,1,2 $(ARGS)
-	$(VENV)/bin/pytest --stages 0,1,2 --simulated-device tests/zero/test_parity.py tests/save_load/test_resume.py $(ARGS)
+	$(VENV)/bin/pytest --stages 0,1,2 --simulated-device tests/backends/test_parity.py tests/checkpoint/engine/test_resume.py $(ARGS)
 	$(VENV)/bin/pytest --simulated-device tests/stress $(ARGS)
 
 test-budgets: $(VENV)/.installed
 	for keep in none half all; do for device in '' --simulated-device; do \
-		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/zero/test_parity.py tests/stress $(ARGS) || exit; \
+		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/backends/test_parity.py tests/stress $(ARGS) || exit; \
 	done; done
 
 OLDEST := $(firstword $(RELEASES))
 OLDEST_HF := transformers==5.6.0 peft==0.18.1 accelerate==1.11.0
 
 # Parity and checkpoints on two ranks, without the cases that would compile DeepSpeed's ops once for each release.
-SHORT ?= tests/test_compat.py tests/zero/test_parity.py tests/save_load/test_resume.py \
-	tests/save_load/test_deepspeed_format.py tests/checkpoint/test_released.py \
+SHORT ?= tests/test_compat.py tests/backends/test_parity.py tests/checkpoint/engine/test_resume.py \
+	tests/checkpoint/engine/test_deepspeed_format.py tests/checkpoint/test_released.py \
 	-k 'not 1ranks and not 3ranks and not 4ranks and not offload and not FusedAdam' \
-	--deselect tests/save_load/test_resume.py::test_a_run_can_move_between_the_adams
+	--deselect tests/checkpoint/engine/test_resume.py::test_a_run_can_move_between_the_adams
 
 # Such a folder comes before the environment on Python's path, so torch is installed only once.
 $(VENV)/deepspeed-%/.installed: | $(VENV)/.installed
@@ -97,7 +97,7 @@ check-install:
 # an hour they leave the rarer modes to the suite itself and to the weekly jobs.
 ci-beside-test:
 	$(MAKE) --jobs=1 check-install test-simulated test-oldest \
-		ARGS='--deselect tests/zero/test_parity.py::test_other_modes'
+		ARGS='--deselect tests/backends/test_parity.py::test_other_modes'
 
 examples: $(VENV)/.installed
 	for schedule in importance badam lisa stages; do \

@@ -19,16 +19,16 @@ from .errors import (
     SwitchError,
     UnsupportedError,
 )
-from .patches.table import install as _install
+from .integrations.table import install as _install
 
 if TYPE_CHECKING:
     from .api.full_state import full_state_dict, load_full_state_dict, num_parameters
     from .api.gradient_norms import gradient_norms
     from .api.summary import Summary, TensorSummary, summary
     from .api.trainable import reset_optimizer_state, set_schedule, set_trainable
+    from .backends.replicated.optimizer import DynamicZeroOptimizer
+    from .backends.sharded.optimizer import DynamicStage3Optimizer
     from .switching.plan import Change
-    from .zero3.optimizer import DynamicStage3Optimizer
-    from .zero12.optimizer import DynamicZeroOptimizer
 
 __all__ = [
     "Change",
@@ -63,8 +63,8 @@ _MODULE_OF = {
     **dict.fromkeys(["reset_optimizer_state", "set_schedule", "set_trainable"], "api.trainable"),
     "gradient_norms": "api.gradient_norms",
     "Change": "switching.plan",
-    "DynamicStage3Optimizer": "zero3.optimizer",
-    "DynamicZeroOptimizer": "zero12.optimizer",
+    "DynamicStage3Optimizer": "backends.sharded.optimizer",
+    "DynamicZeroOptimizer": "backends.replicated.optimizer",
 }
 
 _install()
@@ -72,7 +72,8 @@ _install()
 
 def __getattr__(name: str) -> Any:
     if name == "hf" or name in _MODULE_OF:
-        _import_module(f"{__name__}.refusals").check_version()  # or their own imports would fail in DeepSpeed's code
+        # On an unsupported release their own imports would fail inside DeepSpeed's code.
+        _import_module(f"{__name__}.config.refusals").check_version()
     if name in _SUBPACKAGES:
         return _import_module(f"{__name__}.{name}")
     if name in _MODULE_OF:

@@ -11,14 +11,14 @@ from pydantic import BaseModel
 from torch import nn
 
 from .api.trainable import set_schedule
-from .config import BLOCK_KEY, ExtConfig, parse_block
+from .config.block import BLOCK_KEY, ExtConfig, parse_block
+from .config.given import BLOCK_VARIABLE, differing_keys, given_block
 from .errors import ConfigError, name_some
-from .given_block import BLOCK_VARIABLE, differing_keys, given_block
+from .model.restrictions import RecordedSelection, restricted_names
 from .schedules import bind
 from .schedules.layers import find_layers
 from .selection import Catalog, resolve_axolotl, subtract, union
-from .switching.adapter_flags import note_selection
-from .switching.row_restrictions import RecordedSelection, restricted_names
+from .training.adapter_flags import note_selection
 
 __all__ = ["DeepSpeedExtPlugin"]
 

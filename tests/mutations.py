@@ -33,7 +33,7 @@ class MutationError(Exception):
 
 MUTATIONS = {
     "a split cohort loses the optimizer's step count": Mutation(
-        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "zero/test_parity.py"
+        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "backends/test_parity.py"
     ),
     "a split cohort loses our step count": Mutation(
         "state/cohort.py",
@@ -42,63 +42,69 @@ MUTATIONS = {
         "api/test_trainable.py",
     ),
     "frozen rows are not masked": Mutation(
-        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "zero/test_parity.py"
+        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "backends/test_parity.py"
     ),
     "masters are not copied back": Mutation(
-        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "zero/test_parity.py"
+        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "backends/test_parity.py"
     ),
     "a write to a shard goes unseen": Mutation(
-        "state/checksums.py", " and before == _hash(tensor)", "", "zero3/gathering/test_staleness.py"
+        "state/checksums.py", " and before == _hash(tensor)", "", "backends/sharded/gathering/test_staleness.py"
     ),
     "a kept weight outlasts its update": Mutation(
-        "zero3/optimizer.py",
+        "backends/sharded/optimizer.py",
         "self._gatherer.forget(shard.param for shard in state.slots.by_shard)",
         "pass",
-        "zero/test_parity.py",
+        "backends/test_parity.py",
     ),
     "a layer stays until backward ends": Mutation(
-        "zero3/gathering/hooks.py", "if other.began > call.ended >= 0", "if False", "zero3/gathering/test_layers.py"
+        "backends/sharded/gathering/hooks.py",
+        "if other.began > call.ended >= 0",
+        "if False",
+        "backends/sharded/gathering/test_layers.py",
     ),
     "a late gradient is not reduced": Mutation(
-        "zero12/reduction.py", "if any(late):", "if False:", "zero12/test_rounds.py"
+        "backends/replicated/reduction.py", "if any(late):", "if False:", "backends/replicated/test_rounds.py"
     ),
     "a micro-batch overwrites the one before": Mutation(
-        "state/gradient_slots.py", "shard in self.written\n", "False\n", "zero12/test_rounds.py"
+        "state/gradient_slots.py", "shard in self.written\n", "False\n", "backends/replicated/test_rounds.py"
     ),
     "other ranks' rows are not gathered": Mutation(
-        "zero12/weight_gather.py",
+        "backends/replicated/weight_gather.py",
         "ops.scatter(part, entry.table, flat_weights(entry.param))",
         "pass",
-        "zero12/test_rounds.py",
+        "backends/replicated/test_rounds.py",
     ),
     "a changed shard counts as unchanged": Mutation(
-        "checkpoint/earlier.py", "entry.checksums == array.checksums", "True", "save_load/test_links.py"
+        "checkpoint/storage/earlier.py", "entry.checksums == array.checksums", "True", "checkpoint/engine/test_links.py"
     ),
     "a shard that has changed on the device keeps its checksums": Mutation(
-        "save_load/unchanged.py", "before == digest", "before", "save_load/test_links.py"
+        "checkpoint/engine/unchanged.py", "before == digest", "before", "checkpoint/engine/test_links.py"
     ),
     "a file is linked unread": Mutation(
-        "checkpoint/earlier.py", "checksum(buffer[:length]) != expected", "False", "save_load/test_links.py"
+        "checkpoint/storage/earlier.py",
+        "checksum(buffer[:length]) != expected",
+        "False",
+        "checkpoint/engine/test_links.py",
     ),
     "a modified file is still trusted": Mutation(
-        "checkpoint/earlier.py",
+        "checkpoint/storage/earlier.py",
         "stamp_of(path) == self._stamps.get(name)",
         "name in self._stamps",
-        "save_load/test_links.py",
+        "checkpoint/engine/test_links.py",
     ),
     "a cancelled save commits": Mutation(
-        "checkpoint/commit.py", "self._marker.read_bytes()", "pass", "save_load/test_storage.py"
+        "checkpoint/storage/commit.py", "self._marker.read_bytes()", "pass", "checkpoint/engine/test_storage.py"
     ),
     "a name that NFS has missed stays missing": Mutation(
-        "checkpoint/files.py", "reversed(path.absolute().parents)", "()", "save_load/test_storage.py"
+        "checkpoint/storage/files.py", "reversed(path.absolute().parents)", "()", "checkpoint/engine/test_storage.py"
     ),
     "rows of different rates are merged": Mutation(
         "state/cohort_store.py", "self.rates.scale(cohort), cohort.warming_up, status", "status", "state/test_rates.py"
     ),
     "a resume forgets a warm-up": Mutation(
-        "save_load/optimizer_load.py", "saved.warming_up,", "False,", "state/test_rates.py"
+        "checkpoint/engine/optimizer_load.py", "saved.warming_up,", "False,", "state/test_rates.py"
     ),
-    "a skipped step counts": Mutation("switching/job.py", "if applied:", "if True:", "switching/test_history.py"),
+    "a skipped step counts": Mutation("training/job.py", "if applied:", "if True:", "switching/test_history.py"),
     "a resume draws its blocks again": Mutation(
         "schedules/importance.py", "return key not in drawn, key", "return False, key", "schedules/test_importance.py"
     ),
@@ -117,7 +123,7 @@ MUTATIONS = {
         simulated=True,
     ),
     "a parked moment is not moved back": Mutation(
-        "state/cohort.py", "value.to(device)", "value.cpu()", "zero/test_parity.py", simulated=True
+        "state/cohort.py", "value.to(device)", "value.cpu()", "backends/test_parity.py", simulated=True
     ),
 }
 

@@ -14,7 +14,9 @@ from tests.support.engines import FP16, initialize, make_config
 from tests.support.models import build
 
 PACKAGE = Path(dsx.__file__).parent
-MAY_NAME_THEM = {"compat.py", "zero3/optimizer.py", "zero12/optimizer.py", "zero3/gathering/borrowing.py"}
+MAY_NAME_THEM = {
+    f"backends/{name}.py" for name in ("sharded/optimizer", "replicated/optimizer", "sharded/gathering/borrowing")
+}
 # torch and the standard library have attributes of the same names.
 NOT_ONLY_DEEPSPEED = {"_parameters", "_modules", "_version", "_forward_hooks", "_forward_pre_hooks"}
 NOT_ONLY_DEEPSPEED |= {"_gradient_checkpointing_func"}  # transformers' own
@@ -42,11 +44,13 @@ def uses(source, private):
 def test_only_compat_and_the_subclasses_name_what_is_private():
     private = private_names() - NOT_ONLY_DEEPSPEED
     found = {str(path.relative_to(PACKAGE)): set(uses(path.read_text(), private)) for path in PACKAGE.rglob("*.py")}
-    assert {file for file, names in found.items() if names} == MAY_NAME_THEM, {k: v for k, v in found.items() if v}
+    assert {file for file, names in found.items() if names and not file.startswith("compat/")} == MAY_NAME_THEM, {
+        k: v for k, v in found.items() if v
+    }
 
 
 def members(protocol):
-    own = [cls for cls in protocol.__mro__ if cls.__module__ == compat.__name__]
+    own = [cls for cls in protocol.__mro__ if cls.__module__.startswith(compat.__name__)]
     declared = {name for cls in own for name in (*inspect.get_annotations(cls), *vars(cls))}
     return {name for name in declared if not name.startswith(("__", "_abc_", "_is_"))}
 
@@ -55,9 +59,9 @@ def members(protocol):
 def test_the_protocols_list_what_is_there():
     engine = initialize(build(), make_config(**FP16))
     for protocol, instance in [
-        (compat._Engine, engine),
+        (compat.EngineInternals, engine),
         (compat.Config, compat.config_of(engine)),
-        (compat._Stage3Optimizer, engine.optimizer),
+        (compat.Stage3Internals, engine.optimizer),
         (compat.LossScaler, engine.optimizer.loss_scaler),
         (compat.ZeroInit, deepspeed.zero.Init(config_dict_or_path=make_config())),
     ]:

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import deepspeed_ext as dsx
-from deepspeed_ext.config import ExtConfig
-from deepspeed_ext.given_block import BLOCK_VARIABLE
+from deepspeed_ext.config.block import ExtConfig
+from deepspeed_ext.config.given import BLOCK_VARIABLE
 from tests.support import trainer
 from tests.support.engines import device, initialize, make_config, optimizer_class, trainable_names, weights
 from tests.support.models import build

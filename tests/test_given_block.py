@@ -13,9 +13,9 @@ import yaml
 
 import deepspeed_ext as dsx
 from deepspeed_ext import compat
+from deepspeed_ext.config.given import BLOCK_VARIABLE, read_block
 from deepspeed_ext.distributed import roll_call
-from deepspeed_ext.given_block import BLOCK_VARIABLE, read_block
-from deepspeed_ext.switching import plain_optimizers
+from deepspeed_ext.model import plain_optimizers
 from tests.fuzz.support import without_hanging
 from tests.support.engines import initialize, make_config, optimizer_class, raises_everywhere
 from tests.support.layers import layers, moved
@@ -160,7 +160,7 @@ def start_with_a_rank_that_lacks_the_package(zero_init):
         giving(BLOCK),
         mock.patch.object(roll_call, "GRACE", timedelta(seconds=0.5)),
         mock.patch.object(compat, "is_supported", lambda: not lacks),
-        mock.patch("deepspeed_ext.patches.deepspeed_config.is_given", lambda: not lacks),
+        mock.patch("deepspeed_ext.integrations.deepspeed_config.is_given", lambda: not lacks),
     ):
         config = make_config(None)
         with deepspeed.zero.Init(config_dict_or_path=config, enabled=zero_init):

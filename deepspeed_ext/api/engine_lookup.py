@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .. import compat
-from ..config import BLOCK_PATH
+from ..config.block import BLOCK_PATH
 from ..errors import ConfigError, DeepSpeedExtError
-from ..switching.job import TrainingJob, job_of
-from ..switching.live_engines import engine_that_trains
+from ..training.job import TrainingJob, job_of
+from ..training.live_engines import engine_that_trains
 from ..unsharded.model_access import ModelAccess
 
 

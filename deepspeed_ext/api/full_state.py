@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
+from ..model.restrictions import RecordedSelection
 from ..selection import NO_ROWS, Catalog
-from ..switching.row_restrictions import RecordedSelection
 from ..unsharded.state_dict import read_state_dict, write_state_dict
 from .engine_lookup import look_up
 

@@ -17,10 +17,10 @@ from rich.text import Text
 
 from ..compat import local_weights
 from ..errors import name_some
+from ..model.restrictions import RecordedSelection
 from ..selection import Catalog, Rows, RowsByName
 from ..state.cohort_store import Status
 from ..state.trainable_state import TrainableState
-from ..switching.row_restrictions import RecordedSelection
 from .engine_lookup import look_up
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from ..config import OnFreeze, check_on_freeze, parse_schedule
+from ..config.block import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
+from ..model.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
+from ..model.restrictions import RecordedSelection
 from ..schedules import ScheduleSource, bind
 from ..selection import Catalog, Selection, resolve
-from ..switching.adapter_flags import note_selection
-from ..switching.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
 from ..switching.plan import Change, GroupOf, Plan
-from ..switching.row_restrictions import RecordedSelection
 from ..switching.switcher import Choice, Switcher, schedule_in_the_way
+from ..training.adapter_flags import note_selection
 from .engine_lookup import look_up
 
 

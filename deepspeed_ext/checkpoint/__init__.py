@@ -10,6 +10,6 @@ Note [Checkpoint vocabulary]
     base      The weights that the run started from. A checkpoint may omit those and record fingerprints instead.
 """
 
-from .state_dict import load_state_dict_from_zero_checkpoint, read_state_dict
+from .export.state_dict import load_state_dict_from_zero_checkpoint, read_state_dict
 
 __all__ = ["load_state_dict_from_zero_checkpoint", "read_state_dict"]

@@ -1,6 +1,7 @@
 """The ``zero_to_fp32.py`` and ``zero_to_torch.py`` of a save directory, with DeepSpeed's arguments and output.
 
-They replace DeepSpeed's copies, so a tag that plain DeepSpeed wrote is handed on to DeepSpeed's own converter.
+Scripts in released checkpoints import the public names here, so those must stay. The scripts replace DeepSpeed's,
+so a tag that plain DeepSpeed wrote is handed on to DeepSpeed's own converter.
 """
 
 from __future__ import annotations
@@ -9,50 +10,18 @@ import argparse
 import importlib
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from ..errors import CheckpointError, DeepSpeedExtError, name_some, warn
-from . import files
-from .directory import StrPath, check_tag, latest_tag, read_manifest
-from .dtypes import FLOAT_NAMES, requested_dtype
-from .output_files import PICKLE, SAFETENSORS, Item, output_folder, parse_size, write_shards
-from .reader import Reader
-from .weights import Weights
-
-# Scripts in old checkpoints import these names, so they must stay.
-_SCRIPT = '''#!/usr/bin/env python
-"""Convert this checkpoint to ordinary weights; see --help. It needs the package deepspeed-ext."""
-
-from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
-from deepspeed_ext.checkpoint.scripts import (
-    convert_zero_checkpoint_to_fp32_state_dict,
-    convert_zero_checkpoint_to_state_dict,
-    get_fp32_state_dict_from_zero_checkpoint,
-    main,
-)
-
-__all__ = [
-    "convert_zero_checkpoint_to_fp32_state_dict",
-    "convert_zero_checkpoint_to_state_dict",
-    "get_fp32_state_dict_from_zero_checkpoint",
-    "load_state_dict_from_zero_checkpoint",
-]
-
-if __name__ == "__main__":
-    raise SystemExit(main(asks_dtype={asks_dtype}))
-'''
-
-
-def missing_scripts(directory: Path, token: str) -> Iterator[files.Replacement]:
-    for name, asks_dtype in (("zero_to_fp32.py", False), ("zero_to_torch.py", True)):
-        path, text = directory / name, _SCRIPT.format(asks_dtype=asks_dtype).encode()
-        with files.io_errors("write", path):
-            if not path.is_file() or path.read_bytes() != text:
-                yield files.Replacement(path, text, token, mode=0o777)
+from .export.output_files import PICKLE, SAFETENSORS, Item, output_folder, size_limit, write_shards
+from .export.weights import Weights
+from .format.dtypes import FLOAT_NAMES, requested_dtype
+from .storage.directory import StrPath, check_tag, latest_tag, read_manifest
+from .storage.reader import Reader
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -87,7 +56,7 @@ def convert_zero_checkpoint_to_state_dict(
         else:
             raise CheckpointError("this DeepSpeed converts its own checkpoints only to fp32; use zero_to_fp32.py")
         return
-    limit = math.inf if max_shard_size is None else parse_size(max_shard_size)
+    limit = math.inf if max_shard_size is None else size_limit(max_shard_size)
     items = _items(checkpoint_dir, tag, requested_dtype(dtype), exclude_frozen_parameters)
     with output_folder(Path(output_dir), adapters=False) as folder:
         write_shards(items, folder / (SAFETENSORS if safe_serialization else PICKLE), limit)

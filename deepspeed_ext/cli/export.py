@@ -6,13 +6,13 @@ The weights come from the fp32 masters where they exist, and are streamed into s
 import argparse
 from pathlib import Path
 
-from deepspeed_ext.checkpoint.base_model import BaseWeights
-from deepspeed_ext.checkpoint.dtypes import FLOAT_NAMES, requested_dtype
-from deepspeed_ext.checkpoint.export import Export
-from deepspeed_ext.checkpoint.output_files import parse_size
-from deepspeed_ext.checkpoint.progress import progress_bar
-from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.weights import Weights
+from deepspeed_ext.checkpoint.export.base_model import BaseWeights
+from deepspeed_ext.checkpoint.export.folder import Export
+from deepspeed_ext.checkpoint.export.output_files import size_limit
+from deepspeed_ext.checkpoint.export.weights import Weights
+from deepspeed_ext.checkpoint.format.dtypes import FLOAT_NAMES, requested_dtype
+from deepspeed_ext.checkpoint.storage.reader import Reader
+from deepspeed_ext.cli.progress import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    max_shard_size = parse_size(args.max_shard_size)
+    max_shard_size = size_limit(args.max_shard_size)
     reader = Reader.open(args.directory, args.tag)
     weights = Weights(reader, None if args.base is None else BaseWeights(args.base))
     export = Export(weights, requested_dtype(args.dtype), args.merge_adapter)

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from deepspeed_ext.checkpoint.audit import summarize
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.storage.audit import summarize
+from deepspeed_ext.checkpoint.storage.reader import Reader
 
 _BAR_WIDTH = 30
 

@@ -18,17 +18,17 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from deepspeed_ext.checkpoint.schema import MAX_RANKS
-from deepspeed_ext.config import parse_size
-from deepspeed_ext.config_file import read_config
+from deepspeed_ext.checkpoint.format.schema import MAX_RANKS
+from deepspeed_ext.config.block import parse_size
+from deepspeed_ext.config.files import read_config
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
 from deepspeed_ext.selection import RowsByName, resolve
 from deepspeed_ext.selection.axolotl import axolotl_matches
 from deepspeed_ext.selection.patterns import pattern_list
 
 if TYPE_CHECKING:
-    from deepspeed_ext.cli.forecast import Forecast
-    from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
+    from deepspeed_ext.forecast.memory import Forecast
+    from deepspeed_ext.forecast.traffic import TrafficForecast, WholeTrafficForecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000
@@ -72,14 +72,14 @@ def run(args: argparse.Namespace) -> int:
     config = read_config(args.config)
     # Only this subcommand needs DeepSpeed. With no GPU its import logs a line, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        from deepspeed_ext.refusals import check_version
+        from deepspeed_ext.config.refusals import check_version
 
         check_version()
-        from deepspeed_ext.cli.checkpoint_forecast import checkpoint_cost
-        from deepspeed_ext.cli.forecast import Forecast
-        from deepspeed_ext.cli.traffic import TrafficForecast, WholeTrafficForecast
+        from deepspeed_ext.forecast.checkpoints import checkpoint_cost
+        from deepspeed_ext.forecast.memory import Forecast
+        from deepspeed_ext.forecast.traffic import TrafficForecast, WholeTrafficForecast
     try:
-        from deepspeed_ext.cli.meta_model import build_on_meta
+        from deepspeed_ext.forecast.meta_model import build_on_meta
     except ImportError as error:
         raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
     with contextlib.redirect_stdout(sys.stderr):

@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from deepspeed_ext.config.given import BLOCK_VARIABLE, given_block, read_block
 from deepspeed_ext.errors import DeepSpeedExtError
-from deepspeed_ext.given_block import BLOCK_VARIABLE, given_block, read_block
-from deepspeed_ext.switching.plain_optimizers import refuse_unused_block
+from deepspeed_ext.model.plain_optimizers import refuse_unused_block
 
 _BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
 

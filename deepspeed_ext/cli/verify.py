@@ -6,11 +6,11 @@ The exit status is 1 if anything is missing or damaged, and each such file is na
 import argparse
 import sys
 
-from deepspeed_ext.checkpoint.audit import find_damage, stored_bytes
-from deepspeed_ext.checkpoint.base_model import BaseWeights
-from deepspeed_ext.checkpoint.progress import progress_bar
-from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.weights import Weights
+from deepspeed_ext.checkpoint.export.base_model import BaseWeights
+from deepspeed_ext.checkpoint.export.weights import Weights
+from deepspeed_ext.checkpoint.storage.audit import find_damage, stored_bytes
+from deepspeed_ext.checkpoint.storage.reader import Reader
+from deepspeed_ext.cli.progress import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from ..config import BLOCK_PATH
+from ..config.block import BLOCK_PATH
+from ..config.given import BLOCK_VARIABLE, is_given
 from ..errors import RankMismatchError
-from ..given_block import BLOCK_VARIABLE, is_given
 from .agreement import digest, name_ranks
 
 GRACE = timedelta(seconds=30)

@@ -2,7 +2,22 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
+import torch.distributed as dist
+
+
+class Partition(NamedTuple):
+    """The ranks over which a tensor is sharded, and this rank's place among them."""
+
+    rank: int
+    world_size: int
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup | None) -> Partition:
+        return cls(dist.get_rank(group), dist.get_world_size(group), group)
 
 
 def shard_size(numel: int, world_size: int) -> int:

@@ -3,7 +3,7 @@
 Only this package needs transformers 5.
 """
 
-from ..refusals import check_transformers as _check_transformers
+from ..config.refusals import check_transformers as _check_transformers
 
 _check_transformers()  # or the imports below would fail in transformers' code
 

@@ -25,13 +25,13 @@ from torch.nn.modules.module import (
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
-from ..checkpoint.provenance import mark_created, note_block
 from ..compat import ZeroInit, enclosing_init, group_of_init
+from ..config.given import asks_for_block
 from ..distributed.agreement import ToCompare, agree_keeping_error_type, digest
 from ..distributed.collectives import all_gather_shards
 from ..distributed.shard_math import shard_of
 from ..errors import ConfigError, UnsupportedError, warn
-from ..patches.saving import asks_for_block
+from ..model.provenance import mark_created, note_block
 from ..unsharded.stand_in import StandIn
 from ..unsharded.zero_init import named_for_fp32, shard_model
 from .plain import without_zero3

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed as integration
 
-from ..checkpoint.hugging_face import is_diffusers_model
+from ..checkpoint.export.hugging_face import is_diffusers_model
 from ..compat import outside_init
 from ..errors import DeepSpeedExtError
 

@@ -17,23 +17,23 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..api.engine_lookup import look_up
-from ..checkpoint.hugging_face import is_diffusers_model
-from ..checkpoint.layout import converted
-from ..checkpoint.output_files import (
+from ..checkpoint.export.hugging_face import is_diffusers_model
+from ..checkpoint.export.layout import converted
+from ..checkpoint.export.output_files import (
     DIFFUSERS_SAFETENSORS,
     SAFETENSORS,
     Item,
     output_folder,
-    parse_size,
+    size_limit,
     write_diffusers_lora,
     write_json,
     write_shards,
 )
-from ..checkpoint.provenance import replace_marks
 from ..errors import CheckpointError, ConfigError, UnsupportedError
-from ..patches.peft_saving import changed_base_names, peft_model_state
+from ..model.provenance import replace_marks
 from ..unsharded.fetching import Fetch, with_whole_parameters
 from ..unsharded.replica import replica
+from ..unsharded.saved_state import adapter_state, changed_base_names
 from ..unsharded.stand_in import StandIn
 from .plain import is_peft_model, transformers_model, without_zero3
 
@@ -66,7 +66,7 @@ def save_pretrained(
             raise UnsupportedError("save_pretrained needs a model that is sharded over all ranks")
         if path.is_file():
             raise CheckpointError(f"{path} is a file, and save_pretrained needs a directory")
-        return found, path, parse_size(max_shard_size)
+        return found, path, size_limit(max_shard_size)
 
     found, path, size = access.agree("save_pretrained", prepare)
 
@@ -148,7 +148,7 @@ def _write_diffusers_adapters(model: Any, path: Path) -> None:
     from peft import get_peft_model_state_dict
 
     for number, (adapter, config) in enumerate(model.peft_config.items()):
-        state = peft_model_state(get_peft_model_state_dict, model, adapter_name=adapter)
+        state = adapter_state(model, adapter, None, partial(get_peft_model_state_dict, model, adapter_name=adapter))
         with output_folder(path / adapter if number else path, models=False) as folder:
             write_diffusers_lora(_items(dict(state)), config.to_dict(), folder)
 

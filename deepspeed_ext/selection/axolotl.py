@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import SelectionError, name_some, warn
+from ..errors import ConfigError, SelectionError, name_some, warn
 from ..messages import quote
 from .catalog import Catalog, TensorInfo
 from .edits import Edits
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
 from .rows import RowsByName
 from .timed_regex import TimeLimit, matching_names
-from .yaml_file import UnreadableError, read_yaml
+from .yaml_file import read_yaml
 
 KEY = "unfrozen_parameters"
 
@@ -92,7 +92,7 @@ def _read_file(path: Path) -> object:
     """Returns the value of ``unfrozen_parameters``. The rest of an axolotl config is not validated."""
     try:
         patterns = read_yaml(path, only=KEY)
-    except UnreadableError as error:
+    except ConfigError as error:
         raise SelectionError(f"{KEY}: {error}") from None
     if not patterns or isinstance(patterns, dict):
         raise SelectionError(f"{path} has no list under a top-level key '{KEY}'")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from ..errors import ConfigError
 from ..messages import clip, quote
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
@@ -19,10 +20,6 @@ else:
 MAX_FILE_BYTES = 2 << 20
 MAX_VALUES = 250_000
 MAX_DEPTH = 50
-
-
-class UnreadableError(ValueError):
-    """The message names the file and the cause. Each caller raises it as its own kind of error."""
 
 
 def read_bytes(path: Path) -> bytes:
@@ -55,7 +52,7 @@ def read_yaml(path: Path, only: str | None = None) -> Any:
         refuse_duplicates([only] * len(found))
         return yaml.constructor.BaseConstructor().construct_document(found[0]) if found else None
     except yaml.reader.ReaderError as error:
-        raise UnreadableError(
+        raise ConfigError(
             f"{clip(str(path))} is not text in UTF-8, or in UTF-16 with a byte order mark ({error.reason} at position "
             f"{error.position}); save it as UTF-8"
         ) from None
@@ -65,7 +62,7 @@ def read_yaml(path: Path, only: str | None = None) -> Any:
         # libyaml gives only a position, where a tab or a no-break space would be hard to see.
         if (mark := getattr(error, "problem_mark", None)) and (lines := content.splitlines()[mark.line :]):
             cause += f". That line is {quote(lines[0].decode(errors='replace'))}"
-        raise UnreadableError(f"cannot read {clip(str(path))} as YAML: {cause}") from None
+        raise ConfigError(f"cannot read {clip(str(path))} as YAML: {cause}") from None
 
 
 def _check_size(events: Iterable[yaml.Event]) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from ..config import OnFreeze
+from ..config.block import OnFreeze
 from ..selection import NO_ROWS, Rows, RowsByName
 from .cohort import Cohort, Piece, RowsByShard, lay_out
 from .memory import StateMemory

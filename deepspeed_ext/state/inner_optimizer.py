@@ -172,3 +172,7 @@ def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
             table.update(hidden.get(path, {}))
         for group, params in zip(optimizer.param_groups, members, strict=True):
             group["params"] = params
+
+
+def group_options(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}

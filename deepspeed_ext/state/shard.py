@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from .. import ops
-from ..compat import Partition
-from ..distributed.shard_math import shard_size
+from ..distributed.shard_math import Partition, shard_size
 from ..selection import Rows, TensorInfo
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,13 +12,11 @@ from torch import nn
 
 from ..distributed.agreement import ToCompare, digest
 from ..errors import SwitchError, UnsupportedError
+from ..model.foreign_hooks import refuse_axolotl_masks
+from ..model.param_groups import GroupOf, members_of
 from ..selection import Catalog, RowsByName, intersect, subtract
 from ..state.cohort_store import Fate
 from ..state.optimizer_traits import is_elementwise
-from .foreign_hooks import refuse_axolotl_masks
-from .param_groups import members_of
-
-GroupOf = Callable[[str, nn.Parameter], int | None]
 
 
 @dataclass(frozen=True)

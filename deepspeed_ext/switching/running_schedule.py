@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..distributed.agreement import ToCompare, digest
+from ..model.restrictions import RecordedSelection
 from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
 from ..selection import RowsByName, TensorInfo, subtract
 from ..state.optimizer_traits import is_elementwise
 from .baseline import carried_over
 from .plan import Planner
-from .row_restrictions import RecordedSelection
 
 
 @dataclass

@@ -11,13 +11,13 @@ from deepspeed.accelerator import get_accelerator
 from .. import ops
 from ..distributed.lockstep import Lockstep
 from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
+from ..runtime.backend import Backend
+from ..runtime.condition import Condition
+from ..runtime.window import GradientWindow
 from ..selection import Catalog, RowsByName, intersect, subtract, unite
 from ..state.offloaded_state import OffloadedState
 from ..state.trainable_state import TrainableState
-from .backend import Backend
-from .condition import Condition
 from .plan import Plan
-from .window import GradientWindow
 
 
 class SwitchSequence:

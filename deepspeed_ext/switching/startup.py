@@ -8,18 +8,18 @@ from dataclasses import dataclass
 import torch
 
 from ..compat import Engine
-from ..config import BLOCK_PATH, ExtConfig
+from ..config.block import BLOCK_PATH, ExtConfig
+from ..config.refusals import check_optimizer
 from ..distributed.agreement import ToCompare, agree
 from ..errors import ConfigError, UnsupportedError, name_some
-from ..refusals import check_optimizer
+from ..model.pending_requests import Request, check_waiting_schedules, covered_by_selections, find_request
+from ..model.restrictions import RecordedSelection
 from ..schedules import bind
 from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl, subtract
 from ..state.inner_optimizer import has_own_state, own_state
 from ..state.optimizer_traits import has_stateless_groups, is_elementwise, reads_rate_once
 from ..state.rates import Rates
-from .pending_requests import Request, check_waiting_schedules, covered_by_selections, find_request
 from .plan import Plan, Planner
-from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
 from .sequence import prepare_kernels
 

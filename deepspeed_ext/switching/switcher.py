@@ -11,34 +11,33 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint import schema
-from ..checkpoint.provenance import created_names, mark_created, mark_trained
 from ..compat import Engine
-from ..config import OnFreeze, check_on_freeze
+from ..config.block import OnFreeze, check_on_freeze
 from ..distributed.agreement import ToCompare, agree_and_ask
 from ..errors import SwitchError, name_some
+from ..model.changes import ModelChanges, ModelWatcher
+from ..model.history import TrainingHistory
+from ..model.param_groups import GroupChanges, GroupWatcher
+from ..model.pending_requests import leave_schedule
+from ..model.provenance import created_names, mark_created, mark_trained
+from ..model.restrictions import RecordedSelection
+from ..model.unlisted import Unlisted
+from ..runtime.backend import Backend
+from ..runtime.condition import Condition
+from ..runtime.window import GradientWindow
 from ..schedules import ScheduleSource, ScheduleState
 from ..selection import Catalog, RowsByName, subtract
 from ..state.cohort_store import Fate
 from ..state.trainable_state import TrainableState
 from . import monitor
 from .advice import Advisor
-from .backend import Backend
 from .baseline import LoadedBaseline
-from .condition import Condition
-from .history import TrainingHistory
 from .log import TrainingLog
-from .model_changes import ModelChanges, ModelWatcher
 from .new_state import NewState
-from .param_groups import GroupChanges, GroupWatcher
-from .pending_requests import leave_schedule
 from .plan import Change, GroupOf, Listed, Plan, check_row_support, rows_to_compare
-from .row_restrictions import RecordedSelection
 from .running_schedule import RunningSchedule
 from .sequence import SwitchSequence
 from .startup import Startup
-from .unlisted import Unlisted
-from .window import GradientWindow
 
 
 @dataclass(frozen=True)
@@ -284,7 +283,7 @@ class Switcher:
 
         self._sequence.replace(change)
 
-    def restore_progress(self, history: schema.History | None, state: ScheduleState, names: Mapping[str, str]) -> None:
+    def restore_progress(self, history: dict[str, Any] | None, state: ScheduleState, names: Mapping[str, str]) -> None:
         """Go on from these records. ``names`` gives the present name of each tensor in them."""
         self.history.restore(history, names, self.catalog)
         self._schedule_state = state.renamed(names)

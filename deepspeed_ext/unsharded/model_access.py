@@ -12,12 +12,12 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import compat
-from ..config import BLOCK_PATH
+from ..config.block import BLOCK_PATH
 from ..distributed.agreement import ToCompare, agree_keeping_error_type
 from ..distributed.collectives import Group, all_gather_shards, broadcast
 from ..errors import DeepSpeedExtError, UnsupportedError
-from ..switching.interruption import in_step_with_other_ranks
-from ..switching.job import job_of
+from ..training.interruption import in_step_with_other_ranks
+from ..training.job import job_of
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class ModelAccess:
         self.is_sharded = bool(self.job or params)
         self.group: Group = None
         if self.is_sharded:
-            self.group = self.job.backend.group if self.job else compat.partition_of(params[0]).group
+            self.group = self.job.backend.group if self.job else compat.group_of_parameter(params[0])
 
     @property
     def params(self) -> list[nn.Parameter]:
@@ -100,7 +100,7 @@ class ModelAccess:
         for param in self.params:
             if compat.is_quantized_or_on_nvme(param):
                 raise UnsupportedError(f"{operation} does not support weights that ZeRO quantizes or offloads to NVMe")
-            if compat.partition_of(param).world_size != dist.get_world_size(self.group):
+            if dist.get_world_size(compat.group_of_parameter(param)) != dist.get_world_size(self.group):
                 raise UnsupportedError(f"{operation} needs all parameters to be sharded over the same ranks")
 
 
@@ -108,4 +108,4 @@ def gather(param: torch.Tensor) -> torch.Tensor:
     """The whole values, in new memory on the accelerator. For a sharded parameter, call it on every rank."""
     if not compat.is_sharded(param):
         return param.detach().clone()
-    return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.partition_of(param).group)
+    return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.group_of_parameter(param))

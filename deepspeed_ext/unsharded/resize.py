@@ -10,16 +10,16 @@ from torch import nn
 from torch.autograd.graph import increment_version
 
 from .. import compat
-from ..checkpoint.provenance import mark_created
 from ..compat import full_shape
 from ..errors import SwitchError, UnsupportedError, warn
+from ..model.provenance import mark_created
+from ..model.requires_grad import set_flag
+from ..model.restrictions import RecordedSelection
 from ..schedules.added_rows import recording_added_rows
 from ..selection import Rows, RowsByName
 from ..state.optimizer_traits import is_elementwise
 from ..state.trainable_state import TrainableState
 from ..switching.new_state import NewState
-from ..switching.requires_grad import set_flag
-from ..switching.row_restrictions import RecordedSelection
 from .model_access import ModelAccess, gather
 from .resized_state import resized_cohorts
 

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import compat
-from ..checkpoint.provenance import mark_created, mark_trained
 from ..compat import full_shape
 from ..distributed.agreement import ToCompare
-from ..distributed.shard_math import shard_of
+from ..distributed.shard_math import Partition, shard_of
 from ..errors import UnsupportedError
+from ..model.provenance import mark_created, mark_trained
 from .fetching import Fetch, with_whole_parameters
 from .model_access import ModelAccess
 from .stand_in import StandIn, replaced_parameters
@@ -108,7 +108,7 @@ def _write(access: ModelAccess, param: nn.Parameter, whole: torch.Tensor) -> Non
         param.copy_(whole)
     if not sharded and job is None:
         return
-    rank, world_size, _ = job.state.shard_of(param).partition if job else compat.partition_of(param)
+    rank, world_size, _ = job.state.shard_of(param).partition if job else Partition.of(compat.group_of_parameter(param))
     values = shard_of(whole, rank, world_size)
     if sharded:
         compat.write_shard(param, values)

@@ -20,7 +20,7 @@ from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
 from ..state.runs import pack
 from ..state.shard import Shard
-from ..switching.job import TrainingJob
+from ..training.job import TrainingJob
 
 
 class TensorAccess:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deepspeed_ext.checkpoint.compaction import MOST_FILES, Use, files_to_keep
+from deepspeed_ext.checkpoint.storage.compaction import MOST_FILES, Use, files_to_keep
 
 
 @pytest.mark.parametrize("layers", [32, 80, 126])

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from tests.support.engines import FP16, adamw, initialize, make_config, our_warnings, raises_everywhere
 from tests.support.models import TwoLayers, build
 from tests.support.runs import (

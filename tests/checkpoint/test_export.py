@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict
-from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.weights import Weights
+from deepspeed_ext.checkpoint.export.weights import Weights
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, adamw, device, initialize, make_config
 from tests.support.runs import assert_identical

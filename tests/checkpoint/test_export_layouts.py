@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, schema
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
+from deepspeed_ext.checkpoint.format import schema
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from tests.checkpoint.test_export import export, llama, logits, train
 from tests.hf import zoo
 from tests.support.engines import device, initialize, make_config, raises_everywhere

@@ -13,12 +13,13 @@ import xxhash
 from safetensors.torch import load_file
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict, schema
-from deepspeed_ext.checkpoint.audit import find_damage
-from deepspeed_ext.checkpoint.fingerprint import fingerprint_text, partial_fingerprint
-from deepspeed_ext.checkpoint.output_files import Item, write_shards
-from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.values import Encoder, decode
+from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint, read_state_dict
+from deepspeed_ext.checkpoint.export.output_files import Item, write_shards
+from deepspeed_ext.checkpoint.format import schema
+from deepspeed_ext.checkpoint.format.fingerprint import fingerprint_text, partial_fingerprint
+from deepspeed_ext.checkpoint.format.values import Encoder, decode
+from deepspeed_ext.checkpoint.storage.audit import find_damage
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from tests.checkpoint import format_1, format_2, released_run
 from tests.checkpoint.format_1 import FIXTURE
 from tests.support.engines import trainable_names

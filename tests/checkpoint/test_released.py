@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from deepspeed_ext.checkpoint.audit import find_damage
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.storage.audit import find_damage
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.cli import main
 from tests.checkpoint import format_1, format_2, released_run, scheduled_run
 from tests.support import ranks

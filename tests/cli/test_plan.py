@@ -7,7 +7,7 @@ from torch.optim import AdamW
 
 import deepspeed_ext as dsx
 from benchmarks.traffic import Traffic
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.cli import main
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
 from tests.support.transformers import FAMILIES, collate, samples

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from deepspeed_ext.given_block import BLOCK_VARIABLE
+from deepspeed_ext.config.given import BLOCK_VARIABLE
 from tests.frameworks.support import assert_same_weights, moved
 from tests.support.engines import adamw, device, make_config, optimizer_class, weights
 from tests.support.models import Net, build

@@ -16,14 +16,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save
 
 from deepspeed_ext import CheckpointError
-from deepspeed_ext.checkpoint import read_state_dict, schema
-from deepspeed_ext.checkpoint.audit import find_damage, summarize
-from deepspeed_ext.checkpoint.base_model import BaseWeights
-from deepspeed_ext.checkpoint.dtypes import STORABLE, dtype_name
-from deepspeed_ext.checkpoint.export import Export
-from deepspeed_ext.checkpoint.reader import Reader
-from deepspeed_ext.checkpoint.values import Encoder, decode
-from deepspeed_ext.checkpoint.weights import Weights
+from deepspeed_ext.checkpoint import read_state_dict
+from deepspeed_ext.checkpoint.export.base_model import BaseWeights
+from deepspeed_ext.checkpoint.export.folder import Export
+from deepspeed_ext.checkpoint.export.weights import Weights
+from deepspeed_ext.checkpoint.format import schema
+from deepspeed_ext.checkpoint.format.dtypes import STORABLE, dtype_name
+from deepspeed_ext.checkpoint.format.values import Encoder, decode
+from deepspeed_ext.checkpoint.storage.audit import find_damage, summarize
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.cli import main
 from tests.checkpoint.format_1 import FIXTURE, Model
 from tests.fuzz.support import MAX_MESSAGE, either, fuzz, json_values, mutate, nested, outcome, spliced, without_hanging

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from deepspeed_ext import ConfigError, DeepSpeedExtError
 from deepspeed_ext.cli import main
-from deepspeed_ext.cli.forecast import Forecast
-from deepspeed_ext.config import BLOCK_PATH, parse_block
+from deepspeed_ext.config.block import BLOCK_PATH, parse_block
+from deepspeed_ext.forecast.memory import Forecast
 from deepspeed_ext.selection import resolve
 from tests.fuzz.support import (
     MAX_MESSAGE,
@@ -113,7 +113,9 @@ def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():
 def plan(tmp_path, capsys, monkeypatch):
     """Gives a function that runs ``plan`` on a file's content, and returns the plan or the error message."""
     # The module is replaced, since importing transformers takes longer than all of these tests.
-    monkeypatch.setitem(sys.modules, "deepspeed_ext.cli.meta_model", SimpleNamespace(build_on_meta=lambda name: MODEL))
+    monkeypatch.setitem(
+        sys.modules, "deepspeed_ext.forecast.meta_model", SimpleNamespace(build_on_meta=lambda name: MODEL)
+    )
 
     def run(content, *options):
         (tmp_path / "ds.json").write_bytes(content)

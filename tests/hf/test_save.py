@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint import output_files as shards
+from deepspeed_ext.checkpoint.export import output_files as shards
 from deepspeed_ext.unsharded import fetching
 from tests.hf import zoo
 from tests.support.engines import initialize, make_config, raises_everywhere

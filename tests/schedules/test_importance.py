@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import deepspeed_ext as dsx
-from deepspeed_ext.config import parse_schedule
+from deepspeed_ext.config.block import parse_schedule
 from deepspeed_ext.schedules import ScheduleState, bind
 from deepspeed_ext.selection import Catalog, resolve
 from tests.support import runs

@@ -10,10 +10,10 @@ from torch import nn
 
 import deepspeed_ext as dsx
 from deepspeed_ext.cli import main
-from deepspeed_ext.config import parse_schedule
+from deepspeed_ext.config.block import parse_schedule
+from deepspeed_ext.model.restrictions import RecordedSelection
 from deepspeed_ext.selection import Catalog
 from deepspeed_ext.switching.plan import Planner
-from deepspeed_ext.switching.row_restrictions import RecordedSelection
 from deepspeed_ext.switching.running_schedule import RunningSchedule
 from tests.schedules.test_schedules import bound, llava
 from tests.support.engines import device, initialize, make_config, our_warnings, train_step, trainable_names, weights

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import deepspeed_ext as dsx
-from deepspeed_ext.config import parse_schedule
+from deepspeed_ext.config.block import parse_schedule
 from deepspeed_ext.schedules import bind
 from deepspeed_ext.schedules.layers import find_layers
 from deepspeed_ext.selection import Catalog, resolve

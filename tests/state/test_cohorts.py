@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from deepspeed_ext.compat import Partition
+from deepspeed_ext.distributed.shard_math import Partition
 from deepspeed_ext.selection import Catalog, intersect, resolve, subtract
 from deepspeed_ext.state import cohort_store
 from deepspeed_ext.state.trainable_state import StateOptions, TrainableState

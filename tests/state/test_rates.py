@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from transformers.optimization import Adafactor
 
 import deepspeed_ext as dsx
-from deepspeed_ext.config import parse_block
+from deepspeed_ext.config.block import parse_block
 from deepspeed_ext.selection import Catalog, Factors, TensorInfo
 from tests.support import runs
 from tests.support.engines import adamw, device, initialize, make_config, raises_everywhere, train_step, weights

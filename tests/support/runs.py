@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import deepspeed_ext as dsx
-from deepspeed_ext.checkpoint.reader import Reader
+from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.compat import local_weights
 from tests.support.engines import adamw, assert_same_bits, initialize, make_config, weights
 from tests.support.models import Net, build
@@ -144,7 +144,7 @@ def local_state(engine):
             ],
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in zero.optimizer.param_groups],
             "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
-            "history": zero._job.switcher.history.record().model_dump(),
+            "history": zero._job.switcher.history.record(),
             "schedule": vars(zero._job.switcher.schedule_state),
             "scaler": vars(zero.loss_scaler),
             "counters": [engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps],

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import torch
 
-from deepspeed_ext.compat import Partition
-from deepspeed_ext.config import parse_block
+from deepspeed_ext.config.block import parse_block
+from deepspeed_ext.distributed.shard_math import Partition
 from deepspeed_ext.state.shard import Shard
 from deepspeed_ext.state.trainable_state import StateOptions
-from deepspeed_ext.switching.job import TrainingJob
 from deepspeed_ext.switching.startup import plan_startup
+from deepspeed_ext.training.job import TrainingJob
 
 
 class WholeShard(Shard):

@@ -166,7 +166,7 @@ def test_evaluate_before_train(tmp_path):
         return trainer
 
     # Trainer destroys the engine that it made for evaluation and then trains on it. When this stops failing,
-    # patches/trainer.py may no longer be needed.
+    # integrations/trainer.py may no longer be needed.
     with clean_state(), pytest.raises((RuntimeError, AttributeError), match=r"must be 2-D|'backward'"):
         evaluated(build(LLAMA), None).train()
 

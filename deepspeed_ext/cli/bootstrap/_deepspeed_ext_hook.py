@@ -27,7 +27,7 @@ class _ImportWithDeepSpeed:
             # The constructor of every torch optimizer imports this, and the job may never start DeepSpeed.
             self.unguarded = False
             with contextlib.suppress(ImportError):  # another Python, which may well train nothing
-                importlib.import_module("deepspeed_ext.switching.plain_optimizers").refuse_unused_block()
+                importlib.import_module("deepspeed_ext.model.plain_optimizers").refuse_unused_block()
         # Accelerate may be about to train without DeepSpeed, which a block must not pass over in silence.
         if not self.waiting or not name.startswith(("deepspeed.", "accelerate.") if has_block else "deepspeed."):
             return None

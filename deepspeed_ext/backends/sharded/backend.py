@@ -1,0 +1,193 @@
+"""Keeps DeepSpeed's gradient reduction, and the gathering of weights, in step with the trainable set."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from ... import compat
+from ...distributed.agreement import ToCompare
+from ...distributed.collectives import is_alone
+from ...distributed.shard_math import Partition
+from ...model.changes import ModelChanges
+from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
+from ...selection import TensorInfo
+from ...state.cohort import RowsByShard
+from ...state.gradient_slots import GradientSlots
+from ...state.shard import Shard
+from ...state.trainable_state import StateOptions
+from ...training.job import TrainingJob
+from ..row_backward import RowBackward
+from .collective_log import CollectiveLog
+from .gathering.gatherer import Gatherer
+from .gradient_hooks import GradientHooks
+from .new_parameters import NewParameters
+from .reduction import Reduction
+from .uneven_backward import describe_graph, uneven_backward
+
+_COLLECTIVES = (
+    "the weights that they have gathered and reduced. All ranks must run the same modules in the same order, or the "
+    "module that chooses among them must be a ZeRO leaf module. Load a checkpoint before you train on"
+)
+
+
+class Stage3Shard(Shard):
+    @property
+    def weights(self) -> torch.Tensor:
+        return compat.local_weights(self.param)
+
+
+class Stage3Backend:
+    """The ``Backend`` for sharded weights. It owns the objects that gather weights and reduce gradients."""
+
+    forward_communicates = backward_communicates = True
+    discards_between_micro_batches = (ZeroGradOf.OPTIMIZER,)
+    local_divisor = None
+
+    def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
+        self._zero = zero
+        self._new_parameters = NewParameters(engine, zero)
+        self.log = CollectiveLog()
+        self.gatherer = Gatherer(engine, zero, budget, self.log)
+        self.reduction = Reduction(zero, self.log)
+        self.group = zero.dp_process_group
+        self.optimizer = zero.optimizer
+        self.state_options = StateOptions(
+            device=torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name()),
+            offloaded=zero.offload_optimizer,
+            pinned=zero.offload_optimizer_pin_memory,
+            master_dtype=zero.master_weights_and_grads_dtype,
+            gradient_dtype=partial(compat.gradient_dtype, zero),
+            cohort_size=int(zero.sub_group_size),
+        )
+
+    def serve(self, job: TrainingJob) -> None:
+        """Call it before the job starts."""
+        self._job = job
+        self.hooks = GradientHooks(self._zero, self.reduction, job.window)
+        self._row_backward = RowBackward(self._zero.module, self.reduction.rows, job.window)
+
+    @property
+    def loss_scaler(self) -> compat.LossScaler:
+        return self._zero.loss_scaler
+
+    @property
+    def kept_weights(self) -> dict[nn.Parameter, int]:
+        return self.gatherer.kept
+
+    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+        return Stage3Shard(info, param, Partition.of(compat.group_of_parameter(param)))
+
+    def suspend(self) -> None:
+        get_accelerator().synchronize()
+        self.gatherer.release_all()
+        self.reduction.drop_slots()
+
+    def reduce_into(self, slots: GradientSlots) -> None:
+        params = [shard.param for shard in slots.by_shard]
+        self.reduction.follow(slots, self.gatherer.units.values())
+        self._row_backward.follow()
+        self.hooks.watch(params)
+        self.gatherer.follow_trainable(params)
+
+    def follow_model(self, changes: ModelChanges) -> None:
+        self._new_parameters.register(changes)
+        self.gatherer.follow_model()
+
+    def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
+        self.gatherer.release_all()
+        if weights:
+            self.gatherer.forget()
+        if gradients:
+            self.reduction.drop_slots()
+        if buckets:
+            compat.set_reduce_buckets(self._zero, {})
+
+    def describe_passes(self) -> ToCompare:
+        return {_COLLECTIVES: str(self.log), **self.gatherer.writes.to_compare(self._zero.param_names)}
+
+    def describe_backward(self, loss: torch.Tensor) -> str:
+        return "" if is_alone(self.group) else describe_graph(loss)
+
+    def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
+        return nullcontext() if alike else uneven_backward(self._zero, self.gatherer, self.hooks, loss)
+
+    def reduce_the_rest(self) -> None:
+        """A backward that the engine did not see leaves gradients in the buckets."""
+        self.hooks.reduce_pending()
+        self.reduction.finish()
+        compat.wait_for_reduction(self._zero)
+
+    def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
+        if params is not None:
+            self.reduce_the_rest()  # a bucket cannot give up a part of its content
+        else:
+            if self._job.window.is_open:
+                compat.wait_for_reduction(self._zero)
+            self.hooks.forget_pending()
+            self.reduction.discard()
+            compat.clear_gradients(self._zero)
+        self._job.state.forget_gradients(params)
+
+    def multiply_gradients(self, factor: float) -> None:
+        self.reduce_the_rest()
+        state = self._job.state
+        for shard in state.slots.written:
+            state.slots[shard].mul_(factor)
+            state.unstage(shard)
+
+    def wait_for_gradients(self) -> None:
+        compat.wait_for_reduction(self._zero)
+        # Accelerate steps inside its backward, and DeepSpeed lets scripts read that step's gradient afterwards.
+        if not self._job.window.has_just_stepped:
+            self._job.state.fill_slots()
+
+    def held_gradients(self) -> HeldGradients | None:
+        self.reduce_the_rest()
+        if any(self.hooks.unreduced()):  # inside coalesce_grad_reduction
+            return None
+        self.wait_for_gradients()
+        return HeldGradients(self._job.window.received, {})
+
+    def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        if reduced is not None:
+            self._job.state.set_gradient(shard, reduced)
+            self._job.window.receive([shard.param])
+
+    @property
+    def sent(self) -> Sent:
+        return Sent(self.log.collectives, self.gatherer.just_prefetched() or None)
+
+    def catch_up(self, furthest: Sent) -> None:
+        if self.log.collectives < furthest.collectives:
+            self.gatherer.join_prefetch(set(furthest.last))
+        self.gatherer.finish_prefetch()
+        self.log.clear()
+
+    def has_stale_weights(self) -> bool:
+        return self.gatherer.has_stale_copies()
+
+    def trust_weights(self) -> None:
+        self.gatherer.trust_copies()
+
+    def publish_weights(self, rows: RowsByShard) -> None:
+        get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
+        self.gatherer.forget(shard.param for shard in rows)
+
+    def first_ranks_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def before_load(self) -> None:
+        get_accelerator().synchronize()
+        self.gatherer.forget()
+        self.log.clear()
+        self.gatherer.writes.forget()
+
+    def after_load(self) -> None:
+        get_accelerator().synchronize()
+        self.gatherer.gather_persistent()

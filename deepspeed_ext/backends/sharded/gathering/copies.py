@@ -1,0 +1,183 @@
+"""The whole copies of sharded weights, and the check that none of those that last is stale. See Note [Gathering].
+
+Note [Kept copies are hidden]
+    Between its uses a kept parameter looks released, and its copy is here. So ``GatheredParameters``, an adapter merge
+    or a state dict behave the same at any budget, and only a write to the shard can make the copy stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from .... import compat
+from ....distributed.collectives import is_alone
+from ....state.checksums import Checksums
+from ..collective_log import CollectiveLog
+
+
+class Copies:
+    """The policy's ``Weights``. It owns the kept copies, and the checksums of the shards that copies were made from.
+
+    Three kinds of copy outlast a step: kept ones, those of persistent parameters, and hpZ's secondary shards.
+    """
+
+    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
+        self.to_keep: frozenset[nn.Parameter] = frozenset()
+        self._transport = compat.AllGather(zero)
+        self._group = zero.dp_process_group
+        self._log = log
+        self._kept: dict[nn.Parameter, torch.Tensor] = {}
+        self._versions: dict[nn.Parameter, int] = {}
+        """The version counter of each kept parameter that is whole just now."""
+        self._shards = Checksums[nn.Parameter]()
+        self._persistent_copies = Checksums[nn.Parameter]()
+        self._in_flight: list[nn.Parameter] = []
+        self._prefetched_at = 0
+        self._ask: Callable[[nn.Parameter], torch.Tensor] | None = None
+        self._asked: set[nn.Parameter] = set()
+
+    def keep(self, params: Collection[nn.Parameter]) -> None:
+        """Each gets its copy when it is next gathered. Nothing may be held or idle."""
+        for param in self._kept.keys() - set(params):
+            self.forget(param)
+        self.to_keep = frozenset(params)
+
+    # For the policy
+
+    @property
+    def is_prefetching(self) -> bool:
+        return bool(self._in_flight)
+
+    def stays(self, param: nn.Parameter) -> bool:
+        return param in self.to_keep or compat.is_persistent(param)
+
+    def is_missing(self, param: nn.Parameter) -> bool:
+        return param not in self._kept and compat.is_released(param)
+
+    def prefetch(self, params: Sequence[nn.Parameter]) -> None:
+        self._start(params)
+        self._in_flight, self._prefetched_at = list(params), self._log.collectives
+
+    def just_prefetched(self) -> Sequence[nn.Parameter]:
+        """What is in flight, if no other collective has been started since."""
+        return self._in_flight if self._prefetched_at == self._log.collectives else ()
+
+    def finish_prefetch(self) -> None:
+        params, self._in_flight = self._in_flight, []
+        if params:
+            self._finish(params)
+
+    def fetch(self, params: Sequence[nn.Parameter]) -> None:
+        missing = []
+        for param in filter(compat.is_released, params):
+            if param in self._kept:
+                compat.set_gathered(param, self._kept[param])
+                self._versions[param] = param._version
+            elif self._ask:
+                compat.set_gathered(param, self._ask(param))
+                self._asked.add(param)
+            else:
+                missing.append(param)
+        if missing:
+            self._start(missing)
+            self._finish(missing)
+        if any(map(compat.is_in_flight, params)):
+            self.finish_prefetch()
+
+    def release(self, param: nn.Parameter) -> None:
+        if compat.is_in_flight(param):
+            self.finish_prefetch()
+        # Another engine may share the parameter, and be using it.
+        if compat.is_released(param) or compat.is_in_use(param) or compat.is_inside_gathered_parameters(param):
+            return
+        if param in self._asked:  # the other ranks have no copy, so it must not last
+            self._asked.remove(param)
+            compat.free(param)
+        elif param in self.to_keep:
+            if self._versions.pop(param, None) != param._version:
+                self._shards.forget(param)  # a module has written to the copy, as an embedding with max_norm does
+            compat.free(param)
+        elif not compat.is_persistent(param):
+            compat.release(param)
+
+    @contextmanager
+    def asking(self, ask: Callable[[nn.Parameter], torch.Tensor]) -> Iterator[None]:
+        """Inside the block each rank may need other weights, and gets them through ``ask``."""
+        self._ask = ask
+        try:
+            yield
+        finally:
+            self._ask = None
+
+    # Staleness
+
+    def forget(self, param: nn.Parameter) -> None:
+        """Drop the copies that would last. A module that is running with a kept one goes on with it."""
+        if compat.is_in_flight(param):
+            self.finish_prefetch()
+        self._kept.pop(param, None)
+        self._shards.forget(param)
+        self._persistent_copies.forget(param)
+        compat.drop_secondary_shard(param)
+        visible = compat.is_persistent(param) and not compat.is_released(param)
+        if visible and not compat.is_inside_gathered_parameters(param):
+            compat.free(param)
+
+    def follow_write(self, param: nn.Parameter) -> None:
+        """A forward has changed the whole copy, and the shard with it. It is local, so no copy may go missing."""
+        if param in self._kept:
+            self._kept[param] = param.data
+        compat.drop_secondary_shard(param)  # the release makes another
+
+    def may_last(self, param: nn.Parameter) -> bool:
+        return self.stays(param) or self._transport.has_secondary_shards
+
+    def stale(self, params: Iterable[nn.Parameter], shards: bool, copies: bool) -> set[nn.Parameter]:
+        """Those whose shard, or whose persistent copy, has been written to since the gather. It is local."""
+        copied = list(filter(self._has_copy, params))
+        stale = self._shards.changed({param: compat.local_weights(param) for param in copied if shards})
+        return stale | self._persistent_copies.changed({p: p for p in copied if copies and compat.is_persistent(p)})
+
+    def unusable_anywhere(self, params: Sequence[nn.Parameter], copies: bool) -> list[nn.Parameter]:
+        """Those whose copy is stale or missing on any rank. Call it on every rank, with the same parameters."""
+        stale = self.stale(params, shards=True, copies=copies)
+        unusable = [param in stale or not self._has_copy(param) for param in params]
+        if not is_alone(self._group):
+            flags = torch.tensor(unusable, dtype=torch.int32, device=get_accelerator().current_device_name())
+            dist.all_reduce(flags, op=dist.ReduceOp.MAX, group=self._group)
+            unusable = flags.tolist()
+        return list(compress(params, unusable))
+
+    def _has_copy(self, param: nn.Parameter) -> bool:
+        if compat.is_persistent(param):
+            return not compat.is_released(param)
+        return param in self._kept or compat.has_secondary_shard(param)
+
+    def _start(self, params: Sequence[nn.Parameter]) -> None:
+        for param in params:
+            if self.stays(param) or param not in self._shards:  # nothing vouches for a secondary shard of these
+                compat.drop_secondary_shard(param)
+        self._log.add("gather", params)
+        self._log.collectives += 1
+        self._transport.start(params)
+
+    def _finish(self, params: Sequence[nn.Parameter]) -> None:
+        self._transport.wait(params)
+        for param in filter(self.may_last, params):
+            if not compat.has_secondary_shard(param):
+                self._shards.record(param, compat.local_weights(param))
+            if compat.is_persistent(param):
+                self._persistent_copies.record(param, param)
+            elif param in self.to_keep:
+                with torch.inference_mode(False):
+                    # A view of a larger buffer would keep all of that alive, beyond the budget.
+                    if param.untyped_storage().nbytes() > param.nbytes:
+                        param.data = param.data.clone()
+                    self._kept[param], self._versions[param] = param.data, param._version

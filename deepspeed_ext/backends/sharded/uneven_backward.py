@@ -1,0 +1,69 @@
+"""A backward in which the ranks' losses depend on different trainable parameters, or on none.
+
+ZeRO-3 gathers weights and reduces gradients in the order in which backward gets to them, so such ranks would make
+different collectives. Here a rank asks the others for each weight that it needs, and all reduce in one order at the
+end. That is slower, and holds the whole gradient of what trains, so it is used only when the graphs do differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from ... import compat
+from ...distributed.agreement import digest
+from ...distributed.requests import Requests
+from ...unsharded.model_access import gather
+from .gathering.gatherer import Gatherer
+from .gathering.hooks import Call, call_of
+from .gradient_hooks import GradientHooks
+
+
+def describe_graph(loss: torch.Tensor) -> str:
+    """It is the same on ranks whose backward will make the same collectives. It does not look into leaf modules."""
+    seen, waiting = set(), [loss.grad_fn]
+    params: list[int] = []
+    gathering: dict[Call | int, tuple[int, int | str]] = {}
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [following for following, _ in node.next_functions]
+        if call := call_of(node):
+            gathering[call] = max(gathering.get(call, (0, 0)), (node._sequence_nr(), call.unit.number))
+        if "Checkpoint" in type(node).__name__:  # a reentrant one hides its part of the graph
+            gathering[id(node)] = (node._sequence_nr(), type(node).__name__)
+        elif (param := getattr(node, "variable", None)) is not None and compat.is_sharded(param):
+            params += [] if compat.leaf_module_of(param) else [compat.id_of(param)]
+    # Autograd runs nodes in the order of their numbers, which themselves differ between ranks.
+    in_order = sorted(gathering.values(), key=lambda entry: entry[0])
+    return digest((bool(seen), sorted(params), [what for _, what in in_order]))
+
+
+@contextmanager
+def uneven_backward(
+    zero: compat.Stage3Optimizer, gatherer: Gatherer, hooks: GradientHooks, loss: torch.Tensor
+) -> Iterator[None]:
+    """Goes around ``loss.backward()``, on every rank."""
+    params = list(zero.module.parameters())
+    numbers = {param: number for number, param in enumerate(params)}
+    requests = Requests(zero.dp_process_group, lambda number: gather(params[number]))
+
+    def finish() -> None:
+        requests.serve()
+        anywhere = torch.tensor(hooks.unreduced(), dtype=torch.int32, device=get_accelerator().current_device_name())
+        dist.all_reduce(anywhere, group=zero.dp_process_group)
+        hooks.reduce_in_order([param for param, count in zip(hooks.params, anywhere.tolist(), strict=True) if count])
+
+    # It must finish before the engine's own end of backward, which reduces what is left in the buckets.
+    handle = loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(finish))
+    try:
+        with hooks.paused(), gatherer.asking(lambda param: requests.ask(numbers[param])):
+            yield
+    finally:
+        handle.remove()

@@ -1,0 +1,1 @@
+"""Moves a running engine's state to and from a checkpoint."""

@@ -1,0 +1,86 @@
+"""Copies between shards and a checkpoint's arrays, a bounded stretch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from ... import ops
+from ...selection import Rows
+from ...state.runs import cut_runs
+from ...state.shard import Shard
+from ..format.array import Array
+from ..format.dtypes import convert
+from ..format.schema import MASTER, WEIGHT, array_key
+
+Chunks = Iterable[tuple[int, torch.Tensor]]
+"""Consecutive parts of an array, each with its offset."""
+
+
+class PackedRows:
+    """The runs of a flat tensor, addressed as if they lay end to end."""
+
+    def __init__(self, flat: torch.Tensor, table: ops.RunTable) -> None:
+        self._flat = flat.detach()
+        self.count = table.numel
+        self._runs = table.runs
+        self._ends = np.cumsum(table.runs[:, 1])
+
+    def get(self, start: int, stop: int) -> torch.Tensor:
+        if len(self._runs) == 1:
+            return self._flat.narrow(0, int(self._runs[0, 0]) + start, stop - start)
+        packed = self._flat.new_empty(stop - start)
+        ops.gather(self._flat, self._table(start, stop), packed)
+        return packed
+
+    def fill(self, chunks: Chunks) -> None:
+        # The copies block, because the next chunk is read into the same memory.
+        for offset, chunk in chunks:
+            if len(self._runs) == 1:
+                self.get(offset, offset + len(chunk)).copy_(chunk)
+            else:
+                ops.scatter(chunk.to(self._flat.device), self._table(offset, offset + len(chunk)), self._flat)
+
+    def _table(self, start: int, stop: int) -> ops.RunTable:
+        return ops.RunTable(cut_runs(self._runs, self._ends, start, stop))
+
+
+def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
+    if rows == shard.info.all_rows and dtype == shard.weights.dtype:
+        return Array.of(array_key(WEIGHT, shard.name, rows), shard.weights[: shard.stop - shard.start])
+    table = shard.table(rows)
+    packed = PackedRows(shard.weights, table)
+
+    def fetch(start: int, stop: int) -> torch.Tensor:
+        return convert(packed.get(start, stop), dtype, shard.name)
+
+    return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, shard.weights.device, fetch)
+
+
+def edited_master_array(shard: Shard, rows: Rows, master: torch.Tensor) -> Array:
+    """The master as it would be after taking over the edits to its weights. The master itself is left as it is."""
+    packed = PackedRows(shard.weights, shard.table(rows))
+
+    def fetch(start: int, stop: int) -> torch.Tensor:
+        own, weights = master[start:stop], packed.get(start, stop).to(master.device)
+        return weights if weights.dtype == own.dtype else torch.where(own.to(weights.dtype) == weights, own, weights)
+
+    return Array(array_key(MASTER, shard.name, rows), master.dtype, len(master), master.device, fetch)
+
+
+def round_again(shard: Shard, rows: Rows, masters: PackedRows, saved_dtype: torch.dtype) -> None:
+    """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
+    if saved_dtype in (shard.weights.dtype, torch.float32) or not masters.count:
+        return
+    packed = PackedRows(shard.weights, shard.table(rows))
+    master = masters.get(0, masters.count)
+    weights = packed.get(0, masters.count).to(master.device)
+    unedited = master.to(saved_dtype).to(weights.dtype) == weights
+    packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
+
+
+def fill(flat: torch.Tensor, chunks: Chunks) -> None:
+    for offset, chunk in chunks:
+        flat.narrow(0, offset, len(chunk)).copy_(chunk)

@@ -1,0 +1,61 @@
+"""Which weights are still the base model's. It is judged by content, since an edit need leave no other trace."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ...state.shard import Shard
+from ..format.array import Array
+from ..format.fingerprint import partial_fingerprint
+from ..format.schema import checksum
+
+# Kept on the parameter, so that an edit made under one engine is not the next engine's base.
+_DIGEST = "_deepspeed_ext_base_digest"
+
+
+class BaseWeightTracker:
+    """Checks only this rank's shards; the caller combines the ranks' answers."""
+
+    def __init__(self) -> None:
+        # Not by name, which changes when an adapter wraps the module; and weakly, since a module can be removed.
+        self._fingerprints: WeakKeyDictionary[Shard, int] = WeakKeyDictionary()
+
+    def begin(self, shard: Shard) -> None:
+        """The first engine to see a shard takes it for the base model's."""
+        if _DIGEST not in vars(shard.param):
+            self.adopt(shard)
+
+    def adopt(self, shard: Shard, checksums: list[str] | None = None) -> None:
+        """The shard holds the base model's weights now. Giving the checksums of its blocks saves a pass over it."""
+        self.forget(shard)
+        vars(shard.param)[_DIGEST] = _digest(shard, checksums)
+
+    def forget(self, shard: Shard) -> None:
+        vars(shard.param).pop(_DIGEST, None)
+        self._fingerprints.pop(shard, None)
+
+    def holds(self, shard: Shard, array: Array) -> bool:
+        """``array`` is the whole shard in its own dtype. A save needs its checksums anyway."""
+        return _DIGEST in vars(shard.param) and _digest(shard, array.checksums) == vars(shard.param)[_DIGEST]
+
+    def fingerprint(self, shard: Shard) -> int:
+        """This rank's share, for a shard for which ``holds`` has just returned true."""
+        if shard not in self._fingerprints:
+            self._fingerprints[shard] = shard_fingerprint(shard, shard.weights.dtype)
+        return self._fingerprints[shard]
+
+
+def shard_fingerprint(shard: Shard, dtype: torch.dtype) -> int:
+    return partial_fingerprint(_unpadded(shard), shard.start, dtype)
+
+
+def _unpadded(shard: Shard) -> torch.Tensor:
+    return shard.weights.detach()[: shard.stop - shard.start]
+
+
+def _digest(shard: Shard, checksums: list[str] | None) -> str:
+    if checksums is None:
+        checksums = Array.of(shard.name, _unpadded(shard)).checksums
+    return checksum("".join([str(shard.weights.dtype), *checksums]).encode())

@@ -1,0 +1,46 @@
+"""What saves and loads remember from one call to the next."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+from ... import compat
+from ...errors import CheckpointError
+from ...model.provenance import made_by_libraries
+from ...training.job import TrainingJob
+from ..storage.earlier import History
+from .base_weights import BaseWeightTracker
+from .configured import Configured
+from .unchanged import KnownChecksums
+
+
+class SaveContext:
+    """Owns this rank's record of the files that it has written. It does not keep the engine alive."""
+
+    def __init__(self, engine: compat.Engine) -> None:
+        self.group = engine.seq_data_parallel_group
+        self.rank = dist.get_rank(self.group)
+        self.world_size = dist.get_world_size(self.group)
+        self.history = History()
+        self.checksums = KnownChecksums()
+
+
+class CheckpointContext(SaveContext):
+    """That of an engine that trains. It also owns the record of the weights that are still the base model's."""
+
+    def __init__(self, job: TrainingJob) -> None:
+        super().__init__(job.engine)
+        self.job = job
+        self.first_groups = len(job.state.optimizer.param_groups)
+        """How many param groups there were at ``initialize``."""
+        self.configured = Configured(job)
+        self.base = BaseWeightTracker()
+        job.switcher.mark_non_base(made_by_libraries(job.engine.module))
+        for name in job.state.shards.keys() - job.switcher.non_base:
+            self.base.begin(job.state.shards[name])
+
+    def check_partitioning(self) -> None:
+        """The format has no room for a parameter that is sharded in another way than the others."""
+        for name, shard in self.job.state.shards.items():
+            if (shard.partition.rank, shard.partition.world_size) != (self.rank, self.world_size):
+                raise CheckpointError(f"{name} is partitioned over other ranks than the engine's data-parallel group")

@@ -1,0 +1,251 @@
+"""``load_checkpoint``: plan, verify, apply. The engine is first touched when every rank has verified its part."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from ... import compat
+from ...distributed.agreement import ToCompare, agree
+from ...distributed.collectives import sum_unsigned
+from ...errors import warn
+from ...model import adapters
+from ...model.provenance import mark_created, mark_trained
+from ...schedules import ScheduleState
+from ...selection import Rows
+from ...state.runs import pack
+from ...switching.new_state import NewState
+from ...switching.switcher import Choice
+from ..export.adapter_files import trained_parameters
+from ..format import schema
+from ..format.schema import MASTER, WEIGHT
+from ..from_deepspeed.source import DeepSpeedCheckpoint
+from ..storage.directory import StrPath
+from ..storage.reader import Reader, Source
+from . import engine_state
+from .arrays import PackedRows, round_again
+from .context import CheckpointContext
+from .locating import OPERATION, locate, partly_loaded
+from .open_window import WindowLoad, micro_steps_to_resume
+from .optimizer_load import OptimizerLoad
+from .weights import LoadOptions, WeightLoad
+
+
+def load(
+    context: CheckpointContext, directory: StrPath, tag: str | None, options: LoadOptions
+) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+    job = context.job
+    to_compare: ToCompare = {
+        "load_optimizer_states": str(options.optimizer),
+        "load_lr_scheduler_states": str(options.scheduler),
+        "load_module_only": str(not options.progress),
+        "checkpoint.check_base": str(job.config.checkpoint.check_base),
+    }
+    job.condition.require_running()
+    job.switcher.follow_model()
+    found = locate(context.group, directory, tag, to_compare, job.engine.use_node_local_storage())
+    if found is None:
+        return None, None
+    path, manifest = found
+
+    def plan() -> _Load:
+        context.check_partitioning()
+        if manifest is None:
+            return _Load(context, DeepSpeedCheckpoint(path, job.engine, options.optimizer, job), options)
+        return _Load(context, Reader(path, manifest), options)
+
+    loading = agree(context.group, OPERATION, plan, _Load.to_compare)
+    if loading.optimizer:
+        agree(context.group, OPERATION, loading.optimizer.try_step)
+    # A step may have failed on some ranks only.
+    *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
+    agree(context.group, OPERATION, lambda: loading.verify(fingerprints))
+    job.backend.before_load()
+    job.condition.damage = f"loading {path} failed halfway"
+    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_weights))
+    with partly_loaded(path):
+        loading.apply_optimizer_state(bool(damaged))
+        job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
+    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
+    if loading.window:
+        with partly_loaded(path):
+            loading.window.apply(OPERATION)
+    job.condition.damage = None
+    job.backend.after_load()
+    loading.weights.warn_if_partial()
+    for message in loading.warnings():
+        warn(message)
+    if selected := loading.newly_configured:
+        job.switcher.select(lambda: Choice(selected), None, None)
+    job.switcher.report_load(path)
+    return str(loading.source.entry_point(loading.rank)), loading.weights.client_state
+
+
+class _Load:
+    """One rank's part of one load. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+
+    def __init__(self, context: CheckpointContext, source: Source, options: LoadOptions) -> None:
+        job = context.job
+        job.window.require_closed("load a checkpoint")
+        self.context, self.job, self.source, self.options = context, job, source, options
+        self.manifest = manifest = source.manifest
+        same_ranks = manifest.world_size == context.world_size
+        self.rank = context.rank if same_ranks else 0
+        """The saving rank whose buffers, schedulers and client state this one takes over."""
+        self._same_shards = same_ranks and isinstance(source, Reader)
+        self._engine_state = source.value(self.rank, "engine")
+
+        self.weights = WeightLoad(
+            source, self.rank, job.engine.module, job.state.shards, options, job.config.checkpoint.check_base
+        )
+        self.shards, self._match, self._read = self.weights.shards, self.weights.match, self.weights.read
+        self.optimizer = self.newly_configured = None
+        if options.optimizer:
+            self.optimizer = OptimizerLoad(context, source, self.shards, self.rank, self._same_shards)
+            records = manifest.configured, self._engine_state.get("configured_patterns")
+            self.newly_configured = context.configured.instead_of(*records, self._match.names)
+            """What trains after the load, if the user has changed the config's selection."""
+        else:
+            masters = self._masters_to_keep().items()
+            job.switcher.prepare_for(*({self.shards[name].name: rows} for name, pieces in masters for rows in pieces))
+        self.window = None
+        if manifest.window and self.optimizer and not self.newly_configured:
+            micro_steps = micro_steps_to_resume(manifest, job.engine.gradient_accumulation_steps())
+            self.window = None if micro_steps is None else WindowLoad(job, source, self.shards, micro_steps)
+        if options.scheduler and job.engine.lr_scheduler is not None:
+            engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
+
+    def to_compare(self) -> ToCompare:
+        """Each rank reads a plain DeepSpeed checkpoint from its own files, which may be from different saves."""
+        saved = f"step {self.manifest.counters.global_steps} of {self.manifest.world_size} ranks"
+        return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
+
+    def verify(self, fingerprints: list[int]) -> None:
+        self.weights.verify(fingerprints, self.job.switcher.non_base)
+        if self.optimizer:
+            self.optimizer.verify()
+            return
+        for name, pieces in self._masters_to_keep().items():
+            for rows in pieces:
+                for _ in self._read(MASTER, name, rows):
+                    pass
+
+    @torch.no_grad()
+    def apply_weights(self) -> None:
+        get_accelerator().synchronize()
+        self.job.state.store.follow_edits()  # for the tensors that this load passes over
+        self.weights.write()
+        if self.optimizer is None:
+            self._refill_masters()
+        else:
+            self.optimizer.fit.restore_groups()
+            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
+
+    @torch.no_grad()
+    def apply_optimizer_state(self, damaged: bool) -> None:
+        """It communicates, and raises on every rank or on none."""
+        switcher = self.job.switcher
+        if self.optimizer:
+            self.optimizer.replace_state()
+        elif damaged:
+            switcher.replace_state(NewState(discarded=self.job.state.shards, trainable=switcher.last_trainable))
+            warn("the optimizer's state was half changed and this load has none, so it starts fresh")
+
+    @torch.no_grad()
+    def apply_the_rest(self) -> None:
+        job, options = self.job, self.options
+        if self.optimizer:
+            self.optimizer.restore_the_rest()
+        for shard in self.shards.values():
+            shard.mark_seen()
+        self._follow_base()
+        self.weights.write_other_state()
+        for name in compat.stateful_members(job.engine):
+            saved = self._engine_state.get(name)
+            if saved is not None and (options.scheduler if name == "lr_scheduler" else options.progress):
+                engine_state.load_member(job, name, saved)
+        if options.progress:
+            engine_state.restore_counters(job.engine, self.manifest.counters)
+            names = {name: shard.name for name, shard in self.shards.items()}
+            job.switcher.restore_progress(
+                self.manifest.history.model_dump() if self.manifest.history else None,
+                ScheduleState(**dict(self.manifest.importance)),
+                names,
+            )
+            if self.optimizer is None:
+                job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
+        job.gradient_norms = {}
+        compat.record_loaded_world_size(job.engine, self.manifest.world_size)
+        if isinstance(self.source, Reader) and self._same_shards:
+            self.context.history.note_load(self.source.index_path(self.context.rank))
+        # The all-gather stream does not wait for the one that wrote the shards.
+        get_accelerator().synchronize()
+
+    def warnings(self) -> list[str]:
+        messages = []
+        if self.manifest.window and self.optimizer and not self.window:
+            messages.append(
+                f"{self.source.path} was saved inside an accumulation window, whose gradients do not fit this config's "
+                "selection or gradient_accumulation_steps. That step begins again"
+            )
+        if self.optimizer and self.optimizer.fit.lacks_own_state:
+            messages.append(
+                f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
+            )
+        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self.optimizer else []
+        return messages
+
+    def _masters_to_keep(self) -> dict[str, list[Rows]]:
+        """The saved masters of tensors for which the engine has state of its own."""
+        own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
+        found = defaultdict(list)
+        for cohort in self.manifest.cohorts:
+            for name, rows in cohort.rows.items():
+                if self.shards.get(name) in own:
+                    found[name].append(rows)
+        return found
+
+    def _refill_masters(self) -> None:
+        """The engine keeps its set and its moments. Its masters take the loaded weights, with the saved low bits."""
+        store, saved_masters = self.job.state.store, self._masters_to_keep()
+        owners = defaultdict(list)
+        for cohort in store.cohorts:
+            for shard, piece in cohort.pieces.items():
+                owners[shard].append((cohort, piece))
+        for name, shard in self.shards.items():
+            if shard not in owners or self.source.parameters[name].omitted:
+                continue
+            values = shard.weights.to("cpu", store.master_dtype, copy=True)
+            for rows in saved_masters.get(name, ()):
+                packed = PackedRows(values, shard.table(rows))
+                packed.fill(self._read(MASTER, name, rows))
+                round_again(shard, rows, packed, self.source.parameters[name].dtype)
+            for cohort, piece in owners[shard]:
+                pack(values, piece.table, piece.of(cohort.master))
+                cohort.follow_weights(piece)
+
+    def _follow_base(self) -> None:
+        """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
+        job, checked = self.job, {parameter.name for parameter in self.weights.checked}
+        trained = trained_parameters(self.manifest) & self.shards.keys()
+        mark_trained(job.engine.module, [self.shards[name].name for name in trained])
+        for name, shard in self.shards.items():
+            saved = self.source.parameters[name]
+            exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
+            if saved.reached:
+                job.switcher.mark_non_base([shard.name])
+            if not saved.base:
+                self.context.base.forget(shard)
+                mark_created(job.engine.module, [shard.name])
+            elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
+                self.context.base.adopt(shard, self._checksums_of(self.source, saved))
+
+    def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
+        """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
+        if not self._same_shards or len(saved.parts) != 1 or self.manifest.block_size != schema.BLOCK_SIZE:
+            return None
+        entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.all_rows))
+        return None if entry is None else entry.checksums

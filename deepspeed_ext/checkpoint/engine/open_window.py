@@ -1,0 +1,154 @@
+"""The gradients of an open accumulation window, to and from a checkpoint.
+
+Reduced gradients are stored as masters are. What a rank has not reduced yet is stored as it is, so that the save
+changes no sum in the run, and a resume on the same ranks goes on bit for bit. Any other resume reduces it in the load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from ... import ops
+from ...distributed.agreement import agree, agree_and_ask
+from ...distributed.collectives import gather_objects
+from ...distributed.shard_math import shard_of
+from ...state.shard import Shard
+from ...training.job import TrainingJob
+from ..format import schema
+from ..format.array import Array
+from ..format.schema import GRADIENT, array_key
+from ..storage.reader import Source
+from .arrays import PackedRows
+
+
+@dataclass(frozen=True)
+class SavedWindow:
+    """This rank's part of what a save writes. It refers to the live gradients."""
+
+    unfinished_micro_steps: int = 0
+    record: schema.Window | None = None
+    reduced: list[Array] = field(default_factory=list)
+    local: dict[str, torch.Tensor] = field(default_factory=dict)
+    is_lost: bool = False
+    """Whether the window is open, and its gradient is not that of whole micro-batches."""
+
+
+def capture(job: TrainingJob, operation: str) -> SavedWindow:
+    """Call it on every rank."""
+    window, backend, state, engine = job.window, job.backend, job.state, job.engine
+
+    def is_open() -> bool:
+        return window.is_open or window.is_torn
+
+    def prepare() -> None:
+        job.condition.require_sound()
+        if is_open():
+            job.reload_gradients()
+
+    if not agree_and_ask(backend.group, operation, prepare, lambda _: {}, is_open)[1]:
+        return SavedWindow()
+    done = engine.micro_steps % engine.gradient_accumulation_steps()
+    everyone = gather_objects(backend.group, (window.is_torn, (done, window.to_compare())))
+    is_whole = not any(torn or progress != everyone[0][1] for torn, progress in everyone)
+    if not is_whole or (held := backend.held_gradients()) is None:
+        return SavedWindow(done, is_lost=True)
+    reduced = {name: _reduced_array(job, name) for name in state.active if state.shards[name].param in held.reduced}
+    record = schema.Window(
+        micro_steps=done,
+        stepped=window.is_between_micro_batches,
+        complete=not window.is_between_micro_batches and engine.is_gradient_accumulation_boundary(),
+        loss_scale=float(engine.optimizer.loss_scale),
+        reduced={name: array.dtype for name, array in reduced.items()},
+        divisor=backend.local_divisor,
+    )
+    local = {state.shard_of(param).name: gradient for param, gradient in held.local.items()}
+    return SavedWindow(done, record, list(reduced.values()), local)
+
+
+def _reduced_array(job: TrainingJob, name: str) -> Array:
+    shard, rows, slots = job.state.shards[name], job.state.active[name], job.state.slots
+    slot = slots[shard]
+    packed = PackedRows(slot, ops.RunTable([(0, len(slot))]) if shard in slots.packed else shard.table(rows))
+    return Array(array_key(GRADIENT, name, rows), slot.dtype, packed.count, slot.device, packed.get)
+
+
+def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) -> int | None:
+    """How many of this engine's micro-batches the saved ones count for, or None if that is no whole number."""
+    assert manifest.window
+    saved = manifest.counters.gradient_accumulation_steps
+    if saved == accumulation_steps:
+        return manifest.window.micro_steps
+    count, rest = divmod(manifest.window.micro_steps * accumulation_steps, max(saved, 1))
+    return count if manifest.window.stepped and count and not rest else None
+
+
+class WindowLoad:
+    """One rank's part of a load that goes on inside a window. The constructor reads and verifies all of it."""
+
+    def __init__(self, job: TrainingJob, source: Source, shards: Mapping[str, Shard], micro_steps: int) -> None:
+        assert source.manifest.window
+        self._job, self._shards, self._micro_steps = job, shards, micro_steps
+        self._record, self._trainable = source.manifest.window, source.manifest.trainable
+        group = job.backend.group
+        rank, world_size = dist.get_rank(group), dist.get_world_size(group)
+        self._stays_local = (world_size, job.backend.local_divisor) == (
+            source.manifest.world_size,
+            self._record.divisor,
+        )
+        self._reduced: dict[str, torch.Tensor] = {}
+        for name, dtype in self._record.reduced.items():
+            shard, rows = shards[name], self._trainable[name]
+            self._reduced[name] = values = torch.zeros(shard.size, dtype=dtype, device="cpu")
+            chunks = source.read(GRADIENT, source.parameters[name], rows, shard.start, shard.stop)
+            PackedRows(values, shard.table(rows)).fill(chunks)
+        self._local: dict[str, torch.Tensor] = {}
+        for saving_rank in range(rank, source.manifest.world_size, world_size):
+            with schema.decoding(source.entry_point(saving_rank)):
+                self._add_local(source.value(saving_rank, "gradients"))
+
+    @torch.no_grad()
+    def apply(self, operation: str) -> None:
+        """Call it on every rank, once the trainable set, the counters and the loss scale are restored."""
+        job, group = self._job, self._job.backend.group
+        factor = float(job.engine.optimizer.loss_scale) / self._record.loss_scale
+        anywhere = {name for names in gather_objects(group, list(self._local)) for name in names}
+        for name in self._trainable:
+            reduced, local = self._reduced.get(name), self._local.get(name)
+            if name in anywhere and not self._stays_local:
+                share = self._reduce(name, operation)
+                reduced, local = share if reduced is None else share + reduced, None
+            scaled = (None if part is None else part * factor for part in (reduced, local))
+            job.backend.restore_gradient(self._shards[name], *scaled)
+        job.window.resume(
+            unreduced=bool(anywhere) and self._stays_local,
+            between_micro_batches=self._record.stepped,
+            complete=self._record.complete,
+        )
+        job.engine.micro_steps += self._micro_steps
+        get_accelerator().synchronize()
+
+    def _add_local(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        for name, gradient in gradients.items():
+            size = len(self._trainable[name]) * self._shards[name].info.row_size
+            if not (self._record.divisor and torch.is_tensor(gradient) and gradient.shape == (size,)):
+                raise ValueError(f"the gradient of {name} does not fit its trainable rows")
+            self._local[name] = self._local[name].float() + gradient if name in self._local else gradient
+
+    def _reduce(self, name: str, operation: str) -> torch.Tensor:
+        """This rank's shard of the mean of the saved ranks' own gradients."""
+        shard, group = self._shards[name], self._job.backend.group
+
+        def own() -> torch.Tensor:
+            whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
+            if name in self._local:
+                ops.scatter(self._local[name].float(), shard.table_in_whole(self._trainable[name]), whole)
+            return whole.to(get_accelerator().current_device_name())
+
+        whole = agree(group, operation, own)
+        dist.all_reduce(whole, group=group)
+        return shard_of(whole, shard.partition.rank, shard.partition.world_size).cpu() / (self._record.divisor or 1)

@@ -1,0 +1,155 @@
+"""The part of a load that replaces the optimizer's state, and with it the trainable set."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+
+from ... import compat, ops
+from ...errors import name_some
+from ...selection import Rows, RowsByName
+from ...state.cohort import Cohort
+from ...state.cohort_store import Status
+from ...state.shard import Shard
+from ...state.trainable_state import NewCohort
+from ...switching.new_state import NewState, SavedSelection
+from ...switching.plan import check_row_support
+from ...training.adapter_flags import restore_remembered_flags
+from ..format import schema
+from ..format.schema import MASTER, moment_field
+from ..storage.matching import WEIGHTS_ONLY, misfit
+from ..storage.reader import SavedState, Source
+from .arrays import Chunks, PackedRows, fill, round_again
+from .context import CheckpointContext
+from .optimizer_state import OptimizerFit
+from .step_trial import Sample, StepTrial
+
+
+class OptimizerLoad:
+    """One rank's part of it. Tensors go by the source's names here, and ``shards`` leads to the model's."""
+
+    def __init__(
+        self,
+        context: CheckpointContext,
+        source: Source,
+        shards: Mapping[str, Shard],
+        saving_rank: int,
+        same_shards: bool,
+    ) -> None:
+        """It checks that the state fits. ``same_shards`` says that each rank saved the elements that it has now."""
+        self._context, self._job, self._source, self._shards = context, context.job, source, shards
+        self._same_shards = same_shards
+        self._engine_state = source.value(saving_rank, "engine")
+        manifest, optimizer = source.manifest, context.job.state.optimizer
+        if not manifest.cohorts:
+            raise misfit(source, f"it was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
+        with_state = dict.fromkeys(name for cohort in manifest.cohorts for name in cohort.rows)
+        if absent := [name for name in with_state if name not in shards]:
+            problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
+            raise misfit(source, problem)
+        for cohort in manifest.cohorts:
+            check_row_support(optimizer, self._job.switcher.catalog, self._renamed(cohort.rows))
+        self._job.switcher.prepare_for(*(self._renamed(cohort.rows) for cohort in manifest.cohorts))
+        with schema.decoding(source.entry_point(saving_rank)):
+            self.fit = OptimizerFit(
+                source, self._engine_state, optimizer, context.first_groups, self._job.engine.module
+            )
+        self._states = [self._state_of(number) for number in range(len(manifest.cohorts))]
+
+    def try_step(self) -> None:
+        """Raises unless the optimizer can step with the state. Call it on every rank."""
+        state, model = self._job.state, self._job.engine.module
+        like = torch.empty(0, dtype=state.store.master_dtype, device=state.memory.device)
+        shared = [self._job.engine, *model.modules(), *model.parameters()]
+        samples = [
+            Sample(cohort.group, sum(self._shards[n].table(rows).numel for n, rows in cohort.rows.items()), saved)
+            for cohort, saved in zip(self._source.manifest.cohorts, self._states, strict=True)
+        ]
+        trial = StepTrial(state.optimizer, shared, like, self.fit.restore_groups)
+        if problem := trial.problem(samples, len(self._engine_state["param_groups"])):
+            raise self.fit.refuse(problem)
+
+    def verify(self) -> None:
+        """Read all that ``replace_state`` will."""
+        for cohort, state in zip(self._source.manifest.cohorts, self._states, strict=True):
+            for field in (MASTER, *map(moment_field, state.moments)):
+                for name, rows in cohort.rows.items():
+                    for _ in self._read(field, name, rows):
+                        pass
+
+    @torch.no_grad()
+    def replace_state(self) -> None:
+        """It follows ``fit.restore_groups``. It communicates, and raises on every rank or on none."""
+        self._job.switcher.replace_state(self._new_state())
+
+    def restore_the_rest(self) -> None:
+        compat.restore_loss_scaler(self._job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
+        params = {name: shard.param for name, shard in self._shards.items()}
+        restore_remembered_flags(params, self._engine_state.get("adapter_flags", {}))
+
+    def _state_of(self, number: int) -> SavedState:
+        """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
+        source, members = self._source, self._source.manifest.cohorts[number].rows
+        ranks = {
+            stretch.rank
+            for name, rows in members.items()
+            for stretch in source.stretches(
+                source.parameters[name], rows, self._shards[name].start, self._shards[name].stop
+            )
+        }
+        states = [source.cohort_state(rank, number) for rank in sorted(ranks)]
+        if not states:
+            return SavedState({}, {})
+        return self.fit.with_objects(states[0] if self._same_shards else self.fit.merge(states, members))
+
+    def _new_state(self) -> NewState:
+        manifest = self._source.manifest
+        parameters = [(self._source.parameters[name], shard) for name, shard in self._shards.items()]
+        trainable = self._renamed(manifest.trainable)
+        cohorts = [
+            NewCohort(
+                self._renamed(saved.rows),
+                saved.group,
+                Status[saved.status.upper()],
+                saved.steps,
+                partial(self._fill_cohort, saved, saved_state),
+                saved.warming_up,
+                saved.rested if saved.status == "kept" else None,
+            )
+            for saved, saved_state in zip(manifest.cohorts, self._states, strict=True)
+        ]
+        baseline = {name: rows for name, rows in manifest.schedule_baseline.items() if name in self._shards}
+        selection = SavedSelection(
+            flagged={shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable),
+            restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
+            | trainable,
+            groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
+            first_groups=self._context.first_groups,
+            schedule_baseline=self._renamed(baseline),
+        )
+        return NewState(discarded=self._job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
+
+    def _fill_cohort(self, saved: schema.Cohort, saved_state: SavedState, cohort: Cohort) -> None:
+        master = cohort.master
+        moments = {
+            key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
+            for key, dtype in saved_state.moments.items()
+        }
+        fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
+        for name, picked in saved.rows.items():
+            piece = cohort.pieces[self._shards[name]]
+            for field, flat in fields.items():
+                fill(piece.of(flat), self._read(field, name, picked))
+            masters = PackedRows(master, ops.RunTable([(piece.offset, piece.table.numel)]))
+            round_again(piece.shard, picked, masters, self._source.parameters[name].dtype)
+        other = self.fit.place(saved_state.other, saved.group, master, self._job.state.memory.device)
+        cohort.state.update(other, **moments)
+
+    def _read(self, field: str, name: str, rows: Rows) -> Chunks:
+        shard = self._shards[name]
+        return self._source.read(field, self._source.parameters[name], rows, shard.start, shard.stop)
+
+    def _renamed(self, selected: RowsByName) -> RowsByName:
+        return {self._shards[name].name: rows for name, rows in selected.items()}

@@ -1,0 +1,147 @@
+"""Fitting saved optimizer state to this engine's optimizer, device and world size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ...errors import CheckpointError, name_some
+from ...state.inner_optimizer import load_own_state, own_state
+from ...state.optimizer_traits import is_elementwise, is_known
+from ..format.object_state import from_plain
+from ..storage.matching import WEIGHTS_ONLY
+from ..storage.reader import SavedState, Source
+
+# They keep the same state, so a run can move between them, as it must when offload is turned on or off.
+_ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
+# Options that say how an optimizer computes, which is a matter of the machine and not of the run.
+_IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
+# Options that not all of those Adams have, or understand alike.
+_ADAM_VARIANT = {"amsgrad", "maximize", "bias_correction", "decoupled_weight_decay", "step"}
+
+
+class OptimizerFit:
+    """Translates one checkpoint's optimizer state. The constructor checks that this optimizer can carry on from it."""
+
+    def __init__(
+        self,
+        source: Source,
+        engine_state: Mapping[str, Any],
+        optimizer: Optimizer,
+        first_groups: int,
+        model: nn.Module | None = None,
+    ) -> None:
+        """``first_groups`` is how many param groups the engine began with."""
+        saved_groups = engine_state["param_groups"]
+        self._source, self._model = source, model
+        self._on_host = engine_state.get("scalars_on_host", {})
+        self._optimizer = optimizer
+        own, saved = type(optimizer).__name__, source.manifest.optimizer
+        if saved is None:  # plain DeepSpeed records no class, so its options have to tell
+            options = {key for group in saved_groups for key in group}
+            same = options >= optimizer.defaults.keys() - _IMPLEMENTATION
+            adam = options >= {"betas", "eps"} and not options.isdisjoint({"amsgrad", "bias_correction"})
+        else:
+            same, adam = saved == own, saved in _ADAMS
+        if not same and not (adam and own in _ADAMS):
+            raise self.refuse(f"is that of {saved or 'another optimizer'}, and the engine has {own}")
+        # Groups that were added in mid-run come and go with the checkpoint. Others are the script's, and must match.
+        alike = engine_state.get("first_groups", len(saved_groups)) <= first_groups <= len(saved_groups)
+        if not alike and len(saved_groups) != len(optimizer.param_groups):
+            raise self.refuse(f"has {len(saved_groups)} param groups, and the engine {len(optimizer.param_groups)}")
+        numbers = [c.group for c in source.manifest.cohorts] + [p.group or 0 for p in source.manifest.parameters]
+        if max(numbers) >= len(saved_groups):
+            raise self.refuse("names a param group that it does not have")
+        kept = _IMPLEMENTATION if same else _IMPLEMENTATION | _ADAM_VARIANT
+        self._groups, self._left_out = saved_groups, {"params", *kept}
+        self._own_state = engine_state.get("optimizer") if same else None
+        self.lacks_own_state = self._own_state is None and type(optimizer).state_dict is not Optimizer.state_dict
+        if self._own_state is not None:
+            self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
+        for group in self._restored(saved_groups, "param_groups", optimizer.param_groups, optimizer):
+            for key, default in optimizer.defaults.items():
+                if isinstance(default, tuple) and isinstance(group.get(key), tuple) and len(group[key]) != len(default):
+                    raise self.refuse(f"has {key}={group[key]}, and this optimizer takes {len(default)} of them")
+
+    def restore_groups(self, trial: Optimizer | None = None) -> None:
+        """And the rest of the state that belongs to no parameter. With ``trial``, that copy gets it instead."""
+        optimizer = self._optimizer if trial is None else trial
+        del optimizer.param_groups[len(self._groups) :]
+        while len(optimizer.param_groups) < len(self._groups):
+            optimizer.add_param_group({"params": []})
+        if self._own_state is not None:
+            before = list(optimizer.param_groups)
+            saved = self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
+            try:
+                load_own_state(optimizer, saved)
+            except Exception as error:
+                raise self.refuse(f"makes this optimizer's load_state_dict raise {error!r}") from error
+            for group, old in zip(optimizer.param_groups, before, strict=True):
+                # The load has replaced the dicts. A tensor goes back, since a scheduler may hold it.
+                group.update(
+                    {key: value for key, value in old.items() if key in _IMPLEMENTATION or torch.is_tensor(value)}
+                )
+        groups = self._restored(self._groups, "param_groups", optimizer.param_groups, optimizer)
+        for group, options in zip(optimizer.param_groups, groups, strict=True):
+            for key, value in options.items():
+                if key in self._left_out:
+                    continue
+                if torch.is_tensor(group.get(key)):  # a learning rate on the device, which a scheduler may hold too
+                    group[key].copy_(torch.as_tensor(value))
+                else:
+                    group[key] = value
+
+    def with_objects(self, state: SavedState) -> SavedState:
+        """Rebuilds the objects that the optimizer kept for a parameter, such as a projector."""
+        other = self._restored(state.other, "the optimizer's state", None, self._optimizer)
+        return SavedState(state.moments, other)
+
+    def merge(self, states: list[SavedState], names: Iterable[str]) -> SavedState:
+        """The state for a rank whose elements were cut otherwise, from that of the ranks which had them."""
+        first = states[0]
+        scalars = [{key: _scalar(value) for key, value in state.other.items()} for state in states]
+        alike = all(state.moments == first.moments for state in states) and (
+            is_elementwise(self._optimizer) or all(other == scalars[0] for other in scalars)
+        )
+        if not alike or any(value is NotImplemented for value in scalars[0].values()):
+            raise self.refuse(
+                f"of {name_some(names)} is not laid out by element, so it fits only the "
+                f"{self._source.manifest.world_size} shards that were saved"
+            )
+        return first
+
+    def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
+        """State other than moments, where the optimizer expects it. ``device`` is where the cohort trains."""
+        placed = dict(other)
+        in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
+        if "step" in other and type(self._optimizer).__name__ in _ADAMS and (in_torch or is_known(self._optimizer)):
+            placed["step"] = torch.as_tensor(other["step"], dtype=torch.float32) if in_torch else int(other["step"])
+        for key, value in placed.items():
+            if torch.is_tensor(value):
+                where = master.device if value.dim() else "cpu" if self._belongs_on_host(key, group) else device
+                placed[key] = value.to(where, copy=True)
+        return placed
+
+    def _belongs_on_host(self, key: str, group: int) -> bool:
+        """For a scalar. Of an optimizer that we do not know, the saving run tells, if it trained on a device."""
+        if key in self._on_host and not is_known(self._optimizer):
+            return self._on_host[key]
+        options = self._optimizer.param_groups[group]
+        on_device = options.get("fused") or options.get("capturable") or isinstance(self._optimizer, torch.optim.ASGD)
+        return key.partition("@")[0] in ("step", "mu_product") and not on_device
+
+    def _restored(self, saved: Any, where: str, live: Any, optimizer: Optimizer) -> Any:
+        return from_plain(saved, where, live, optimizer, self._model)
+
+    def refuse(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"in {self._source.path}, the optimizer state {problem}; {WEIGHTS_ONLY}")
+
+
+def _scalar(value: Any) -> Any:
+    if torch.is_tensor(value) and not value.dim():
+        return value.item()
+    return value if value is None or isinstance(value, int | float | str) else NotImplemented

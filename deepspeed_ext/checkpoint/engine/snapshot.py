@@ -1,0 +1,294 @@
+"""What one rank puts into a checkpoint, and the manifest that describes it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from ...distributed.agreement import ToCompare
+from ...distributed.collectives import sum_unsigned
+from ...errors import CheckpointError, warn
+from ...model import adapters
+from ...selection import NO_ROWS, Rows
+from ...state.cohort import Cohort
+from ...state.cohort_store import CohortStore, Status
+from ...state.shard import Shard
+from ..export import hugging_face
+from ..format import schema
+from ..format.array import Array
+from ..format.buffers import other_state, plain_other_state
+from ..format.dtypes import FLOAT_NAMES, STORABLE
+from ..format.fingerprint import fingerprint_text
+from ..format.object_state import to_plain
+from ..format.schema import MASTER, array_key, moment_field
+from ..format.values import Encoder
+from ..storage import directory
+from ..storage.directory import RANKS, StrPath
+from ..storage.writer import RankWriter
+from . import engine_state
+from .arrays import edited_master_array, weight_array
+from .context import CheckpointContext
+from .open_window import SavedWindow
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """The arguments of ``save_checkpoint``."""
+
+    directory: StrPath
+    tag: str
+    client_state: Any
+    latest: bool
+    exclude_base: bool
+
+    def checked_directory(self) -> Path:
+        """Raises if any of the arguments is wrong."""
+        if not isinstance(self.directory, str | os.PathLike) or not os.fspath(self.directory):
+            raise CheckpointError(f"save_dir is the path of a folder, not {self.directory!r}")
+        if not isinstance(self.client_state, Mapping | None):
+            raise CheckpointError(f"client_state is a dict, not a {type(self.client_state).__name__}")
+        directory.check_tag(self.tag)
+        return Path(self.directory).absolute()
+
+    def encode_client_state(self, encoder: Encoder, model: torch.nn.Module) -> Any:
+        return encoder.encode(to_plain(dict(self.client_state or {}), "client_state", model=model), "client_state")
+
+    def to_compare(self) -> ToCompare:
+        return {
+            "the tag": self.tag,
+            "save_latest": str(bool(self.latest)),
+            "exclude_frozen_parameters": str(bool(self.exclude_base)),
+        }
+
+
+def encode_module_state(encoder: Encoder, model: torch.nn.Module) -> Any:
+    return encoder.encode(plain_other_state(model, other_state(model)), "the model's state_dict()")
+
+
+def whole_parameter(shard: Shard, **flags: Any) -> schema.Parameter:
+    """The record of a parameter whose weights are one array in their own dtype."""
+    info, dtype = shard.info, shard.weights.dtype
+    parts = ((info.all_rows, dtype),) if info.all_rows else ()
+    return _parameter(info.names, info.shape, dtype, parts, **flags)
+
+
+def cohort_records(store: CohortStore) -> list[schema.Cohort]:
+    return [
+        schema.Cohort(
+            status=status.name.lower(),  # type: ignore[arg-type]
+            group=cohort.group,
+            steps=cohort.steps,
+            dtype=cohort.master.dtype,
+            rows={shard.name: rows for shard, rows in cohort.rows.items()},
+            warming_up=cohort.warming_up,
+            rested=cohort.rested,
+        )
+        for cohort, status in store.cohorts.items()
+    ]
+
+
+def describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
+    try:
+        return hugging_face.describe(model)
+    except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
+        warn(f"the model's config cannot be saved ({error!r}), so deepspeed-ext export will write the weights alone")
+        return None
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _parameter(
+    names: tuple[str, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    parts: tuple[tuple[Rows, torch.dtype], ...],
+    **flags: Any,
+) -> schema.Parameter:
+    """Most records are the same at every save, and checking them would take rank 0 longer than writing its files."""
+    stored = [schema.Part(rows=rows, dtype=each) for rows, each in parts]
+    return schema.Parameter(names=list(names), shape=list(shape), dtype=dtype, parts=stored, **flags)
+
+
+class Snapshot:
+    """What this rank will write. It refers to the live tensors, and neither copies nor changes them."""
+
+    def __init__(self, context: CheckpointContext, options: SaveOptions, window: SavedWindow) -> None:
+        self.directory = options.checked_directory()
+        context.check_partitioning()
+        job = context.job
+        job.condition.require_sound()
+        self._context, self._job, self._options = context, job, options
+        self._store, self._window = job.state.store, window
+        get_accelerator().synchronize()
+        self._edited = self._edited_shards()
+
+        self._buffers, self._small = Encoder("buffer"), Encoder("value")
+        engine = engine_state.capture(job, context.first_groups) | {"configured_patterns": context.configured.patterns}
+        self._values = {
+            "engine": self._small.encode(engine, "the engine's state"),
+            "client": options.encode_client_state(self._small, job.engine.module),
+        }
+        if window.record:
+            self._values["gradients"] = self._small.encode(window.local, "the gradients")
+        self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
+        self._with_frozen_state = self._store.frozen_rows().keys()
+        # Whatever takes time for every tensor of the model waits until the disk has something to do.
+        self._weights = {name: self._weight_arrays(job.state.shards[name]) for name in job.state.active}
+        self._aliases: dict[str, str] = {}
+        self._frozen_state: list[Array] = []
+        self._base: dict[str, int] = {}
+        """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
+
+    def to_compare(self) -> ToCompare:
+        return {
+            **self._options.to_compare(),
+            **self._job.backend.describe_passes(),
+            **self._job.auto_refresh.changed_flags(),
+            "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
+        }
+
+    def write_what_trains(self, writer: RankWriter) -> None:
+        weights = [self._weights[name][rows] for name, rows in self._job.state.active.items()]
+        self._context.checksums.fill_in(weights)
+        writer.write_changed(
+            "optimizer", [*self._state_arrays(active=True), *self._window.reduced, *self._small.arrays]
+        )
+        writer.write_changed("trainable", weights)
+
+    def examine_the_rest(self) -> None:
+        """Read what is frozen, to find what has changed nonetheless and what is still the base model's."""
+        context, job = self._context, self._job
+        self._values["module"] = encode_module_state(self._buffers, job.engine.module)
+        self._weights = {n: self._weights.get(n) or self._weight_arrays(shard) for n, shard in job.state.shards.items()}
+        never_base = job.switcher.non_base | adapters.adapter_names(job.engine.module)
+        exact = {name: self._as_it_is(shard) for name, shard in job.state.shards.items() if name not in never_base}
+        frozen = [array for _, array in self._frozen_weights()]
+        context.checksums.fill_in(dict.fromkeys([*frozen, *exact.values(), *self._buffers.arrays]))
+        self._frozen_state = self._state_arrays(active=False)
+        context.checksums.end_save()
+        for name, array in exact.items():
+            if context.base.holds(shard := job.state.shards[name], array):
+                self._base[name] = context.base.fingerprint(shard) if self._options.exclude_base else 0
+
+    def settle_base(self) -> None:
+        """A tensor is the base model's if every shard of it is. Call it on every rank."""
+        names = list(self._weights)
+        sums = sum_unsigned(
+            self._context.group, [n for name in names for n in (name not in self._base, self._base.get(name, 0))]
+        )
+        totals = zip(names, sums[::2], sums[1::2], strict=True)
+        self._base = {name: fingerprint for name, changed, fingerprint in totals if not changed}
+
+    def write_the_rest(self, writer: RankWriter) -> str:
+        weights = [array for name, array in self._frozen_weights() if not self._omits(name)]
+        writer.write_the_rest([*weights, *self._frozen_state, *self._buffers.arrays])
+        return writer.finish(self._aliases, self._states, self._values)
+
+    def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest:
+        context, job, switcher = self._context, self._job, self._job.switcher
+        restrictions = switcher.restrictions
+        parameters = [
+            _parameter(
+                tuple(shard.info.names),
+                tuple(shard.info.shape),
+                shard.weights.dtype,
+                () if self._omits(name) else tuple((rows, array.dtype) for rows, array in self._weights[name].items()),
+                fingerprint=fingerprint_text(self._base[name]) if self._omits(name) else None,
+                base=name in self._base,
+                reached=name in switcher.non_base,
+                requires_grad=shard.param.requires_grad,
+                restriction=restrictions.get(name),
+                group=switcher.groups.get(name),
+            )
+            for name, shard in job.state.shards.items()
+        ]
+        return schema.Manifest(
+            data=RANKS,
+            save=token,
+            hosts=hosts,
+            world_size=context.world_size,
+            indexes=indexes,
+            counters=engine_state.counters_of(job.engine, self._window.unfinished_micro_steps),
+            window=self._window.record,
+            optimizer=type(job.state.optimizer).__name__,
+            parameters=parameters,
+            trainable=job.state.active,
+            configured=context.configured.rows,
+            cohorts=cohort_records(self._store),
+            active_adapters=adapters.active_adapters(job.engine.module),
+            hugging_face=describe_for_export(job.engine.module),
+            schedule_baseline=switcher.schedule_baseline,
+            history=schema.History(**switcher.history.record()),
+            importance=schema.Importance(**asdict(switcher.schedule_state)),
+        )
+
+    def _edited_shards(self) -> set[Shard]:
+        """Those whose active masters may be behind their weights. The script may undo the edit after the save."""
+        shards = [self._job.state.shards[name] for name in self._job.state.active]
+        same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
+        others = [shard for shard in shards if shard not in same_dtype]
+        return same_dtype | (others[0].edited_among(others) if others else set())
+
+    def _omits(self, name: str) -> bool:
+        return self._options.exclude_base and name in self._base
+
+    def _frozen_weights(self) -> Iterator[tuple[str, Array]]:
+        active = self._job.state.active
+        for name, parts in self._weights.items():
+            yield from ((name, array) for rows, array in parts.items() if rows != active.get(name))
+
+    def _as_it_is(self, shard: Shard) -> Array:
+        """The whole shard in its own dtype. Usually that is the array that is saved, which is then read only once."""
+        array = self._weights[shard.name].get(shard.info.all_rows)
+        if array is not None and array.dtype == shard.weights.dtype:
+            return array
+        return Array.of(shard.name, shard.weights[: shard.stop - shard.start])
+
+    def _state_arrays(self, active: bool) -> list[Array]:
+        """The masters and moments of what trains, or else of what is kept or parked."""
+        arrays, masters = [], {}
+        for cohort, status in self._store.cohorts.items():
+            if (status is Status.ACTIVE) != active:
+                continue
+            fields = {MASTER: cohort.master} | {moment_field(key): flat for key, flat in cohort.moments().items()}
+            for shard, piece in cohort.pieces.items():
+                own = [Array.of(array_key(f, shard.name, piece.rows), piece.of(flat)) for f, flat in fields.items()]
+                if active and shard in self._edited:
+                    own[0] = edited_master_array(shard, piece.rows, piece.of(cohort.master))
+                masters[own[0]] = self._weights[shard.name].get(piece.rows)
+                arrays += own
+        self._context.checksums.fill_in(arrays)
+        for master, weight in masters.items():
+            # In an fp32 model the master is the weights over again.
+            if weight and weight.count and weight.dtype == master.dtype and weight.checksums == master.checksums:
+                self._aliases[master.key] = weight.key
+        return [array for array in arrays if array.key not in self._aliases]
+
+    def _weight_arrays(self, shard: Shard) -> dict[Rows, Array]:
+        job, dtype = self._job, shard.weights.dtype
+        if dtype not in STORABLE:
+            raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
+        active = job.state.active.get(shard.name, NO_ROWS)
+        narrow = job.config.checkpoint.frozen_dtype
+        frozen = shard.info.all_rows - active if active else shard.info.all_rows
+        # A thaw would take a narrowed weight for an edit, and rebuild the kept master from it.
+        narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.name not in self._with_frozen_state
+        parts = ((frozen, FLOAT_NAMES[str(narrow)] if narrows else dtype), (active, dtype))
+        return {rows: weight_array(shard, rows, stored) for rows, stored in parts if rows}
+
+    def _cohort_state(self, cohort: Cohort) -> schema.CohortState | None:
+        if not cohort.master.numel():
+            return None
+        moments = cohort.moments()
+        other = {key: value for key, value in cohort.state.items() if key not in moments}
+        where = "the optimizer's state"
+        return schema.CohortState(
+            moments={key: moment.dtype for key, moment in moments.items()},
+            other=self._small.encode(to_plain(other, where, self._job.state.optimizer, self._job.engine.module), where),
+        )

@@ -1,0 +1,112 @@
+"""The part of a load that needs no optimizer: the weights, buffers, extra state and client state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from ...errors import CheckpointError, name_some, warn
+from ...selection import Catalog, Rows
+from ...state.shard import Shard
+from ..format.buffers import load_other_state, with_objects
+from ..format.dtypes import convert
+from ..format.fingerprint import fingerprint_text
+from ..format.object_state import from_plain
+from ..format.schema import WEIGHT
+from ..storage.matching import match_other_state, match_parameters, misfit, wrong_base
+from ..storage.reader import Source
+from .arrays import Chunks, PackedRows
+from .base_weights import shard_fingerprint
+
+_OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to false"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """Which parts of a checkpoint to load."""
+
+    strict: bool
+    optimizer: bool
+    """With it come the trainable set, the param groups and the loss scaler."""
+    scheduler: bool
+    progress: bool
+    """The counters and the position in the data."""
+    custom_load_fn: Callable[..., object] | None
+
+
+class WeightLoad:
+    """One rank's part of it. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+
+    def __init__(
+        self,
+        source: Source,
+        saving_rank: int,
+        model: nn.Module,
+        shards: Mapping[str, Shard],
+        options: LoadOptions,
+        check_base: bool,
+    ) -> None:
+        """It checks that the checkpoint fits the model. The buffers come from ``saving_rank``."""
+        self._source, self._model, self._custom_load_fn = source, model, options.custom_load_fn
+        self.match = match = match_parameters(source, Catalog(shard.info for shard in shards.values()))
+        self.shards = {name: shards[own] for name, own in match.names.items()}
+        self._module_state = with_objects(model, source.value(saving_rank, "module"))
+        self.client_state = from_plain(source.value(saving_rank, "client"), "client_state", model=model)
+        if options.custom_load_fn is None:
+            match_other_state(source, self._module_state, model, match)
+        if options.strict and (match.missing or match.unexpected):
+            raise misfit(source, f"{match.describe()}. To load the rest, pass load_module_strict=False")
+        for name, shard in self.shards.items():
+            if source.parameters[name].dtype.is_floating_point != shard.weights.is_floating_point():
+                dtypes = f"{source.parameters[name].dtype} in the checkpoint and {shard.weights.dtype} in the model"
+                raise misfit(source, f"{name} is {dtypes}")
+
+        self.checked = [parameter for parameter in source.manifest.parameters if parameter.omitted and check_base]
+        if absent := [parameter for parameter in self.checked if parameter.name not in self.shards]:
+            raise wrong_base(source, absent, _OTHER_BASE)
+        get_accelerator().synchronize()
+        self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self.checked]
+        """This rank's shares, for the omitted weights."""
+
+    def verify(self, fingerprints: list[int], non_base: Container[str] = ()) -> None:
+        """Read all that ``write`` will. Reading twice costs less than a copy would, which may not fit in memory."""
+        pairs = zip(self.checked, fingerprints, strict=True)
+        if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
+            if trained := [p.name for p in wrong if self.shards[p.name].name in non_base]:
+                raise CheckpointError(
+                    f"{self._source.path} leaves out {name_some(trained)}, which this run has since trained or "
+                    "changed. Load it into a fresh copy of the base model"
+                )
+            raise wrong_base(self._source, wrong, _OTHER_BASE)
+        for name, shard in self.shards.items():
+            for part in self._source.parameters[name].parts:
+                for _, chunk in self.read(WEIGHT, name, part.rows):
+                    convert(chunk, shard.weights.dtype, name)
+
+    @torch.no_grad()
+    def write(self) -> None:
+        for name, shard in self.shards.items():
+            for part in self._source.parameters[name].parts:
+                PackedRows(shard.weights, shard.table(part.rows)).fill(self.read(WEIGHT, name, part.rows))
+
+    @torch.no_grad()
+    def write_other_state(self) -> None:
+        if self._custom_load_fn is not None:
+            # As in plain ZeRO-3, it sees sharded parameters only as empty placeholders. Whole ones are loaded already.
+            placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}
+            self._custom_load_fn(src=placeholders | self._module_state, dst=self._model)
+        elif self._module_state:
+            load_other_state(self._model, self._module_state)
+
+    def warn_if_partial(self) -> None:
+        # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
+        if self.match.unexpected or (self.match.missing and not self._source.lacks_frozen):
+            warn(f"{self._source.path} was loaded in part: {self.match.describe()}")
+
+    def read(self, field: str, name: str, rows: Rows) -> Chunks:
+        shard = self.shards[name]
+        return self._source.read(field, self._source.parameters[name], rows, shard.start, shard.stop)

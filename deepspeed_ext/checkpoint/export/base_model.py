@@ -1,0 +1,134 @@
+"""Finds the base model's files, and searches them for the weights that a checkpoint omitted."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...errors import CheckpointError
+from ..format.fingerprint import fingerprint_text, partial_fingerprint
+from ..format.schema import HuggingFace, Manifest, Parameter
+from ..storage.directory import StrPath
+from .conversions import as_loaded
+from .hugging_face import plain_shapes
+from .output_files import Item
+
+_PIPELINE_INDEX = "model_index.json"
+
+
+class BaseWeights:
+    """Indexes the tensors of a base model, which is a file, a folder, or the name of a model in the hub's cache.
+
+    Names in such files often differ from the model's, by a prefix or by a renaming at load time. So a weight is
+    recognized by its shape and fingerprint, and names only decide what is tried first.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path) if Path(path).is_file() else local_folder(str(path)) or Path(path)
+        found = [self.path] if self.path.is_file() else _weight_files(self.path)
+        if not found:
+            raise CheckpointError(
+                f"the base model {path} is not a safetensors file, a folder with a model's weights, or the name of a "
+                "model in the local cache of the hub"
+            )
+        self._stored = [item for file in found for item in _items_of(file)]
+        self._by_shape: dict[tuple[int, ...], list[Item]] = defaultdict(list)
+        self._add(self._stored)
+        self._has_converted = False
+        self._fingerprints: dict[tuple[int, torch.dtype], str] = {}
+
+    def find(self, parameter: Parameter, manifest: Manifest | None = None) -> torch.Tensor | None:
+        """Given the manifest, it also finds a weight that transformers puts together from the files' tensors."""
+        whole = self._search(parameter)
+        if whole is None and manifest and manifest.hugging_face and not self._has_converted:
+            self._add(as_loaded(self._stored, manifest.hugging_face, plain_shapes(manifest)))
+            self._has_converted = True
+            return self._search(parameter)
+        return whole
+
+    def has(self, name: str, tensor: torch.Tensor) -> bool:
+        """Tells whether the tensor of the files whose name is most like this one has these values."""
+        candidates = self._candidates([name], tuple(tensor.shape))
+        return any(torch.equal(item.read().to(tensor.dtype), tensor) for item in candidates[:1])
+
+    def _add(self, items: list[Item]) -> None:
+        for item in items:
+            self._by_shape[tuple(item.shape)].append(item)
+
+    def _candidates(self, names: list[str], shape: tuple[int, ...]) -> list[Item]:
+        paths = [name.replace(".base_layer.", ".").split(".")[::-1] for name in names]
+
+        def likeness(candidate: Item) -> int:
+            backwards = candidate.names[0].split(".")[::-1]
+            return max(sum(map(operator.eq, path, backwards)) for path in paths)
+
+        return sorted(self._by_shape[shape], key=likeness, reverse=True)
+
+    def _search(self, parameter: Parameter) -> torch.Tensor | None:
+        for item in self._candidates(parameter.names, tuple(parameter.shape)):
+            key = (id(item), parameter.dtype)
+            if self._fingerprints.get(key, parameter.fingerprint) != parameter.fingerprint:
+                continue
+            whole = item.read().to(parameter.dtype)
+            self._fingerprints[key] = fingerprint_text(partial_fingerprint(whole.view(-1), 0, parameter.dtype))
+            if self._fingerprints[key] == parameter.fingerprint:
+                return whole
+        return None
+
+
+def local_folder(name: str) -> Path | None:
+    """Returns the folder of this name, or the one in which the hub's cache has that model. Nothing is downloaded."""
+    with suppress(ImportError, OSError, ValueError):
+        if Path(name).is_dir():
+            return Path(name)
+        from huggingface_hub import try_to_load_from_cache
+
+        for sign in ("config.json", _PIPELINE_INDEX):
+            if isinstance(file := try_to_load_from_cache(name, sign), str):
+                return Path(file).parent
+    return None
+
+
+def folders_of_base(model: HuggingFace) -> Iterator[Path]:
+    """Yields the folders on this machine that the run says it loaded its model from."""
+    names = [model.name_or_path, *(config.get("base_model_name_or_path") for config in model.adapters.values())]
+    yield from filter(None, (local_folder(name) for name in names if name and isinstance(name, str)))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    # A pipeline of diffusers has a folder for each of its models.
+    where = "*/" if (folder / _PIPELINE_INDEX).is_file() else ""
+    return sorted(folder.glob(f"{where}*.safetensors")) or sorted(folder.glob(f"{where}*pytorch_model*.bin"))
+
+
+def _items_of(file: Path) -> list[Item]:
+    """The dtype of an item is not that of the file: a weight is converted to the run's dtype once it has been read."""
+    with _reading(file):
+        if file.suffix == ".bin":
+            state = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+            return [Item.of(name, tensor.contiguous()) for name, tensor in state.items()]
+        with safe_open(file, framework="pt") as tensors:
+            shapes: dict[str, Any] = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    return [Item([name], shape, torch.float32, partial(_read, file, name)) for name, shape in shapes.items()]
+
+
+def _read(file: Path, name: str) -> torch.Tensor:
+    with _reading(file), safe_open(file, framework="pt") as tensors:
+        return tensors.get_tensor(name)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        raise CheckpointError(f"cannot read the base model's {file}: {error}") from error

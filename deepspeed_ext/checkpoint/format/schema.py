@@ -1,0 +1,431 @@
+"""The manifest and the rank index, as docs/checkpoint-format.md specifies them.
+
+Every later release must read what this one writes. So a field is never removed or given another meaning, a new field
+has a default, and ``VERSION`` rises when an older reader would go wrong by ignoring it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import xxhash
+from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainValidator, ValidationError, model_validator
+
+from ...errors import CheckpointError
+from ...messages import clip
+from ...selection import NO_ROWS, Rows
+from .dtypes import dtype_name, parse_dtype
+
+FORMAT = "deepspeed-ext-checkpoint"
+VERSION = 3
+BLOCK_SIZE = 1 << 20
+MAX_JSON_SIZE = 128 << 20
+MAX_RANKS = 100_000
+MAX_DEPTH = 64
+
+WEIGHT, MASTER, GRADIENT = "weight", "master", "gradient"
+
+_MAX_COUNT = 1 << 48  # far above any real tensor, and far enough below 2**63 for sums of offsets
+_MAX_ITEMS = 1_000_000
+_MAX_DIMENSIONS = 64
+_WIDE_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_UNSEALED = "0" * 32
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def moment_field(key: str) -> str:
+    return f"state.{key}"
+
+
+def array_key(field: str, name: str, rows: Rows) -> str:
+    """Returns an array's key. The arrays of one field have no row in common, so the first row tells them apart."""
+    return f"{field}/{rows.edges[0]}/{name}"
+
+
+def _parse_rows(value: object) -> Rows:
+    if isinstance(value, Rows):
+        return value
+    if (
+        not isinstance(value, list)
+        or not value
+        or len(value) % 2
+        or any(type(edge) is not int for edge in value)
+        or any(low >= high for low, high in itertools.pairwise([-1, *value, _MAX_COUNT]))
+    ):
+        raise ValueError("rows are the ascending starts and stops of at least one interval")
+    return Rows(tuple(value))
+
+
+def _shallow(config: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [config]
+    for _ in range(MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        level = list(itertools.chain.from_iterable(groups))
+    if level:
+        raise ValueError("it is nested too deeply")
+    return config
+
+
+def printable(name: str) -> str:
+    """Rejects a name with half of a surrogate pair, which JSON can encode but no file or terminal accepts."""
+    name.encode()
+    return name
+
+
+Name = Annotated[str, AfterValidator(printable)]
+Config = Annotated[dict[str, Any], AfterValidator(_shallow)]
+Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
+SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
+TOKEN = "[0-9a-f]{16}"
+# These names become paths, so their patterns must not let them point to any other file.
+DataName = Annotated[str, Field(pattern=rf"^(ranks|data-{TOKEN})$")]
+Token = Annotated[str, Field(pattern=rf"^{TOKEN}$")]
+FileName = Annotated[str, Field(pattern=rf"^[a-z]+-([0-9a-f]{{32}}|{TOKEN}-[0-9]{{1,9}})\.safetensors$")]
+AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
+
+
+class Part(BaseModel):
+    """The rows whose weights are stored as one array. Frozen rows are a separate part, so they need no rewriting."""
+
+    rows: SomeRows
+    dtype: DType
+
+
+class Parameter(BaseModel):
+    """The manifest's record of one parameter: its names, shape and flags, and how its weights are stored."""
+
+    names: list[Name] = Field(min_length=1)
+    shape: list[Count] = Field(max_length=_MAX_DIMENSIONS)
+    dtype: DType
+    parts: list[Part] = []
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
+    """It is set only if the weights are omitted."""
+    base: bool = False
+    reached: bool = False
+    """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
+    requires_grad: bool = False
+    restriction: SomeRows | None = None
+    group: Count | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def all_rows(self) -> Rows:
+        return Rows.span(0, self.shape[0] if self.shape else 1)
+
+    @property
+    def omitted(self) -> bool:
+        return self.fingerprint is not None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Parameter:
+        if math.prod(max(size, 1) for size in self.shape) >= _MAX_COUNT:
+            raise ValueError(f"{self.name} has an impossible shape")
+        if _disjoint_union(self.name, (part.rows for part in self.parts)) != (
+            NO_ROWS if self.omitted else self.all_rows
+        ):
+            raise ValueError(f"the parts of {self.name} do not make up the tensor")
+        for part in self.parts:
+            if part.dtype != self.dtype and not {part.dtype, self.dtype} <= _WIDE_FLOATS:
+                raise ValueError(f"{self.name} is {dtype_name(self.dtype)}, and is stored as {dtype_name(part.dtype)}")
+        if len(self.parts) > 1 and self.dtype not in _WIDE_FLOATS:
+            raise ValueError(f"{self.name} cannot train, and so has one part")
+        if self.restriction is not None and self.restriction - self.all_rows:
+            raise ValueError(f"the restriction of {self.name} is outside the tensor")
+        return self
+
+
+class Cohort(BaseModel):
+    """The manifest's record of a cohort: a set of rows that share a param group and an optimizer step count."""
+
+    status: Literal["active", "kept", "parked"]
+    group: Count
+    steps: Count
+    dtype: DType
+    """The dtype of the master weights."""
+    rows: dict[str, SomeRows] = Field(min_length=1)
+    warming_up: bool = False
+    rested: Count | None = None
+
+
+class Layer(BaseModel):
+    """The steps in which any part of a layer trained, and the same for those of its tensors that ever did."""
+
+    name: Name
+    steps: Count
+    tensors: dict[Name, Count]
+
+
+class History(BaseModel):
+    """What trained in the last ``steps`` steps that were applied: all of them, unless a load had no record."""
+
+    steps: Count
+    layers: list[Layer] = Field(max_length=_MAX_ITEMS)
+
+
+class Importance(BaseModel):
+    """The state of the ``importance`` schedule."""
+
+    averages: dict[str, Annotated[float, Field(ge=0, lt=1e200)]] = {}
+    drawn: list[str] = []
+    drawn_at: Count | None = None
+
+
+class Counters(BaseModel):
+    """The engine's step and sample counters."""
+
+    global_steps: Count
+    global_samples: Count
+    skipped_steps: Count
+    micro_steps: Count
+    gradient_accumulation_steps: Count
+
+
+Positive = Annotated[float, Field(gt=0, lt=1e200)]
+
+
+class Window(BaseModel):
+    """The record of an accumulation window that was open. The counters are those of its beginning."""
+
+    micro_steps: Count
+    """How many calls of ``engine.step()`` it has had."""
+    stepped: bool
+    """Whether one of those followed the last backward."""
+    complete: bool
+    """Whether the next one would have been the optimizer's step."""
+    loss_scale: Positive
+    reduced: dict[str, DType]
+    """The parameters that have a ``gradient`` array."""
+    divisor: Positive | None
+    """What the sum of the ranks' own gradients is to be divided by, or None if the ranks have none."""
+
+
+class HuggingFace(BaseModel):
+    """Holds what ``export`` needs to write a folder for ``from_pretrained``."""
+
+    config: Config
+    generation_config: Config | None = None
+    tied: list[str] = []
+    """Names that ``from_pretrained`` ties by itself."""
+    prefix: str = ""
+    """The prefix that PEFT added to the parameter names."""
+    adapters: dict[AdapterName, Config] = {}
+    """PEFT configs, the active one first."""
+    name_or_path: str | None = None
+    """Where the model was loaded from, and so where its tokenizer may be."""
+    transposed: list[str] | None = None
+    """The adapted layers that store their weights transposed, as GPT-2's do. Format 1 does not record them."""
+    merged: bool = False
+    """Whether the weights held an adapter already, as after PEFT's ``merge_adapter``."""
+    once_merged: list[str] = []
+    """The layers that an adapter has been merged into. Unmerging it leaves rounding errors in their base weights."""
+    trained: list[str] = []
+    """Parameters of a PEFT model that are known to have trained, also under an earlier engine."""
+    library: Literal["transformers", "diffusers"] = "transformers"
+    unsaved: list[str] = []
+    """Names that ``save_pretrained`` leaves out."""
+    conversions: list[Config] | None = None
+    """How transformers renames, fuses and splits the tensors of this model's files. None means in its usual way."""
+
+
+class Manifest(BaseModel):
+    """The content of ``manifest.json``: the metadata that all ranks share."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    checksum: Checksum = _UNSEALED
+    data: DataName
+    save: Token | None = None
+    """It tells this save's files from those of others in the same folders. Format 1 has a folder for each save."""
+    hosts: list[Name] | None = Field(default=None, max_length=MAX_RANKS)
+    """With node-local storage, the name of each rank's host."""
+    world_size: int = Field(ge=1, le=MAX_RANKS)
+    block_size: int = Field(default=BLOCK_SIZE, ge=8, le=1 << 26, multiple_of=8)
+    indexes: list[Checksum] = Field(max_length=MAX_RANKS)
+    counters: Counters
+    optimizer: Name | None
+    parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
+    trainable: dict[str, SomeRows]
+    configured: dict[str, SomeRows] | None = None
+    cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
+    active_adapters: dict[str, list[str]] = {}
+    hugging_face: HuggingFace | None = None
+    schedule_baseline: dict[str, SomeRows] = {}
+    history: History | None = None
+    importance: Importance = Importance()
+    window: Window | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Manifest:
+        names = [name for parameter in self.parameters for name in parameter.names]
+        if len(set(names)) != len(names):
+            raise ValueError("a name belongs to two parameters")
+        if len(self.indexes) != self.world_size or len(self.hosts or self.indexes) != self.world_size:
+            raise ValueError("there is not one index, and one host, for each rank")
+        for parameter in self.parameters:
+            if self.schedule_baseline.get(parameter.name, NO_ROWS) - parameter.all_rows:
+                raise ValueError(f"the schedule's baseline has rows outside {parameter.name}")
+        if self.window and not self.window.reduced.keys() <= self.trainable.keys():
+            raise ValueError("a frozen parameter has a gradient")
+        stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
+        members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
+        for cohort in self.cohorts:
+            for name in cohort.rows:
+                members.setdefault(name, []).append(cohort)
+        for name, cohorts in members.items():
+            if name not in stored or _disjoint_union(name, (c.rows[name] for c in cohorts)) - stored[name].all_rows:
+                raise ValueError(f"{name} has optimizer state for rows without weights")
+            if not {stored[name].dtype, *(cohort.dtype for cohort in cohorts)} <= _WIDE_FLOATS:
+                raise ValueError(
+                    f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
+                )
+            active = _disjoint_union(name, (c.rows[name] for c in cohorts if c.status == "active"))
+            if active != self.trainable.get(name, NO_ROWS):
+                raise ValueError(f"the active cohorts of {name} are not its trainable rows")
+        return self
+
+
+class File(BaseModel):
+    """The size of one safetensors file, and the size and checksum of its header."""
+
+    size: Count
+    header_size: int = Field(ge=8, le=MAX_JSON_SIZE)
+    header_checksum: Checksum
+
+
+class Entry(BaseModel):
+    """The location and the checksums of this rank's slice of an array."""
+
+    file: FileName
+    offset: Count
+    dtype: DType
+    count: Count
+    checksums: list[Checksum]
+
+
+class CohortState(BaseModel):
+    """One rank's record of a cohort's optimizer state. The moments themselves are stored as arrays."""
+
+    moments: dict[str, DType]
+    other: Any
+    """The rest of the optimizer's state, as an encoded value."""
+
+
+class Index(BaseModel):
+    """The content of one rank's index: its files, arrays, optimizer state and values."""
+
+    files: dict[FileName, File]
+    arrays: dict[str, Entry]
+    cohorts: list[CohortState | None]
+    """These follow the manifest's order. An entry is None if the rank has no element of that cohort."""
+    values: dict[str, Any]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Index:
+        for key, entry in self.arrays.items():
+            file = self.files.get(entry.file)
+            if file is None or entry.offset + entry.count * entry.dtype.itemsize > file.size:
+                raise ValueError(f"{key} is outside its file")
+        return self
+
+
+def to_json(document: BaseModel) -> bytes:
+    text = json.dumps(document.model_dump(), separators=(",", ":")).encode()
+    if len(text) > MAX_JSON_SIZE:
+        advice = (
+            "If client_state holds long lists, make them tensors"
+            if isinstance(document, Index)
+            else "Too many separate rows train or have kept state"
+        )
+        raise CheckpointError(
+            f"the checkpoint's {type(document).__name__.lower()} would take {len(text):,} bytes, and the limit is "
+            f"{MAX_JSON_SIZE:,}. {advice}"
+        )
+    return text
+
+
+def seal(manifest: Manifest) -> bytes:
+    """Returns the manifest's text. Its checksum is that of the same text with zeros in the checksum's place."""
+    text = to_json(manifest.model_copy(update={"checksum": _UNSEALED}))
+    return text.replace(_UNSEALED.encode(), checksum(text).encode(), 1)
+
+
+def parse_manifest(text: bytes, path: Path) -> Manifest:
+    with decoding(path):
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it is not the manifest of a deepspeed_ext checkpoint")
+        # The version is checked first, since a newer format may have changed the rest.
+        version = document.get("version")
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format version")
+        if version > VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version!s:.20}, and this release reads up to {VERSION}; "
+                "upgrade deepspeed-ext"
+            )
+        stated = str(document.get("checksum"))
+        if checksum(text.replace(stated.encode(), _UNSEALED.encode(), 1)) != stated:
+            raise ValueError("its checksum does not match")
+        return Manifest.model_validate(document)
+
+
+def parse_index(text: bytes, path: Path, manifest: Manifest, rank: int) -> Index:
+    with decoding(path):
+        if checksum(text) != manifest.indexes[rank]:
+            raise ValueError("its checksum does not match")
+        index = Index.model_validate(json.loads(text))
+        if len(index.cohorts) != len(manifest.cohorts):
+            raise ValueError("it has other cohorts than the manifest")
+        for key, entry in index.arrays.items():
+            if len(entry.checksums) != -(-entry.count * entry.dtype.itemsize // manifest.block_size):
+                raise ValueError(f"{key} does not have one checksum for each block")
+        return index
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {clip(problem)}")
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Reports any error that a file's content causes as damage to that file."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".lstrip(": ")) from None
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
+        raise damaged(path, str(error)) from None
+
+
+def _disjoint_union(name: str, sets: Iterable[Rows]) -> Rows:
+    listed = list(sets)
+    if len(listed) == 1:
+        return listed[0]
+    union = Rows.of(interval for rows in listed for interval in rows.intervals())
+    if len(union) != sum(map(len, listed)):
+        raise ValueError(f"some rows of {name} are listed twice")
+    return union

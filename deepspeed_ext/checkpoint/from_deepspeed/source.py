@@ -1,0 +1,197 @@
+"""A checkpoint of plain DeepSpeed, presented as one of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...compat import CHECKPOINT_KEYS, Engine
+from ...errors import CheckpointError, name_some
+from ...state.inner_optimizer import group_options, has_own_state
+from ...state.optimizer_traits import is_elementwise
+from ...training.job import TrainingJob
+from ..format import schema
+from ..format.object_state import as_data
+from ..storage.matching import WEIGHTS_ONLY
+from ..storage.reader import SavedState, Source, Stretch
+from .files import SavedRank, Stage3Files, all_rows, stage3_model_file
+from .whole_files import WholeFiles, whole_model_file
+
+
+class DeepSpeedCheckpoint(Source):
+    """Opens the ranks' files as they are needed, and describes them by a manifest that it makes up."""
+
+    def __init__(self, path: Path, engine: Engine, with_optimizer: bool, job: TrainingJob | None = None) -> None:
+        """An engine with no optimizer has no ``job``."""
+        self.path = path
+        self._engine, self._job, self._with_optimizer = engine, job, with_optimizer
+        self._own_groups = job.state.optimizer.param_groups if job else []
+        self._ranks: dict[int, SavedRank] = {}
+        listed, rank = job.switcher.listed if job else {}, dist.get_rank(engine.seq_data_parallel_group)
+        self._whole = WholeFiles(path, engine.module, listed, with_optimizer) if _holds_whole_weights(path) else None
+        # Every rank's files describe the whole, and with node-local storage a rank has only its own.
+        first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
+        self.lacks_frozen, self.doubts = first.lacks_frozen, first.doubts
+        self._sub_groups: list[int] = []  # of each cohort
+        with schema.decoding(first.path):
+            self._groups = self._map_groups(first)
+            super().__init__(path, self._describe(first))
+
+    def value(self, rank: int, name: str) -> dict[Any, Any]:
+        files = self._files(rank)
+        with schema.decoding(files.path):
+            value: dict[Any, Any] = as_data(self._value(files, name))
+        return value
+
+    def cohort_state(self, rank: int, cohort: int) -> SavedState:
+        state = self._files(rank).sub_groups[self._sub_groups[cohort]].state
+        return SavedState(state.moments, as_data(state.other))
+
+    def entry_point(self, rank: int) -> Path:
+        return self._whole.path if self._whole else stage3_model_file(self.path, rank)
+
+    def _chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:
+        return self._files(stretch.rank).chunks(key, stretch)
+
+    def _value(self, files: SavedRank, name: str) -> dict[Any, Any]:
+        if name == "client":
+            return {key: value for key, value in files.model.items() if key not in CHECKPOINT_KEYS}
+        if name == "module":
+            return dict(files.module_state)
+        groups, own = (list(map(group_options, g)) for g in (files.param_groups, self._own_groups))
+        return {
+            "param_groups": self._spread(groups, [{} for _ in own]),
+            "optimizer": self._own_state(files, self._spread(groups, own)),
+            "loss_scaler": files.loss_scaler,
+            "lr_scheduler": self._scheduler_state(files.model.get("lr_scheduler")),
+            **{key: files.model.get(key) for key in ("random_ltd", "data_sampler")},
+        }
+
+    def _files(self, rank: int) -> SavedRank:
+        if self._whole:
+            return self._whole
+        if rank not in self._ranks:
+            files = Stage3Files(self.path, rank)
+            # DeepSpeed overwrites a tag in place, so a kill, or a save by fewer ranks, leaves files of two saves.
+            for other in list(self._ranks.values())[:1]:
+                if _identity(other) != _identity(files):
+                    raise CheckpointError(f"{other.path} and {files.path} are from different saves")
+            self._ranks[rank] = files
+        return self._ranks[rank]
+
+    def _own_state(self, files: SavedRank, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """The optimizer's ``state_dict`` as it would be without its parameters."""
+        if not (self._job and self._with_optimizer and has_own_state(self._job.state.optimizer)):
+            return None
+        extra = {key: value for key, value in files.optimizer.items() if key not in ("state", "param_groups")}
+        if unplaced := [str(key) for key, value in extra.items() if _has_arrays(value)]:
+            raise CheckpointError(
+                f"in {self.path}, the optimizer keeps tensors under {name_some(unplaced)}, and nothing tells which "
+                f"parameters they belong to; {WEIGHTS_ONLY}"
+            )
+        state = {key: value for key, value in files.optimizer["state"].items() if not isinstance(key, int)}
+        return {**extra, "state": state, "param_groups": [{**group, "params": []} for group in groups]}
+
+    def _describe(self, files: SavedRank) -> schema.Manifest:
+        model, job = files.model, self._job
+        parameters = {name: _parameter(name, *weight) for name, weight in files.weights.items()}
+        cohorts = []
+        for number, (group, shapes, dtype, state) in enumerate(files.sub_groups):
+            group = group if self._groups is None else self._groups[group]
+            for name in shapes:
+                parameters[name] = _parameter(name, *files.weights[name], group)
+                parameters[name].requires_grad = name not in files.frozen_by_flag
+            steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
+            rows = {name: all_rows(shape) for name, shape in shapes.items() if shape.numel()}
+            together = rows and (job is None or is_elementwise(job.state.optimizer))
+            for members in [rows] if together else [{name: rows[name]} for name in rows]:
+                cohorts.append(schema.Cohort(status="active", group=group, steps=steps, dtype=dtype, rows=members))
+                self._sub_groups.append(number)
+        found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
+        in_order = (name for name, _ in self._engine.module.named_parameters())
+        trainable = {name: found[name] for name in in_order if name in found} | found
+        window = self._engine.gradient_accumulation_steps()
+        # A load of the weights alone may have read no cohort, which a manifest on disk never lacks.
+        make: Callable[..., schema.Manifest] = schema.Manifest if cohorts else schema.Manifest.model_construct
+        return make(
+            data=f"data-{0:016x}",
+            world_size=model["dp_world_size"],
+            indexes=[f"{0:032x}"] * model["dp_world_size"],
+            counters=schema.Counters(
+                **{key: model[key] for key in ("global_steps", "global_samples", "skipped_steps")},
+                micro_steps=model["global_steps"] * window,
+                gradient_accumulation_steps=window,
+            ),
+            optimizer=None,
+            parameters=list(parameters.values()),
+            trainable=trainable,
+            cohorts=cohorts,
+        )
+
+    def _map_groups(self, files: SavedRank) -> dict[int, int] | None:
+        """DeepSpeed deletes empty param groups. If it did, each saved group's members show which of ours it is."""
+        count = len(files.param_groups)
+        if self._job is None or count >= len(self._own_groups):
+            return None
+        known = self._job.switcher.groups
+        pairs = {(group, known[name]) for group, shapes, *_ in files.sub_groups for name in shapes if name in known}
+        mapping = dict(pairs)
+        return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
+
+    def _spread(self, saved: list[Any], own: list[Any]) -> list[Any]:
+        """A list with an item for each of DeepSpeed's groups, filled up from ours."""
+        if self._groups is None:
+            return saved
+        moved = {self._groups[number]: item for number, item in enumerate(saved)}
+        return [moved.get(number, item) for number, item in enumerate(own)]
+
+    def _scheduler_state(self, saved: Any) -> Any:
+        scheduler = self._engine.lr_scheduler
+        if self._groups is None or scheduler is None or not isinstance(saved, dict):
+            return saved
+        lengths = (len(self._groups), len(self._own_groups))
+
+        def spread(theirs: Any, ours: Any) -> Any:
+            if isinstance(theirs, dict) and isinstance(ours, dict):
+                return {key: spread(value, ours.get(key)) for key, value in theirs.items()}
+            if not isinstance(theirs, list) or not isinstance(ours, list):
+                return theirs
+            if len(theirs) == len(ours):  # such as the schedulers inside a SequentialLR
+                return list(map(spread, theirs, ours))
+            return self._spread(theirs, ours) if (len(theirs), len(ours)) == lengths else theirs
+
+        return spread(saved, scheduler.state_dict())
+
+
+def _has_arrays(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_arrays, value.values() if isinstance(value, dict) else value))
+    return torch.is_tensor(value) and value.dim() > 0
+
+
+def _holds_whole_weights(folder: Path) -> bool:
+    """A tag that was saved at two stages has the files of both, and the later ones count."""
+    files = list(folder.glob("*mp_rank_00_model_states.pt"))
+    return max(files, key=lambda file: file.stat().st_mtime_ns, default=None) == whole_model_file(folder)
+
+
+def _identity(files: SavedRank) -> tuple[Any, ...]:
+    return tuple(files.model.get(key) for key in ("dp_world_size", "global_steps", "param_shapes"))
+
+
+def _parameter(name: str, shape: torch.Size, dtype: torch.dtype, group: int | None = None) -> schema.Parameter:
+    """``group`` is None for a frozen one, which may be the base model's for all that the files tell."""
+    rows, trains = all_rows(shape), group is not None
+    return schema.Parameter(
+        names=[name],
+        shape=list(shape),
+        dtype=dtype,
+        parts=[schema.Part(rows=rows, dtype=dtype)] if rows else [],
+        base=not trains,
+        reached=trains,
+        group=group,
+    )

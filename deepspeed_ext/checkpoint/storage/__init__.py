@@ -1,0 +1,1 @@
+"""Writes, commits, reads and verifies the files of a checkpoint."""

@@ -1,0 +1,89 @@
+"""Pairs a checkpoint's tensors with a model's, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import CheckpointError, name_some
+from ...messages import clip
+from ...selection import Catalog
+from ..format.buffers import other_state, try_other_state
+from ..format.schema import Parameter
+from .reader import Source
+
+WEIGHTS_ONLY = "pass load_optimizer_states=False to load the weights without it"
+
+
+@dataclass
+class Match:
+    """Holds the result of pairing the checkpoint's names with the model's."""
+
+    names: dict[str, str] = field(default_factory=dict)
+    """The model's name for each of the checkpoint's parameters that it has."""
+    missing: list[str] = field(default_factory=list)
+    """The names that only the model has."""
+    unexpected: list[str] = field(default_factory=list)
+    """The names that only the checkpoint has."""
+
+    def describe(self) -> str:
+        sides = (("the checkpoint", self.missing), ("the model", self.unexpected))
+        return "; ".join(f"{side} lacks {name_some(names)}" for side, names in sides if names)
+
+
+def misfit(source: Source, problem: str) -> CheckpointError:
+    return CheckpointError(f"{source.path} does not fit this model: {problem}")
+
+
+def wrong_base(source: Source, parameters: list[Parameter], advice: str = "") -> CheckpointError:
+    dtypes = ", ".join(sorted({str(parameter.dtype) for parameter in parameters}))
+    return CheckpointError(
+        f"{source.path} was trained from another base model: it leaves out "
+        f"{name_some(parameter.name for parameter in parameters)}, and the weights given are not the ones that it "
+        f"left out. Load the base model that the run started from, in {dtypes} or wider, and with the same seed if "
+        f"any of these was filled at random{advice}"
+    )
+
+
+def match_parameters(source: Source, catalog: Catalog) -> Match:
+    """Pairs the parameters. Raises for what no caller can accept: different shapes or ties, or no name in common."""
+    saved = {name: parameter for parameter in source.manifest.parameters for name in parameter.names}
+    match, reshaped = Match(), []
+    for tensor in catalog.tensors.values():
+        found = {saved[name].name: saved[name] for name in tensor.names if name in saved}
+        if not found:
+            match.missing.append(tensor.name)
+            continue
+        if len(found) > 1:
+            raise misfit(source, f"{name_some(found)} are tied in the model and not in the checkpoint")
+        (parameter,) = found.values()
+        if parameter.name in match.names:
+            raise misfit(source, f"{name_some(parameter.names)} are tied in the checkpoint and not in the model")
+        if tuple(parameter.shape) != tensor.shape:
+            reshaped.append(_shapes(tensor.name, parameter.shape, tensor.shape))
+        match.names[parameter.name] = tensor.name
+    match.unexpected = [name for name in source.parameters if name not in match.names]
+    if reshaped or not match.names:
+        raise misfit(source, name_some(reshaped, limit=4) or match.describe())
+    return match
+
+
+def match_other_state(source: Source, saved: Mapping[str, Any], model: nn.Module, match: Match) -> None:
+    """Adds to ``match`` the buffers and extra state that one side lacks. Raises if a module's loader refuses one."""
+    try:
+        missing, unexpected = try_other_state(model, saved)
+    except Exception as error:
+        own = {name: value for name, value in other_state(model).items() if torch.is_tensor(value) and name in saved}
+        shapes = {name: getattr(saved[name], "shape", ()) for name in own}
+        reshaped = [_shapes(name, shapes[name], own[name].shape) for name in own if shapes[name] != own[name].shape]
+        raise misfit(source, name_some(reshaped, limit=4) or f"its loader raises {clip(repr(error))}") from error
+    match.missing += missing
+    match.unexpected += unexpected
+
+
+def _shapes(name: str, saved: Iterable[int], own: Iterable[int]) -> str:
+    return f"{name} has the shape {list(saved)} in the checkpoint and {list(own)} in the model"

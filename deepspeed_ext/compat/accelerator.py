@@ -1,0 +1,28 @@
+"""DeepSpeed's accelerator: pinned memory, and the dtype of norms."""
+
+from __future__ import annotations
+
+import torch
+
+
+def pinned_empty(numel: int, dtype: torch.dtype) -> torch.Tensor:
+    from deepspeed.accelerator import get_accelerator
+
+    if hasattr(get_accelerator(), "pin_empty"):
+        return get_accelerator().pin_empty(numel, dtype=dtype)
+    return get_accelerator().pin_memory(torch.empty(numel, dtype=dtype, device="cpu"))
+
+
+def unpin(buffer: torch.Tensor) -> None:
+    """A release that cannot be asked to pins only through torch, which unpins what is freed."""
+    from deepspeed.accelerator import get_accelerator
+
+    if hasattr(get_accelerator(), "unpin_memory"):
+        get_accelerator().unpin_memory(buffer)
+
+
+def norm_dtype() -> torch.dtype:
+    """Double precision, where the device has it."""
+    from deepspeed.runtime.zero import utils
+
+    return utils.get_norm_dtype() if hasattr(utils, "get_norm_dtype") else torch.float64

@@ -1,0 +1,1 @@
+"""The ``deepspeed_ext`` block, the files that hold it, and the DeepSpeed features that are refused."""

@@ -1,0 +1,70 @@
+"""Teaches DeepSpeed's config parser our block."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+from .. import compat
+from ..config.block import BLOCK_KEY, ExtConfig, parse_block
+from ..config.given import BLOCK_VARIABLE, differing_keys, given_block, is_given
+from ..config.refusals import check_version
+from ..errors import ConfigError, name_some
+from .table import wrap_imported
+
+
+class ExtendedZeroConfig(compat.zero_config_class()):  # type: ignore[misc]
+    deepspeed_ext: ExtConfig
+
+
+def block_of(config: compat.Config) -> ExtConfig | None:
+    return getattr(config.zero_config, BLOCK_KEY, None) or vars(config).get(BLOCK_KEY)
+
+
+def add_given_block(config: compat.Config) -> None:
+    """Give the config of a training engine the block from ``DEEPSPEED_EXT_BLOCK``, if there is one."""
+    if (given := given_block()) is None:
+        return
+    if (own := block_of(config)) is None:
+        vars(config)[BLOCK_KEY] = given
+    elif keys := differing_keys(own, given):
+        raise ConfigError(
+            f"the config has a {BLOCK_KEY} block, and --block or {BLOCK_VARIABLE} gives one with a different "
+            f"{name_some(keys)}; keep one of the two"
+        )
+
+
+def parse_zero_config(original: Callable, config: dict[str, Any]) -> Any:
+    zero: Any = config.get("zero_optimization")
+    if stray := _stray_block(config):
+        # DeepSpeed ignores unknown keys in most places, and would train everything.
+        raise ConfigError(f"the {BLOCK_KEY} block belongs inside zero_optimization, under that name, not {stray}")
+    has_block = isinstance(zero, dict) and BLOCK_KEY in zero
+    if has_block or is_given():
+        check_version()
+        wrap_imported()
+    if not has_block:
+        return original(config)
+    return ExtendedZeroConfig(**{**zero, BLOCK_KEY: parse_block(zero[BLOCK_KEY])})
+
+
+def _stray_block(config: dict[str, Any]) -> str | None:
+    places = {"at the top of the config": config} | {f"in {key}": value for key, value in config.items()}
+    for place, section in places.items():
+        for key in section if isinstance(section, dict) else ():
+            is_ours = re.sub(r"[\W_]", "", str(key).lower()) in ("deepspeedext", "zerooptimizationdeepspeedext")
+            if is_ours and (place, key) != ("in zero_optimization", BLOCK_KEY):
+                return place if key == BLOCK_KEY else f"as {key!r} {place}"
+    return None
+
+
+def log_config(original: Callable, config: compat.Config) -> None:
+    """Rank 0 alone logs the config as JSON, and would fail on a slice or a tensor in a selection."""
+    settings = compat.config_dict(config)
+    if hasattr(config.zero_config, BLOCK_KEY):
+        zero = settings["zero_optimization"]
+        settings = {**settings, "zero_optimization": {**zero, BLOCK_KEY: reprlib.repr(zero[BLOCK_KEY])}}
+    with compat.with_config_dict(config, settings):
+        original(config)

@@ -1,0 +1,52 @@
+"""Our changes to the training calls of a running ``DeepSpeedEngine``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import compat
+from ..runtime.passes import engine_backward
+from ..training.backward_pass import run_backward
+from ..training.job import job_of
+
+
+def backward(
+    original: Callable, engine: compat.Engine, loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True
+) -> Any:
+    def run(checked: Any) -> Any:
+        return compat.engine_backward(original, engine, checked, retain_graph, scale_wrt_gas)
+
+    with engine_backward(engine):
+        if job := job_of(engine.optimizer):
+            return run_backward(job, loss, run, bool(scale_wrt_gas))
+        return original(engine, loss, retain_graph, scale_wrt_gas)
+
+
+def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
+    """A step that we refuse can be tried again, and one that fails after the update cannot."""
+    job = job_of(engine.optimizer)
+    if job is None:
+        return original(engine, *args, **kwargs)
+    updates = job.updates
+    try:
+        result = original(engine, *args, **kwargs)
+        if job.updates != updates:
+            job.report_step()
+        job.window.end_micro_batch()
+        return result
+    except BaseException as error:
+        if job.updates != updates:  # a scheduler has raised, say, and a second call would step again
+            job.condition.damage = f"engine.step() failed after the update with {error!r}"
+        compat.abandon_step(engine)
+        raise
+
+
+def destroy(original: Callable, engine: compat.Engine) -> None:
+    """It also runs when an engine is collected, long after another may have taken over the model."""
+    if job_of(vars(engine).get("optimizer")) is None:
+        original(engine)
+    elif not compat.is_destroyed(engine):
+        original(engine)
+        compat.remove_engine_hooks(engine)
+    compat.mark_destroyed(engine)

@@ -1,0 +1,81 @@
+"""Noticing param groups that are added to the inner optimizer, and parameters that are put into one, in mid-run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..compat import full_shape, is_sharded
+from ..distributed.agreement import ToCompare
+from ..errors import SwitchError, UnsupportedError
+
+GroupOf = Callable[[str, nn.Parameter], int | None]
+
+
+@dataclass(frozen=True)
+class GroupChanges:
+    count: int
+    members: dict[str, int]
+    """The group into which each of these tensors has been put."""
+
+    def to_compare(self) -> ToCompare:
+        moves = {name: f"put into param group {index}" for name, index in self.members.items()}
+        return {"the number of param groups": str(self.count), **moves}
+
+
+class GroupWatcher:
+    """Remembers the groups as the engine knows them. We keep them empty, so any parameter in one is a new request."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self.accept()
+
+    def changed(self) -> bool:
+        groups = self._optimizer.param_groups
+        listed = self._taken or any(group["params"] for group in groups)
+        return bool(listed) or len(groups) != len(self._known) or self._reordered()
+
+    def take_last_group(self) -> None:
+        """Empty a new group now. Released parameters all compare equal, so Lightning would find any other in it."""
+        group = self._optimizer.param_groups[-1]
+        self._taken |= dict.fromkeys(filter(is_sharded, group["params"]), len(self._optimizer.param_groups) - 1)
+        group["params"] = [param for param in group["params"] if param not in self._taken]
+
+    def changes(self, params: Mapping[str, nn.Parameter]) -> GroupChanges:
+        count = len(self._optimizer.param_groups)
+        if count < len(self._known) or self._reordered():
+            raise SwitchError(
+                "param groups have been removed or reordered, and each parameter knows its group by position. Put "
+                "them back; a group that is no longer needed can stay empty"
+            )
+        taken = {name: self._taken[param] for name, param in params.items() if self._taken.get(param, count) < count}
+        return GroupChanges(count, taken | members_of(self._optimizer, params))
+
+    def accept(self) -> None:
+        self._taken: dict[nn.Parameter, int] = {}
+        self._known = list(self._optimizer.param_groups)
+        for group in self._known:
+            group["params"] = []
+
+    def _reordered(self) -> bool:
+        # The optimizer's own load_state_dict replaces the dicts, which is no change of order.
+        positions = {id(group): index for index, group in enumerate(self._known)}
+        return any(positions.get(id(group), index) != index for index, group in enumerate(self._optimizer.param_groups))
+
+
+def members_of(optimizer: torch.optim.Optimizer, params: Mapping[str, nn.Parameter]) -> dict[str, int]:
+    """The group of each parameter that the optimizer lists."""
+    names = {param: name for name, param in params.items()}
+    members = {}
+    for index, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if param not in names:
+                raise UnsupportedError(
+                    f"param group {index} holds a tensor of shape {tuple(full_shape(param))} that is not a "
+                    "parameter of the model; build the optimizer after the last change to the model's modules"
+                )
+            members[names[param]] = index
+    return members

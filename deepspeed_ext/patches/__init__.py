@@ -1,1 +1,0 @@
-"""All that is wrapped in DeepSpeed, Accelerate and PEFT. ``table.py`` lists it."""

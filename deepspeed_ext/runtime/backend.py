@@ -1,0 +1,167 @@
+"""What switching, the update and checkpoints need from a ZeRO stage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from ..compat import LossScaler
+from ..distributed.agreement import ToCompare
+from ..distributed.collectives import Group
+from ..model.changes import ModelChanges
+from ..selection import TensorInfo
+from ..state.cohort import RowsByShard
+from ..state.gradient_slots import GradientSlots
+from ..state.shard import Shard
+from ..state.trainable_state import StateOptions
+
+
+class ZeroGradOf(Enum):
+    """Whose ``zero_grad()`` the script has called."""
+
+    MODEL = auto()
+    """The engine's, or a module's."""
+    OPTIMIZER = auto()
+    INNER_OPTIMIZER = auto()
+
+
+class Sent(NamedTuple):
+    """How far a rank has come with the collectives of its forwards and backwards."""
+
+    collectives: int
+    last: Any
+    """If the rank did not wait for the last of them, what another rank needs to make it too, as plain data."""
+
+
+class HeldGradients(NamedTuple):
+    """An open window's gradient is the sum of two parts."""
+
+    reduced: Collection[nn.Parameter]
+    """The parameters whose slots hold a part. They are the same on all ranks."""
+    local: Mapping[nn.Parameter, torch.Tensor]
+    """This rank's own gradients, of the trainable rows only, flat. The ranks' sum has yet to be divided."""
+
+
+class Backend(Protocol):
+    """Owns where the weights live and how gradients get into the slots.
+
+    Masters and moments are sharded in the same way at every stage. The weights differ. At stage 3 a rank stores only
+    its shard, and gathered copies come and go. Below stage 3 every rank stores whole weights, and a shard is a view of
+    them. The docstrings say what each method means in both cases.
+
+    Unless a method says that it is local, it is called on every rank and in the same order, so it may communicate.
+    """
+
+    @property
+    def group(self) -> Group:
+        """The data-parallel ranks."""
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The inner optimizer."""
+
+    @property
+    def loss_scaler(self) -> LossScaler: ...
+
+    @property
+    def state_options(self) -> StateOptions: ...
+
+    @property
+    def kept_weights(self) -> Mapping[nn.Parameter, int]:
+        """The bytes of each parameter that stays whole beside its shard, under ``keep_gathered``. It is local."""
+
+    @property
+    def forward_communicates(self) -> bool:
+        """If not, ranks may make different numbers of forwards, and we communicate in one only to switch."""
+
+    @property
+    def backward_communicates(self) -> bool:
+        """The same for a backward that begins now. It is local."""
+
+    @property
+    def discards_between_micro_batches(self) -> Collection[ZeroGradOf]:
+        """The calls that discard on plain DeepSpeed, straight after an ``engine.step()`` inside a window."""
+
+    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+        """This rank's part of a parameter of the model. It is local."""
+
+    # Switches
+
+    def suspend(self) -> None:
+        """Let the device finish its work, and give up every reference to the slots, which are about to be freed."""
+
+    def reduce_into(self, slots: GradientSlots) -> None:
+        """From now on, reduce the gradients of exactly the tensors that have a slot."""
+
+    def follow_model(self, changes: ModelChanges) -> None:
+        """Give new parameters the first rank's values and the engine's dtype and device, and forget removed ones."""
+
+    def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
+        """Free gathered copies, and if asked the kept ones. Views of slots and buckets go until ``reduce_into``."""
+
+    # Gradients
+
+    def describe_passes(self) -> ToCompare:
+        """What must be equal on all ranks after the forwards and backwards so far. It is local."""
+
+    def describe_backward(self, loss: torch.Tensor) -> str:
+        """Something that is equal on ranks whose backward can run as usual. It is local."""
+
+    def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
+        """Goes around ``engine.backward``. ``alike`` is whether the descriptions are equal."""
+
+    def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
+        """Forget the gradients of these trainable parameters, or of all. Only ``GradientWindow`` calls it."""
+
+    def multiply_gradients(self, factor: float) -> None:
+        """Scale those that have arrived in the window's first forward."""
+
+    def wait_for_gradients(self) -> None:
+        """Make each slot hold the reduced gradient so far, or zeros if there is none. It is local."""
+
+    @property
+    def local_divisor(self) -> float | None:
+        """What the ranks' sum of local gradients is divided by, or None if the backend reduces every one at once."""
+
+    def held_gradients(self) -> HeldGradients | None:
+        """For a save. It changes no result of the run, and returns None if the gradients are out of reach."""
+
+    def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
+        """For a load. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
+
+    # Interrupted passes
+
+    @property
+    def sent(self) -> Sent:
+        """It is local."""
+
+    def catch_up(self, furthest: Sent) -> None:
+        """All ranks were interrupted. Make the one collective that this rank may lack, and finish what is in flight."""
+
+    # Weights
+
+    def has_stale_weights(self) -> bool:
+        """Whether a kept copy may no longer match its shards. It is local."""
+
+    def trust_weights(self) -> None:
+        """No rank has any, so the forward that is about to begin need not ask the ranks again."""
+
+    def publish_weights(self, rows: RowsByShard) -> None:
+        """The ranks have written to their shards of these rows; make the next forward use the new values.
+
+        Sharded weights drop their gathered copies. Whole weights all-gather the rows.
+        """
+
+    def first_ranks_weights(self) -> AbstractContextManager[None]:
+        """Inside the block the shards make up weights that some rank has, even if the ranks' weights differ."""
+
+    def before_load(self) -> None:
+        """New values are about to be written to the shards. Nothing may be using them, and no copy may be left."""
+
+    def after_load(self) -> None:
+        """The load is complete, and its weights have been published."""

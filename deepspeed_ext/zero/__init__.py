@@ -1,1 +1,0 @@
-"""What the backends of all ZeRO stages share."""
