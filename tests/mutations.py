@@ -51,8 +51,8 @@ MUTATIONS = {
         "state/checksums.py", " and before == _hash(tensor)", "", "backends/sharded/gathering/test_staleness.py"
     ),
     "a kept weight outlasts its update": Mutation(
-        "backends/sharded/optimizer.py",
-        "self._gatherer.forget(shard.param for shard in state.slots.by_shard)",
+        "backends/sharded/backend.py",
+        "self.gatherer.forget(shard.param for shard in self._job.state.slots.by_shard)",
         "pass",
         "backends/test_parity.py",
     ),
@@ -116,7 +116,7 @@ MUTATIONS = {
         simulated=True,
     ),
     "a host tensor goes into a collective": Mutation(
-        "distributed/agreement.py",
+        "runtime/coordinator.py",
         "dtype=torch.int64, device=device)",
         "dtype=torch.int64)",
         "api/test_trainable.py",

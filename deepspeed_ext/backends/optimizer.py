@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, cast
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from .. import compat
 from ..checkpoint.engine.checkpointer import Checkpointer
 from ..config.block import OnFreeze
 from ..runtime.backend import ZeroGradOf
-from ..state.offloaded_state import Part
+from ..state.offloaded_state import StateKind
 from ..switching.plan import Change, GroupOf
 from ..switching.startup import Startup
 from ..training.job import TrainingJob
@@ -24,12 +22,7 @@ from ..unsharded.tensor_access import TensorAccess
 class DynamicOptimizer:
     """Goes before DeepSpeed's class among the bases. Each method hands over to the object that owns the state."""
 
-    # These are the subclass's, under DeepSpeed's names.
-    clip_grad: float
     destroy: Callable[[], None]
-    loss_scale: Any
-    loss_scaler: Any
-    timers: Any
 
     def refresh_trainable(self, on_freeze: OnFreeze | None = None, group_of: GroupOf | None = None) -> Change:
         """Train exactly the parameters whose ``requires_grad`` is set, and return what changed.
@@ -67,31 +60,13 @@ class DynamicOptimizer:
         self._tensors = TensorAccess(job)
         self._checkpointer = Checkpointer(job)
 
-    # Parts of a step
+    # The step
+
+    def step(self, closure: None = None) -> None:
+        self._job.step()
 
     def get_param_comm_dtype(self, param: Any) -> torch.dtype:
         return compat.communication_dtype(cast(compat.ZeroOptimizer, self), param)
-
-    def _gradient_scale(self, squared_norms: list[float]) -> float:
-        """The factor that unscales and clips. It records the norms, which double as the overflow check."""
-        loss_scale = float(self.loss_scale)
-        self._job.record_norms(math.sqrt(square) / loss_scale for square in squared_norms)
-        scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
-        self.overflow = not scaled_norm.isfinite().item()
-        # Read before the loss scale is updated, since these gradients were made with the old one.
-        norm, divisor = scaled_norm / self.loss_scale, self.loss_scale
-        self._global_grad_norm = float("inf") if self.overflow else norm.to(get_accelerator().current_device_name())
-        if self.clip_grad > 0:
-            divisor = divisor * ((norm + 1e-6) / self.clip_grad).clamp(min=1)
-        self.loss_scaler.update_scale(self.overflow)
-        return float(1 / divisor)
-
-    def _update(self, scale: float) -> None:
-        self.timers(compat.STEP_TIMER).start()
-        try:
-            self._job.state.updater.update(scale)
-        finally:
-            self.timers(compat.STEP_TIMER).stop()
 
     def refresh_fp32_params(self) -> None:
         for cohort in self._job.state.store.active:
@@ -135,7 +110,7 @@ class DynamicOptimizer:
         non_blocking: bool = False,
     ) -> None:
         """It returns when the copies are complete. A call that needs the state brings it back."""
-        self._job.offload_states([part for part in Part if include is None or part.value in include], pin_memory)
+        self._job.offload_states([kind for kind in StateKind if include is None or kind.value in include], pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         self._job.reload_states()

@@ -27,7 +27,10 @@ class ZeroOptimizer(Protocol):
     dp_process_group: dist.ProcessGroup
     dtype: torch.dtype
     communication_data_type: torch.dtype
+    clip_grad: float
+    loss_scale: Any
     loss_scaler: LossScaler
+    timers: Any
     master_weights_and_grads_dtype: torch.dtype
     param_names: dict[nn.Parameter, str]
     torch_autocast_enabled: bool
@@ -78,6 +81,12 @@ def has_masters_below_stage3(model: nn.Module) -> bool:
 def optimizer_below_stage3(model: nn.Module) -> object | None:
     """The ZeRO-1 or ZeRO-2 optimizer that trains the model."""
     return next(filter(None, (getattr(param, "_zero_optimizer", None) for param in model.parameters())), None)
+
+
+def record_step(zero: Any, overflow: bool, norm: torch.Tensor | float) -> None:
+    """Leaves a step's outcome where the engine reads it, and updates the loss scale."""
+    zero.overflow, zero._global_grad_norm = overflow, norm
+    zero.loss_scaler.update_scale(overflow)
 
 
 def master_dtype(zero: Any, engine: Any, offloads: bool, require_cpu_adam: Callable[[], None]) -> torch.dtype:

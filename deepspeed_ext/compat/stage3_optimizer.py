@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .optimizer import ZeroOptimizer, communication_dtype, is_kept_in_fp32
+from .optimizer import STEP_TIMER, ZeroOptimizer, communication_dtype, is_kept_in_fp32
 from .parameter import as_zero_parameter
 from .releases import is_before
 
@@ -49,6 +49,8 @@ class Stage3Internals(Stage3Optimizer, Protocol):
 
     def _get_fp32_opt_state_partition(self, param: nn.Parameter, release_swap_buffers: bool) -> Any: ...
     def _get_param_coordinator(self) -> Any: ...
+    def _pre_step(self) -> None: ...
+    def _post_step(self, timer_names: set[str]) -> None: ...
     def get_param_id(self, param: nn.Parameter) -> int: ...
     def reduce_ready_partitions_and_remove_grads(self, param: torch.Tensor) -> None: ...
     def reenter_backward_if_needed(self) -> None: ...
@@ -183,6 +185,14 @@ def wait_for_reduction(zero: Stage3Optimizer) -> None:
 
     if not get_accelerator().resolves_data_dependency():
         internals_of(zero).reduce_and_partition_stream.synchronize()
+
+
+def before_update(zero: Stage3Optimizer) -> None:
+    internals_of(zero)._pre_step()
+
+
+def after_update(zero: Stage3Optimizer) -> None:
+    internals_of(zero)._post_step({STEP_TIMER})
 
 
 def run_as_gradient_hook(

@@ -1,1 +1,1 @@
-"""Agreement between ranks, the few collectives that we make ourselves, and the arithmetic of shards."""
+"""The few collectives that the package makes itself, notes between ranks, and the arithmetic of shards."""

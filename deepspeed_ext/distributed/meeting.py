@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .agreement import digest
 from .collectives import Group
+from .comparing import digest
 from .roll_call import shared_store
 
 _POLL_SECONDS = 0.2

@@ -21,7 +21,7 @@ from deepspeed.accelerator import get_accelerator
 from ..config.block import BLOCK_PATH
 from ..config.given import BLOCK_VARIABLE, is_given
 from ..errors import RankMismatchError
-from .agreement import digest, name_ranks
+from .comparing import digest, name_ranks
 
 GRACE = timedelta(seconds=30)
 

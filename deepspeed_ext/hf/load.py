@@ -27,11 +27,12 @@ from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_z
 
 from ..compat import ZeroInit, enclosing_init, group_of_init
 from ..config.given import asks_for_block
-from ..distributed.agreement import ToCompare, agree_keeping_error_type, digest
 from ..distributed.collectives import all_gather_shards
+from ..distributed.comparing import ToCompare, digest
 from ..distributed.shard_math import shard_of
 from ..errors import ConfigError, UnsupportedError, warn
 from ..model.provenance import mark_created, note_block
+from ..runtime.coordinator import Coordinator
 from ..unsharded.stand_in import StandIn
 from ..unsharded.zero_init import named_for_fp32, shard_model
 from .plain import without_zero3
@@ -63,13 +64,10 @@ def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_arg
         with without_zero3():
             parts = _Parts(init)
 
-            def prepare() -> tuple[PreTrainedModel, dict[str, Any]]:
+            with Coordinator(group_of_init(init)).vote("from_pretrained", keep_error_type=True) as vote:
                 _check_arguments(kwargs, init.dtype)
-                return parts.load(lambda: load(dtype=init.dtype))
-
-            model, report = agree_keeping_error_type(
-                group_of_init(init), "from_pretrained", prepare, lambda _: parts.to_compare
-            )
+                model, report = parts.load(lambda: load(dtype=init.dtype))
+                vote.must_match |= parts.to_compare
             shard_model(model, init, parts.whole_of)
             if asks_for_block(deepspeed_config()):
                 note_block(model, True)

@@ -18,7 +18,6 @@ from transformers import PreTrainedConfig
 
 from ..api.engine_lookup import look_up
 from ..compat import full_shape
-from ..distributed.agreement import ToCompare
 from ..errors import ConfigError, UnsupportedError
 from ..unsharded.model_access import gather
 from ..unsharded.replica import replica
@@ -41,7 +40,6 @@ def resize_token_embeddings(
     """
     access = look_up(model).access()
     access.follow_model()
-    base: Any = None
 
     def run(values: Mapping[nn.Parameter, torch.Tensor]) -> Any:
         twin = replica(base, lambda param: values[param] if param in values else _on_meta(param))
@@ -56,22 +54,19 @@ def resize_token_embeddings(
             twin.resize_token_embeddings(_count(new_num_tokens), **options)
         return twin
 
-    def plan() -> dict[nn.Parameter, torch.Size]:
-        nonlocal base
+    with access.vote("resize_token_embeddings") as vote:
         base = transformers_model(access.module)
         base = base.get_base_model() if is_peft_model(base) else base
         _check_embeddings(base)
         shapes = {param: tensor.shape for param, tensor in _resized(base, run({})).items()}
         check_resize(access, shapes)
-        return shapes
+        vote.must_match = {name: f"resize to {list(shapes[p])}" for name, p in base.named_parameters() if p in shapes}
+        vote.must_match["mean_resizing"] = str(bool(mean_resizing))
 
-    def to_compare(shapes: Mapping[nn.Parameter, torch.Size]) -> ToCompare:
-        changes = {name: f"resize to {list(shapes[p])}" for name, p in base.named_parameters() if p in shapes}
-        return changes | {"mean_resizing": str(bool(mean_resizing))}
-
-    values = {param: gather(param) for param in access.agree("resize_token_embeddings", plan, to_compare)}
+    values = {param: gather(param) for param in shapes}
     # This runs on every rank, so that random generators that were in step stay in step.
-    twin = access.agree("resize_token_embeddings", lambda: run(values))
+    with access.vote("resize_token_embeddings"):
+        twin = run(values)
     values.clear()
     resize(access, _resized(base, twin))
     for path, module in base.named_modules():

@@ -57,7 +57,7 @@ def save_pretrained(
     """
     access = look_up(model).access()
 
-    def prepare() -> tuple[Any, Path, int]:
+    with access.vote("save_pretrained"):
         found, path = transformers_model(access.module, diffusers_too=True), Path(directory)
         allowed = _PEFT_OPTIONS if is_peft_model(found) else ()
         if unknown := [key for key in peft_options if key not in allowed]:
@@ -66,9 +66,7 @@ def save_pretrained(
             raise UnsupportedError("save_pretrained needs a model that is sharded over all ranks")
         if path.is_file():
             raise CheckpointError(f"{path} is a file, and save_pretrained needs a directory")
-        return found, path, size_limit(max_shard_size)
-
-    found, path, size = access.agree("save_pretrained", prepare)
+        size = size_limit(max_shard_size)
 
     def write(fetch: Fetch) -> None:
         def hollow(whole: set[torch.Tensor]) -> Any:

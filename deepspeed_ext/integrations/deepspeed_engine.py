@@ -28,16 +28,16 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
     job = job_of(engine.optimizer)
     if job is None:
         return original(engine, *args, **kwargs)
-    updates = job.updates
+    updates = job.optimizer_step.count
     try:
         result = original(engine, *args, **kwargs)
-        if job.updates != updates:
+        if job.optimizer_step.count != updates:
             job.report_step()
         job.window.end_micro_batch()
         return result
     except BaseException as error:
-        if job.updates != updates:  # a scheduler has raised, say, and a second call would step again
-            job.condition.damage = f"engine.step() failed after the update with {error!r}"
+        if job.optimizer_step.count != updates:  # a scheduler has raised, say, and a second call would step again
+            job.condition.mark_damaged(f"engine.step() failed after the update with {error!r}")
         compat.abandon_step(engine)
         raise
 

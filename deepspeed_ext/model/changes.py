@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import stateless
 
 from ..compat import full_shape, is_sharded
-from ..distributed.agreement import ToCompare, digest
+from ..distributed.comparing import ToCompare, digest
 from ..errors import SwitchError, name_some
 from ..selection.catalog import has_parameters
 from .pending_requests import check_waiting_schedules

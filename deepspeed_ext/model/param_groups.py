@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..compat import full_shape, is_sharded
-from ..distributed.agreement import ToCompare
+from ..distributed.comparing import ToCompare
 from ..errors import SwitchError, UnsupportedError
 
 GroupOf = Callable[[str, nn.Parameter], int | None]

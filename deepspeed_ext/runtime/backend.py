@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from ..compat import LossScaler
-from ..distributed.agreement import ToCompare
+from ..compat import ZeroOptimizer
 from ..distributed.collectives import Group
+from ..distributed.comparing import ToCompare
 from ..model.changes import ModelChanges
 from ..selection import TensorInfo
 from ..state.cohort import RowsByShard
@@ -62,11 +62,8 @@ class Backend(Protocol):
         """The data-parallel ranks."""
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        """The inner optimizer."""
-
-    @property
-    def loss_scaler(self) -> LossScaler: ...
+    def zero(self) -> ZeroOptimizer:
+        """The engine's optimizer, which holds the inner optimizer, the loss scale and the timers."""
 
     @property
     def state_options(self) -> StateOptions: ...
@@ -81,7 +78,7 @@ class Backend(Protocol):
 
     @property
     def backward_communicates(self) -> bool:
-        """The same for a backward that begins now. It is local."""
+        """Whether a backward that begins now makes collectives. It is local."""
 
     @property
     def discards_between_micro_batches(self) -> Collection[ZeroGradOf]:
@@ -134,6 +131,23 @@ class Backend(Protocol):
     def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
         """For a load. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
 
+    # The step, in this order
+
+    def end_backwards(self) -> bool:
+        """Finishes any backward that the engine did not see. Returns whether this rank has unreduced gradients."""
+
+    def reduce_local_gradients(self) -> None:
+        """Some rank has unreduced gradients."""
+
+    def begin_step(self) -> bool:
+        """Leaves the window's gradient in the slots alone. Returns whether a frozen copy is stale. It is local."""
+
+    def drop_copies(self, stale: bool, trainable: bool) -> None:
+        """Frees the gathered copies that are stale on any rank, and those of the weights that are about to change."""
+
+    def prepare_publishing(self) -> Callable[[], None]:
+        """Allocates, and returns the collective that gives the next forward the updated weights. It is local."""
+
     # Interrupted passes
 
     @property
@@ -149,7 +163,7 @@ class Backend(Protocol):
         """Whether a kept copy may no longer match its shards. It is local."""
 
     def trust_weights(self) -> None:
-        """No rank has any, so the forward that is about to begin need not ask the ranks again."""
+        """Skips the staleness check in the next forward: the ranks have just agreed that no kept weight is stale."""
 
     def publish_weights(self, rows: RowsByShard) -> None:
         """The ranks have written to their shards of these rows; make the next forward use the new values.

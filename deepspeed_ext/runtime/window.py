@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from ..compat import Engine
-from ..distributed.agreement import ToCompare
+from ..distributed.comparing import ToCompare
 from ..errors import SwitchError, warn
 from .backend import Backend, ZeroGradOf
 from .passes import is_in_engine_backward
@@ -159,8 +159,9 @@ class GradientWindow:
         if self.is_open:
             self._last = _Event.MICRO_STEP
 
-    def resume(self, unreduced: bool, between_micro_batches: bool, complete: bool) -> None:
+    def resume(self, unreduced: bool, between_micro_batches: bool, complete: bool, micro_steps: int) -> None:
         """A load has brought the gradients of earlier micro-batches."""
+        self._engine.micro_steps += micro_steps
         self._unreduced |= unreduced
         self._forward_seen = self._had_backward = True
         self._last = _Event.MICRO_STEP if between_micro_batches else _Event.BACKWARD

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -36,7 +36,7 @@ class GradientSlots:
         self.by_shard: dict[Shard, torch.Tensor] = {}
         self.packed: dict[Shard, Piece] = {}
         self.written: set[Shard] = set()
-        """The slots that hold a gradient of this window. The others may hold anything. The backend empties it."""
+        """The slots that hold a gradient of this window. The others may hold anything."""
         self._tables: WeakKeyDictionary[ops.RunTable, ops.RunTable] = WeakKeyDictionary()
 
     def __getitem__(self, shard: Shard) -> torch.Tensor:
@@ -111,6 +111,18 @@ class GradientSlots:
             total = slot.to(gradient.device, non_blocking=non_blocking).add_(total)
         slot.copy_(total, non_blocking=non_blocking)
         return total
+
+    def forget(self, shards: Iterable[Shard] | None) -> None:
+        """The slots of these shards, or all slots, count as empty from now on."""
+        self.written = set() if shards is None else self.written.difference(shards)
+
+    def fill_unwritten(self) -> set[Shard]:
+        """Gives a zero gradient to each slot that has got none in this window, and returns their shards."""
+        unwritten = self.by_shard.keys() - self.written
+        for shard in unwritten:
+            self[shard].zero_()
+        self.written |= unwritten
+        return unwritten
 
     def write(self, shard: Shard, gradient: torch.Tensor) -> None:
         """Replace the window's gradient by one that is laid out like the shard."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from enum import Enum
 
 import torch
@@ -13,7 +13,7 @@ from .shard import Shard
 from .trainable_state import TrainableState
 
 
-class Part(Enum):
+class StateKind(Enum):
     """The values are DeepSpeed's names."""
 
     WEIGHTS = "lp_params"
@@ -26,37 +26,49 @@ class Part(Enum):
 class OffloadedState:
     """Owns the host memory of the weights, masters, moments and gradients that have left the device."""
 
-    def __init__(self, state: TrainableState) -> None:
-        self._state = state
+    def __init__(self, state: TrainableState, resume_reduction: Callable[[], None]) -> None:
+        """``resume_reduction`` gives the backend its buckets and its views of the slots again."""
+        self._state, self._resume_reduction = state, resume_reduction
         self._away: dict[torch.Tensor, tuple[torch.device, torch.Tensor | None]] = {}
         """Each moved tensor's device, and the pinned buffer that it is in."""
         self._gradients: dict[Shard, torch.Tensor] | None = None
-        self.backend_must_resume = False
+        self._backend_must_resume = False
         """Whether the backend has given up its buckets, or its views of the slots."""
         # Trainers offload at every step, and pinning is slow, so the buffers are kept for the next time.
         self._pinned = StateMemory(torch.device("cpu"), pinned=True)
 
     @property
     def holds_weights(self) -> bool:
-        return bool(self._away) and not self._away.keys().isdisjoint(self._tensors([Part.WEIGHTS]))
+        return bool(self._away) and not self._away.keys().isdisjoint(self._tensors([StateKind.WEIGHTS]))
 
-    def offload(self, parts: Collection[Part], pinned: bool, keep_gradients: bool) -> None:
+    def offload(self, kinds: Collection[StateKind], pinned: bool, keep_gradients: bool) -> None:
         """Synchronize the device before and after."""
         state = self._state
-        self.backend_must_resume |= Part.GRADIENTS in parts or Part.BUCKETS in parts
-        for tensor in self._tensors(parts):
+        self._backend_must_resume |= StateKind.GRADIENTS in kinds or StateKind.BUCKETS in kinds
+        for tensor in self._tensors(kinds):
             if not tensor.is_cpu and tensor.numel():
                 buffer = self._pinned.empty(tensor.numel(), tensor.dtype) if pinned else None
                 copy = torch.empty_like(tensor, device="cpu") if buffer is None else buffer.view(tensor.shape)
                 self._away[tensor] = (tensor.device, buffer)
                 tensor.data = copy.copy_(tensor.detach(), non_blocking=pinned)
         self._follow_masters()
-        if Part.GRADIENTS in parts and self._gradients is None and state.memory.device.type != "cpu":
+        if StateKind.GRADIENTS in kinds and self._gradients is None and state.memory.device.type != "cpu":
             self._gradients = {shard: slot.cpu() for shard, slot in state.slots.by_shard.items() if keep_gradients}
             state.slots.clear()
             state.memory.trim()
 
-    def reload_gradients(self) -> None:
+    @torch.inference_mode(False)
+    def reload(self, everything: bool) -> None:
+        """Brings back everything, or only what a backward needs. It is local."""
+        if everything:
+            self._reload_tensors()
+        if self._backend_must_resume:
+            self._reload_gradients()
+            self._resume_reduction()
+            self._backend_must_resume = False
+            get_accelerator().synchronize()
+
+    def _reload_gradients(self) -> None:
         if self._gradients is not None:
             state = self._state
             state.slots.lay_out(state.by_shard(state.active))
@@ -64,7 +76,7 @@ class OffloadedState:
                 state.slots[shard].copy_(gradient)
             self._gradients = None
 
-    def reload_tensors(self) -> None:
+    def _reload_tensors(self) -> None:
         """If memory runs out, it can be called again."""
         if not self._away:
             return
@@ -80,20 +92,20 @@ class OffloadedState:
 
     def free(self) -> None:
         """The engine is being destroyed. Only the weights, which are the model's, go back."""
-        for tensor in self._away.keys() - set(self._tensors([Part.WEIGHTS])):
+        for tensor in self._away.keys() - set(self._tensors([StateKind.WEIGHTS])):
             if (buffer := self._away.pop(tensor)[1]) is not None:
                 self._pinned.release(buffer)
         self._gradients = None
-        self.reload_tensors()
+        self._reload_tensors()
         self._pinned.trim()
 
-    def _tensors(self, parts: Collection[Part]) -> Iterator[torch.Tensor]:
-        if Part.WEIGHTS in parts:
+    def _tensors(self, kinds: Collection[StateKind]) -> Iterator[torch.Tensor]:
+        if StateKind.WEIGHTS in kinds:
             yield from (shard.storage for shard in self._state.shards.values())
         for cohort in self._state.store.cohorts:
-            if Part.MASTERS in parts:
+            if StateKind.MASTERS in kinds:
                 yield cohort.param
-            if Part.MOMENTS in parts:
+            if StateKind.MOMENTS in kinds:
                 yield from (value for value in cohort.state.values() if torch.is_tensor(value) and value.dim())
 
     def _follow_masters(self) -> None:

@@ -89,9 +89,9 @@ class TrainableState:
         for cohort, piece in self.store.pieces_of(shard):
             pack(values.to(self.store.master_dtype), piece.table, piece.of(cohort.master))
 
-    def squared_norms(self, device: torch.device) -> torch.Tensor:
+    def squared_norms(self) -> torch.Tensor:
         """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""
-        return self.updater.squared_norms(self.by_shard(self.active), device)
+        return self.updater.squared_norms(self.by_shard(self.active))
 
     def would_lose_bits(self, leaving: RowsByName) -> bool:
         """Whether dropping these masters loses precision."""
@@ -189,17 +189,10 @@ class TrainableState:
         self.unstage(shard)
 
     def forget_gradients(self, params: Iterable[nn.Parameter] | None) -> None:
-        """The slots of these, or of all, count as empty."""
-        if params is None:
-            self.slots.written.clear()
-        else:
-            self.slots.written.difference_update(map(self.shard_of, params))
+        self.slots.forget(None if params is None else map(self.shard_of, params))
 
     def fill_slots(self) -> None:
-        """Give a zero gradient to what has got none in this window."""
-        for shard in self.slots.by_shard.keys() - self.slots.written:
-            self.slots[shard].zero_()
-            self.slots.written.add(shard)
+        for shard in self.slots.fill_unwritten():
             self.unstage(shard)
 
     def unstage(self, shard: Shard) -> None:

@@ -26,13 +26,14 @@ class Updater:
         self._slots = slots
         self._on_host = on_host
 
-    def squared_norms(self, shards: Collection[Shard], device: torch.device) -> torch.Tensor:
+    def squared_norms(self, shards: Collection[Shard]) -> torch.Tensor:
         """That of this rank's part of each trainable tensor's gradient. It is not finite if any element is not."""
         if self._on_host:
             norms = list(map(self._on_host.norms().__getitem__, shards))
         else:
             self._slots.mask()
             norms = [norm(self._slots[shard]) for shard in shards]
+        device = get_accelerator().current_device_name()
         total = torch.zeros(len(norms), dtype=compat.norm_dtype(), device=device)
         for place in {value.device for value in norms}:  # one copy from each, since a copy waits
             zero = torch.zeros((), dtype=total.dtype, device=place)

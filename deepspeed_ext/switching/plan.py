@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..distributed.agreement import ToCompare, digest
+from ..distributed.comparing import ToCompare, digest
 from ..errors import SwitchError, UnsupportedError
 from ..model.foreign_hooks import refuse_axolotl_masks
 from ..model.param_groups import GroupOf, members_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..distributed.agreement import ToCompare, digest
+from ..distributed.comparing import ToCompare, digest
 from ..model.restrictions import RecordedSelection
 from ..schedules import Phase, Schedule, ScheduleSource, ScheduleState, bind
 from ..selection import RowsByName, TensorInfo, subtract

@@ -9,10 +9,10 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import ops
-from ..distributed.lockstep import Lockstep
 from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
+from ..runtime.coordinator import Coordinator
 from ..runtime.window import GradientWindow
 from ..selection import Catalog, RowsByName, intersect, subtract, unite
 from ..state.offloaded_state import OffloadedState
@@ -29,19 +29,19 @@ class SwitchSequence:
         state: TrainableState,
         offloaded: OffloadedState,
         window: GradientWindow,
-        lockstep: Lockstep,
+        coordinator: Coordinator,
         condition: Condition,
     ) -> None:
         self._backend = backend
         self._state = state
         self._offloaded = offloaded
         self._window = window
-        self._lockstep = lockstep
+        self._coordinator = coordinator
         self._condition = condition
 
     def prepare(self, *selections: RowsByName) -> None:
         """Do on this rank what can fail before the ranks agree on a change to these rows."""
-        self.reload(everything=True)
+        self._offloaded.reload(everything=True)
         shards = self._state.shards
         if any(rows != shards[name].info.all_rows for selected in selections for name, rows in selected.items()):
             prepare_kernels(self._state.memory.device)
@@ -61,7 +61,7 @@ class SwitchSequence:
                 state.store.follow_edits(state.by_shard(plan.leaving))
                 rounded = True
                 changed = state.round_stochastically(plan.leaving, step)
-                self._lockstep.confirm()
+                self._coordinator.confirm()
                 self._backend.publish_weights(changed)
             state.freeze(plan.leaving, plan.on_freeze)
             state.thaw(plan.resuming, plan.joining, plan.groups, late=step > 0)
@@ -71,7 +71,7 @@ class SwitchSequence:
             if rounded:
                 state.undo_rounding(plan.leaving)
             if rounds:
-                self._lockstep.confirm()
+                self._coordinator.confirm()
                 self._backend.publish_weights(state.by_shard(plan.leaving))
             resumed = intersect(plan.resuming, state.store.active_rows())
             state.freeze(intersect(resumed, parked), "offload")
@@ -103,7 +103,7 @@ class SwitchSequence:
         try:
             self._run(change)
         except DeepSpeedExtError as error:
-            self._condition.damage = f"replacing the optimizer's state failed ({error})"
+            self._condition.mark_damaged(f"replacing the optimizer's state failed ({error})")
             raise type(error)(f"{error}. Load a checkpoint before you train on") from error
 
     def rearrange(self, operation: str, change: Callable[[], None]) -> None:
@@ -130,18 +130,6 @@ class SwitchSequence:
         self._backend.reduce_into(self._state.slots)
         self._state.memory.trim()
 
-    def reload(self, everything: bool) -> None:
-        """Bring back what ``offload_states`` has moved away, or what a backward needs of it. It is local."""
-        offloaded = self._offloaded
-        with torch.inference_mode(False):
-            if everything:
-                offloaded.reload_tensors()
-            if offloaded.backend_must_resume:
-                offloaded.reload_gradients()
-                self._backend.reduce_into(self._state.slots)
-                offloaded.backend_must_resume = False
-                get_accelerator().synchronize()
-
     def _run(self, change_cohorts: Callable[[], RowsByName]) -> None:
         """``change_cohorts`` frees what leaves, allocates what joins, and returns the new set."""
         with self._changing_cohorts("the switch"):
@@ -149,18 +137,20 @@ class SwitchSequence:
             # Inside a window a switch can only freeze, and what stays keeps its gradient.
             self._state.free_gradients(keep_slots=self._window.is_open)
             self._state.activate(change_cohorts())
-            self._lockstep.reserve(len(self._state.shards) + 1)  # for a step's norms, and one number of the backend's
+            self._coordinator.reserve(
+                len(self._state.shards) + 1
+            )  # for a step's norms, and one number of the backend's
             self._backend.reduce_into(self._state.slots)
-            self._lockstep.confirm()
+            self._coordinator.confirm()
 
     @contextmanager
     def _changing_cohorts(self, operation: str) -> Iterator[None]:
         with torch.inference_mode(False):
             try:
-                with self._lockstep.together(operation):
+                with self._coordinator.together(operation):
                     yield
                 # Merging only saves time, so it is given up if there is no room for it.
-                with suppress(OutOfMemoryError), self._lockstep.together(operation):
+                with suppress(OutOfMemoryError), self._coordinator.together(operation):
                     self._state.store.merge_fragments()
             finally:
                 # The reduce and all-gather streams do not wait for the one that filled the new buffers.
@@ -177,7 +167,9 @@ class SwitchSequence:
         self._backend.reduce_into(state.slots)
         state.memory.trim()
         if self._window.is_open:
-            self._condition.damage = "a switch inside an accumulation window ran out of memory and lost its gradients"
+            self._condition.mark_damaged(
+                "a switch inside an accumulation window ran out of memory and lost its gradients"
+            )
             self._window.discard()
 
 

@@ -10,10 +10,10 @@ import torch
 from ..compat import Engine
 from ..config.block import BLOCK_PATH, ExtConfig
 from ..config.refusals import check_optimizer
-from ..distributed.agreement import ToCompare, agree
 from ..errors import ConfigError, UnsupportedError, name_some
 from ..model.pending_requests import Request, check_waiting_schedules, covered_by_selections, find_request
 from ..model.restrictions import RecordedSelection
+from ..runtime.coordinator import Coordinator
 from ..schedules import bind
 from ..selection import Catalog, Factors, RowsByName, resolve, resolve_axolotl, subtract
 from ..state.inner_optimizer import has_own_state, own_state
@@ -22,6 +22,8 @@ from ..state.rates import Rates
 from .plan import Plan, Planner
 from .running_schedule import RunningSchedule
 from .sequence import prepare_kernels
+
+_SAME_ON_ALL_RANKS = {"lr_scale", "thaw_warmup_steps", "on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def plan_startup(
     request = find_request(engine.module) or Request()
     source = config.schedule or request.schedule
 
-    def prepare() -> Startup:
+    with Coordinator(engine.seq_data_parallel_group).vote("initialize") as vote:
         check_optimizer(optimizer)
         _check_state_dict(optimizer)
         check_waiting_schedules(engine.module)
@@ -73,21 +75,17 @@ def plan_startup(
         has_rows = any(rows != tensors[name].all_rows for part in selections for name, rows in part.items())
         if has_rows or rates.factors.row_patterns:
             prepare_kernels(torch.device("cpu") if offloaded else None)
-        return Startup(config, planner, recorded, schedule, plan, rates, unlisted)
+        settings = config.model_dump_json(include=_SAME_ON_ALL_RANKS)
+        vote.must_match |= {**plan.to_compare(planner.catalog), **(schedule.to_compare() if schedule else {})}
+        vote.must_match["the settings"] = settings
 
-    def to_compare(startup: Startup) -> ToCompare:
-        keys = {"lr_scale", "thaw_warmup_steps", "on_freeze", "drop_rounding", "auto_refresh", "keep_gathered"}
-        settings = config.model_dump_json(include=keys)
-        schedule = startup.schedule.to_compare() if startup.schedule else {}
-        return {**startup.plan.to_compare(startup.planner.catalog), **schedule, "the settings": settings}
-
-    return agree(engine.seq_data_parallel_group, "initialize", prepare, to_compare)
+    return Startup(config, planner, recorded, schedule, plan, rates, unlisted)
 
 
 def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) -> None:
     """The checks of ``plan_startup`` that can be made while an earlier engine still controls the model's flags."""
 
-    def check() -> None:
+    with Coordinator(engine.seq_data_parallel_group).vote("initialize"):
         catalog = Catalog.of(engine.module)
         if isinstance(optimizer, torch.optim.Optimizer):
             check_optimizer(optimizer)
@@ -99,8 +97,6 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
             configured_selection(config, catalog)
         if config.schedule is not None and getattr(config.schedule, "blocks", None) != "auto":
             bind(config.schedule, engine.module, catalog, {})
-
-    agree(engine.seq_data_parallel_group, "initialize", check)
 
 
 def _rates(config: ExtConfig, catalog: Catalog, optimizer: torch.optim.Optimizer) -> Rates:

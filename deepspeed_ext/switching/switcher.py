@@ -13,7 +13,7 @@ from torch import nn
 
 from ..compat import Engine
 from ..config.block import OnFreeze, check_on_freeze
-from ..distributed.agreement import ToCompare, agree_and_ask
+from ..distributed.comparing import ToCompare
 from ..errors import SwitchError, name_some
 from ..model.changes import ModelChanges, ModelWatcher
 from ..model.history import TrainingHistory
@@ -24,6 +24,7 @@ from ..model.restrictions import RecordedSelection
 from ..model.unlisted import Unlisted
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
+from ..runtime.coordinator import Coordinator
 from ..runtime.window import GradientWindow
 from ..schedules import ScheduleSource, ScheduleState
 from ..selection import Catalog, RowsByName, subtract
@@ -71,6 +72,7 @@ class Switcher:
         backend: Backend,
         state: TrainableState,
         window: GradientWindow,
+        coordinator: Coordinator,
         condition: Condition,
         advisor: Advisor,
         sequence: SwitchSequence,
@@ -80,6 +82,7 @@ class Switcher:
         self._backend = backend
         self._state = state
         self._window = window
+        self._coordinator = coordinator
         self._condition = condition
         self._advisor = advisor
         self._sequence = sequence
@@ -468,13 +471,14 @@ class Switcher:
                 return {**prepared.to_compare, **prepared.plan.to_compare(self.catalog), **so_far}
             return prepared.to_compare()
 
-        question = self._backend.has_stale_weights if before_forward else lambda: self._window.forward_seen
         while True:
-            prepared, anywhere = agree_and_ask(self._backend.group, operation, prepare, to_compare, question)
+            with self._coordinator.vote(operation) as vote:
+                vote.must_match |= to_compare(prepared := prepare())
+                vote.forward_seen = self._window.forward_seen
+                vote.stale_weights = before_forward and self._backend.has_stale_weights()
             if isinstance(prepared, Proposal):
-                if not before_forward:
-                    self._window.note_forward_of_any_rank(anywhere)
-                elif not anywhere:
+                self._window.note_forward_of_any_rank(vote.forward_seen)
+                if before_forward and not vote.stale_weights:
                     self._backend.trust_weights()
                 return prepared
             if isinstance(prepared, ModelChanges):

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from ..compat import Engine
-from ..distributed.agreement import ToCompare, agree, agree_and_ask
+from ..distributed.comparing import ToCompare
 from ..errors import SwitchError
 from ..model.backward_stop import BackwardStop
 from ..model.changes import runs_on_stand_ins
 from ..model.foreign_hooks import foreign_hooks
 from ..runtime.backend import Backend
+from ..runtime.coordinator import Coordinator
 from ..runtime.passes import Passes, is_in_engine_backward
 from ..runtime.window import GradientWindow
 from ..selection import RowsByName, subtract, unite
@@ -23,7 +24,7 @@ from ..switching.advice import Advisor
 from ..switching.plan import Plan, rows_to_compare
 from ..switching.switcher import Choice, Proposal, Switcher
 
-_FORWARD, _STEP = "a forward pass", "step()"
+_FORWARD, STEP = "a forward pass", "step()"
 BACKWARD = "backward()"
 
 
@@ -40,6 +41,7 @@ class AutoRefresh:
         switcher: Switcher,
         state: TrainableState,
         window: GradientWindow,
+        coordinator: Coordinator,
         passes: Passes,
         advisor: Advisor,
     ) -> None:
@@ -48,6 +50,7 @@ class AutoRefresh:
         self._switcher = switcher
         self._state = state
         self._window = window
+        self._coordinator = coordinator
         self._passes = passes
         self._advisor = advisor
         self._backward_stop = BackwardStop(engine.module)
@@ -86,7 +89,8 @@ class AutoRefresh:
         if is_in_engine_backward(self._engine):
             return
         if self._backend.forward_communicates:
-            agree(self._backend.group, BACKWARD, self.changed_flags, lambda flags: flags)
+            with self._coordinator.vote(BACKWARD) as vote:
+                vote.must_match |= self.changed_flags()
         else:
             self._switcher.restore_scheduled_flags()
         self._passes.begin()
@@ -112,9 +116,9 @@ class AutoRefresh:
     def before_step(self) -> bool:
         """Check once more, for callers that bypass the root module. Returns whether there is anything to update."""
         if self._switcher.has_schedule:
-            self._follow_schedule(_STEP, self._engine.global_steps)
+            self._follow_schedule(STEP, self._engine.global_steps)
             return True
-        return bool(self._follow_flags(_STEP, self._target_for_step) or self._window.is_open)
+        return bool(self._follow_flags(STEP, self._target_for_step) or self._window.is_open)
 
     def after_step(self) -> None:
         without_gradient = [name for name in self._state.active if not self._has_gradient(name)]
@@ -123,7 +127,7 @@ class AutoRefresh:
         self._advisor.after_step(without_gradient)
         self._advisor.on_foreign_hooks(self._hooked_under_decay())
         if self._switcher.has_schedule and bypasses_root:  # no forward will make the next switch
-            self._follow_schedule(_STEP, self._engine.global_steps + 1)
+            self._follow_schedule(STEP, self._engine.global_steps + 1)
 
     @torch.compiler.disable
     def _before_forward(self, module: nn.Module) -> None:
@@ -189,17 +193,16 @@ class AutoRefresh:
             proposal = propose()
             return replace(proposal, to_compare={**proposal.to_compare, **self._window.to_compare()})
 
-        proposer = with_window if operation == _STEP else propose
+        proposer = with_window if operation == STEP else propose
         return self._switcher.agree_on(operation, proposer, explicit=False, before_forward=operation == _FORWARD)
 
     def _share_forward_seen(self, operation: str) -> None:
         """Below stage 3 a rank may have made a forward alone, and the plan depends on it."""
         if not self._backend.forward_communicates:
-            group, window = self._backend.group, self._window
-            _, anywhere = agree_and_ask(
-                group, operation, self._switcher.require_sound, lambda _: {}, lambda: window.forward_seen
-            )
-            window.note_forward_of_any_rank(anywhere)
+            with self._coordinator.vote(operation) as vote:
+                self._switcher.require_sound()
+                vote.forward_seen = self._window.forward_seen
+            self._window.note_forward_of_any_rank(vote.forward_seen)
 
     def _follow_flags(self, operation: str, target_for: Callable[[RowsByName], RowsByName]) -> RowsByName:
         switcher = self._switcher

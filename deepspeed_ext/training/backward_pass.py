@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from .. import compat
-from ..distributed.agreement import ToCompare, all_equal
+from ..runtime.coordinator import Vote
 from .auto_refresh import BACKWARD
 from .job import TrainingJob
 
@@ -21,18 +22,14 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
     if not torch.is_tensor(loss) or loss.numel() != 1:
         return backward(loss)
 
-    def describe() -> tuple[ToCompare, str]:
-        job.condition.require_sound()
-        job.reload_gradients()
-        return job.auto_refresh.changed_flags(), job.backend.describe_backward(loss)
-
     job.window.before_gradients()
     job.auto_refresh.before_engine_backward()
-    alike = True
-    if job.backend.backward_communicates:
-        alike = all_equal(job.backend.group, BACKWARD, describe)
-    else:
-        describe()
+    with job.coordinator.vote(BACKWARD) if job.backend.backward_communicates else nullcontext(Vote()) as vote:
+        job.condition.require_sound()
+        job.reload_gradients()
+        vote.must_match |= job.auto_refresh.changed_flags()
+        vote.graph = job.backend.describe_backward(loss)
+    alike = not vote.graphs_differ
     if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
         job.advisor.on_unused(job.switcher.describe_active(), job.state.active)
         loss = _with_empty_graph(job.engine, loss)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from torch import nn
 
 from ..compat import Engine
-from ..distributed.lockstep import Lockstep
-from ..errors import DeepSpeedExtError
 from ..model.pending_requests import clear_requests
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
+from ..runtime.coordinator import Coordinator, Vote
 from ..runtime.passes import Passes
+from ..runtime.step import OptimizerStep
 from ..runtime.window import GradientWindow
-from ..state.offloaded_state import OffloadedState, Part
+from ..state.offloaded_state import OffloadedState, StateKind
 from ..state.trainable_state import TrainableState
 from ..switching.advice import Advisor
 from ..switching.monitor import StepEvents
 from ..switching.sequence import SwitchSequence
 from ..switching.startup import Startup
 from ..switching.switcher import Switcher
-from .auto_refresh import AutoRefresh
+from .auto_refresh import STEP, AutoRefresh
 
 
 class TrainingJob:
@@ -41,25 +40,32 @@ class TrainingJob:
         self.config = startup.config
         self.window = GradientWindow(engine, backend)
         self.passes, self.condition, self.advisor = Passes(), Condition(), Advisor()
-        self.updates = 0
-        """Counts completed calls of ``updating``, to tell whether an error came before or after one."""
-        self.gradient_norms: dict[nn.Parameter, float] = {}
-        """Those of the last step, for what trained in it."""
         self._last_step: tuple[float, dict[str, float]] = (0.0, {})
         self._step_events = StepEvents(engine)
-        self._lockstep = Lockstep(backend.group)
+        self.coordinator = Coordinator(backend.group)
         self.state = TrainableState(
-            backend.optimizer, backend.state_options, shards, startup.rates, self._lockstep.confirm
+            backend.zero.optimizer, backend.state_options, shards, startup.rates, self.coordinator.confirm
         )
-        self._offloaded = OffloadedState(self.state)
+        self._offloaded = OffloadedState(self.state, lambda: backend.reduce_into(self.state.slots))
+        self.optimizer_step = OptimizerStep(
+            backend, self.state, self._offloaded, self.window, self.coordinator, self.condition
+        )
         self._sequence = SwitchSequence(
-            backend, self.state, self._offloaded, self.window, self._lockstep, self.condition
+            backend, self.state, self._offloaded, self.window, self.coordinator, self.condition
         )
         self.switcher = Switcher(
-            engine, backend, self.state, self.window, self.condition, self.advisor, self._sequence, startup
+            engine,
+            backend,
+            self.state,
+            self.window,
+            self.coordinator,
+            self.condition,
+            self.advisor,
+            self._sequence,
+            startup,
         )
         self.auto_refresh = AutoRefresh(
-            engine, backend, self.switcher, self.state, self.window, self.passes, self.advisor
+            engine, backend, self.switcher, self.state, self.window, self.coordinator, self.passes, self.advisor
         )
 
     def start(self, startup: Startup) -> None:
@@ -71,35 +77,39 @@ class TrainingJob:
         """Free all state, and take our hooks off the model."""
         # An engine may be destroyed again long after another has taken over the model.
         if not self.condition.stopped:
-            self.condition.stopped = True
+            self.condition.stop()
             self.auto_refresh.stop()
             self.switcher.stop()
 
     @contextmanager
-    def updating(self) -> Iterator[Lockstep]:
-        """Goes around the part of a step that cannot be tried again. If it fails on any rank, it raises on all."""
-        self.condition.damage = "an optimizer step was interrupted"
-        try:
-            with self._lockstep.together("step()"):
-                yield self._lockstep
-                self._lockstep.confirm()
-        except DeepSpeedExtError as error:
-            self.condition.damage = f"an optimizer step failed ({error})"
-            self.window.discard()
-            raise type(error)(f"{error}. Load a checkpoint before you train on") from error
-        self.condition.damage = None
-        self.updates += 1
+    def vote_on_gradients(self, operation: str) -> Iterator[Vote]:
+        """Before the ranks reduce or use gradients, they must have made the same passes and hold the same ones."""
+        with self.coordinator.vote(operation) as vote:
+            self.condition.require_sound()
+            self.reload_gradients()
+            vote.must_match = {**self.backend.describe_passes(), **self.window.to_compare()}
+            yield vote
 
-    def record_norms(self, norms: Iterable[float]) -> None:
-        """They are in the order of the trainable set."""
-        state = self.state
-        by_name = dict(zip(state.active, norms, strict=True))
-        self.gradient_norms = {state.shards[name].param: norm for name, norm in by_name.items()}
-        self._last_step = self.switcher.catalog.share(state.active), by_name
+    def reduce_gradients(self, operation: str = "reducing gradients") -> Vote:
+        """Covers gradients that a script has set by hand, or that a backward has left. Call it on every rank."""
+        local = self.backend.end_backwards()
+        with self.vote_on_gradients(operation) as vote:
+            vote.local_gradients = local
+            vote.must_replan = operation == STEP and not self.auto_refresh.is_ready_for_step()
+        if vote.local_gradients:
+            self.backend.reduce_local_gradients()
+        return vote
 
-    def after_step(self, applied: bool) -> None:
+    @torch.no_grad()
+    def step(self) -> None:
+        """In the usual step, one vote shows that there is nothing left to reduce and nothing to switch."""
+        vote = self.reduce_gradients(STEP)
+        anything_trains = self.auto_refresh.before_step() if vote.local_gradients or vote.must_replan else True
+        applied, state = self.optimizer_step.run(anything_trains), self.state
+        norms = {state.shard_of(param).name: norm for param, norm in self.optimizer_step.norms.items()}
+        self._last_step = self.switcher.catalog.share(state.active), norms
         if applied:
-            self.switcher.count_step(self._last_step[1])
+            self.switcher.count_step(norms)
         self._sequence.park_what_has_rested()
         self.switcher.log.after_step()
         self.auto_refresh.after_step()
@@ -111,11 +121,13 @@ class TrainingJob:
     # These are local, and they are also called by whatever needs the state back.
 
     @torch.inference_mode(False)
-    def offload_states(self, parts: Collection[Part], pinned: bool) -> None:
+    def offload_states(self, kinds: Collection[StateKind], pinned: bool) -> None:
         get_accelerator().synchronize()
         try:
-            self.backend.give_up_memory(Part.WEIGHTS in parts, Part.GRADIENTS in parts, Part.BUCKETS in parts)
-            self._offloaded.offload(parts, pinned, keep_gradients=self.window.is_open)
+            self.backend.give_up_memory(
+                StateKind.WEIGHTS in kinds, StateKind.GRADIENTS in kinds, StateKind.BUCKETS in kinds
+            )
+            self._offloaded.offload(kinds, pinned, keep_gradients=self.window.is_open)
         finally:
             get_accelerator().synchronize()
         get_accelerator().empty_cache()
@@ -125,10 +137,10 @@ class TrainingJob:
         return self._offloaded.holds_weights
 
     def reload_states(self) -> None:
-        self._sequence.reload(everything=True)
+        self._offloaded.reload(everything=True)
 
     def reload_gradients(self) -> None:
-        self._sequence.reload(everything=False)
+        self._offloaded.reload(everything=False)
 
 
 def job_of(optimizer: object) -> TrainingJob | None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..compat import full_shape
-from ..distributed.agreement import digest
+from ..distributed.comparing import digest
 from ..distributed.requests import Requests
 from .model_access import ModelAccess, gather
 
@@ -25,9 +25,8 @@ def with_whole_parameters(
     """
     params = access.params
     layout = [(tuple(full_shape(param)), param.dtype) for param in params]
-    access.agree(
-        operation, lambda: None, lambda _: {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
-    )
+    with access.vote(operation) as vote:
+        vote.must_match = {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
     requests = Requests(access.group, lambda number: gather(params[number]))
     numbers = {param: number for number, param in enumerate(params)}
 
@@ -43,8 +42,6 @@ def with_whole_parameters(
     if params:
         requests.serve()
 
-    def outcome() -> None:
+    with access.vote(operation):
         if failure:
             raise failure
-
-    access.agree(operation, outcome)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -13,13 +12,11 @@ from torch import nn
 
 from .. import compat
 from ..config.block import BLOCK_PATH
-from ..distributed.agreement import ToCompare, agree_keeping_error_type
 from ..distributed.collectives import Group, all_gather_shards, broadcast
 from ..errors import DeepSpeedExtError, UnsupportedError
+from ..runtime.coordinator import Coordinator, Vote
 from ..training.interruption import in_step_with_other_ranks
 from ..training.job import job_of
-
-T = TypeVar("T")
 
 
 class ModelAccess:
@@ -50,17 +47,17 @@ class ModelAccess:
         """The ZeRO-3 optimizer of an engine whose config lacks our block."""
         return None if self.job else compat.as_stage3_optimizer(self.optimizer)
 
-    def agree(self, operation: str, prepare: Callable[[], T], to_compare: Callable[[T], ToCompare] = lambda _: {}) -> T:
+    @contextmanager
+    def vote(self, operation: str) -> Iterator[Vote]:
+        """As ``Coordinator.vote``. An error that every rank has keeps its type, as it would in an unsharded model."""
         if not self.is_sharded:
-            return prepare()
-
-        def checked() -> T:
+            yield Vote()
+            return
+        in_step = in_step_with_other_ranks(self.job, operation) if self.job else nullcontext()
+        with in_step, Coordinator(self.group).vote(operation, keep_error_type=True) as vote:
             self.check_shards(operation)
             get_accelerator().synchronize()  # a side stream may still be using the shards
-            return prepare()
-
-        with in_step_with_other_ranks(self.job, operation) if self.job else nullcontext():
-            return agree_keeping_error_type(self.group, operation, checked, to_compare)
+            yield vote
 
     def follow_model(self) -> None:
         """Let the engine register new parameters. Call it on every rank, before planning a change."""

@@ -13,7 +13,6 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import compat
 from ..compat import full_shape
-from ..distributed.agreement import ToCompare
 from ..distributed.shard_math import Partition, shard_of
 from ..errors import UnsupportedError
 from ..model.provenance import mark_created, mark_trained
@@ -62,20 +61,19 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
     def unreadable(param: nn.Parameter) -> torch.Tensor:
         raise UnsupportedError(f"the model reads or computes {names[param]} while it loads a state dict")
 
-    def dry_run() -> _IncompatibleKeys:
-        access.check_writable("load a state dict")
-        _check_plain_masters(access)
-        stand_ins = {param: StandIn(param, partial(unreadable, param), partial(record, param)) for param in names}
-        with replaced_parameters(access.module, stand_ins):
-            return access.module.load_state_dict(state_dict, strict)
-
-    def to_compare(_: object) -> ToCompare:
-        loaded = {names[param]: f"load {value.dtype}" for param, value in values.items()}
-        return loaded | {name: f"a buffer of shape {list(b.shape)}" for name, b in _loaded_buffers(access, state_dict)}
-
     with torch.no_grad():
         try:
-            incompatible = access.agree("load_full_state_dict", dry_run, to_compare)
+            with access.vote("load_full_state_dict") as vote:
+                access.check_writable("load a state dict")
+                _check_plain_masters(access)
+                stand_ins = {
+                    param: StandIn(param, partial(unreadable, param), partial(record, param)) for param in names
+                }
+                with replaced_parameters(access.module, stand_ins):
+                    incompatible = access.module.load_state_dict(state_dict, strict)
+                vote.must_match = {names[param]: f"load {value.dtype}" for param, value in values.items()}
+                for name, buffer in _loaded_buffers(access, state_dict):
+                    vote.must_match[name] = f"a buffer of shape {list(buffer.shape)}"
         except Exception:
             for module, key, buffer, old in old_buffers:  # a loader may have resized a buffer, or replaced it
                 module._buffers[key] = (buffer if buffer.shape == old.shape else buffer.resize_(old.shape)).copy_(old)

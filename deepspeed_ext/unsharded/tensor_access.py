@@ -12,7 +12,6 @@ from torch import nn
 
 from .. import ops
 from ..compat import full_shape
-from ..distributed.agreement import agree
 from ..distributed.collectives import all_gather_shards
 from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
@@ -71,7 +70,8 @@ class TensorAccess:
 
     def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         # A rank that holds none of the rows cannot tell that the key is wrong.
-        values = agree(self._backend.group, "reading optimizer state", lambda: self.local_state(param, key))
+        with self._job.coordinator.vote("reading optimizer state"):
+            values = self.local_state(param, key)
         return None if values is None else self._all_gather(param, values)
 
     def set_state(self, param: nn.Parameter, value: torch.Tensor, key: str | None, full: bool) -> None:

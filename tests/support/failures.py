@@ -1,6 +1,7 @@
 """Makes an allocation fail on one rank, on any device."""
 
 import contextlib
+from functools import partial
 from unittest import mock
 
 import torch
@@ -64,9 +65,11 @@ def attempt_switch(twin, patterns, on_freeze, nth, rank=-1):
 
 
 def attempt_step(engine, nth, rank=-1):
-    """The all-gather that ends a step is DeepSpeed's, and like every collective cannot survive the loss of a rank."""
-    with mock.patch.object(engine.optimizer, "_post_step") as post_step:
+    """The all-gather that ends a step, like every collective, cannot survive the loss of a rank. It is put off."""
+    backend, put_off = engine.optimizer._job.backend, []
+    prepare = backend.prepare_publishing
+    with mock.patch.object(backend, "prepare_publishing", lambda: partial(put_off.append, prepare())):
         error = attempt(engine.step, nth, rank)
-    if post_step.called:
-        engine.optimizer._post_step(*post_step.call_args.args)
+    for publish in put_off:
+        publish()
     return error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import compress
 
@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ... import compat
-from ...distributed.agreement import ToCompare, agree
 from ...distributed.collectives import broadcast, differ_by_rank, is_alone
+from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...errors import RankMismatchError, name_some, warn
 from ...model.changes import ModelChanges
@@ -43,13 +43,12 @@ class WholeBackend:
 
     def __init__(self, engine: compat.Engine, zero: compat.ZeroOptimizer) -> None:
         self._engine = engine
-        self._zero = zero
+        self.zero = zero
         self._config = config = compat.config_of(engine).zero_config
         self._checksums: Checksums[Shard] = Checksums()
         self._dtype, accumulation = compat.data_types(engine)
         self.discards_between_micro_batches = _plain_deepspeed_discards(config.stage, self._dtype, accumulation)
         self.group = zero.dp_process_group
-        self.optimizer = zero.optimizer
         offloaded = compat.offloads_optimizer(engine)
         self.state_options = StateOptions(
             device=torch.device("cpu") if offloaded else _device(),
@@ -76,18 +75,14 @@ class WholeBackend:
         self.backward = Backward(job, self.reduction, config.stage == 2 or (config.stage == 1 and config.overlap_comm))
         self._row_backward = RowBackward(engine.module, self.reduction.local, job.window) if config.stage else None
         self._params = list(engine.module.parameters())
-        compat.link_whole_parameters(self._zero, self._params)
+        compat.link_whole_parameters(self.zero, self._params)
         # A function, which a deep copy of the model shares and does not follow into the engine.
         self._hook = engine.module.register_forward_pre_hook(lambda *_: self._bring_weights_back(), prepend=True)
 
     def stop(self) -> None:
         self._hook.remove()
         self.reduction.discard()
-        compat.unlink_whole_parameters(self._zero, self._params)
-
-    @property
-    def loss_scaler(self) -> compat.LossScaler:
-        return self._zero.loss_scaler
+        compat.unlink_whole_parameters(self.zero, self._params)
 
     @property
     def kept_weights(self) -> dict[nn.Parameter, int]:
@@ -127,16 +122,16 @@ class WholeBackend:
                 f"the shape of {name_some(reshaped)} has changed, so any optimizer state starts fresh. "
                 "deepspeed_ext.hf.resize_token_embeddings keeps that of the rows that stay"
             )
-        compat.unlink_whole_parameters(self._zero, removed)
-        compat.link_whole_parameters(self._zero, changes.added.values())
-        compat.reread_parameters(self._engine, self._zero)
+        compat.unlink_whole_parameters(self.zero, removed)
+        compat.link_whole_parameters(self.zero, changes.added.values())
+        compat.reread_parameters(self._engine, self.zero)
         self._params = list(model.parameters())
 
     def give_up_memory(self, weights: bool, gradients: bool, buckets: bool) -> None:
         """There are no copies, and a bucket lives only while it is in flight."""
 
     def describe_passes(self) -> ToCompare:
-        return {}
+        return {"the engine": self.backward.engine_name}
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         """Every backward reduces the same buckets, whatever it uses."""
@@ -167,6 +162,33 @@ class WholeBackend:
     def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
         self.reduction.restore(shard, reduced, local)
 
+    def end_backwards(self) -> bool:
+        self.reduction.abandon()
+        return self.reduction.has_local_gradients()
+
+    def reduce_local_gradients(self) -> None:
+        self.reduction.begin()
+        self.reduction.finish()
+
+    def begin_step(self) -> bool:
+        self.reduction.fill_slots()
+        self.reduction.discard()
+        return False
+
+    def drop_copies(self, stale: bool, trainable: bool) -> None:
+        """There are no copies."""
+
+    def prepare_publishing(self) -> Callable[[], None]:
+        gather, timers = self._prepare_gather(self.reduction.local.entries.values()), self.zero.timers
+
+        def publish() -> None:
+            timers(compat.GATHER_TIMER).start()
+            gather.run()
+            timers(compat.GATHER_TIMER).stop()
+            timers.log([compat.STEP_TIMER, compat.GATHER_TIMER])
+
+        return publish
+
     @property
     def sent(self) -> Sent:
         return self.reduction.sent
@@ -181,27 +203,29 @@ class WholeBackend:
     def trust_weights(self) -> None:
         """There are no copies."""
 
-    def prepare_gather(self, entries: Iterable[Entry]) -> WeightGather:
+    def _prepare_gather(self, entries: Iterable[Entry]) -> WeightGather:
         self._bring_weights_back()
         return WeightGather(entries, self.group, min(int(self._config.allgather_bucket_size), _LARGEST_BUCKET))
 
     def publish_weights(self, rows: RowsByShard) -> None:
-        entries = (Entry(shard, picked) for shard, picked in rows.items())
-        agree(self.group, "gathering weights", lambda: self.prepare_gather(entries)).run()
+        with self._job.coordinator.vote("gathering weights"):
+            gather = self._prepare_gather(Entry(shard, picked) for shard, picked in rows.items())
+        gather.run()
 
     def share_edit(self, params: list[nn.Parameter], rank: int) -> None:
         """Give every rank the values that this rank of the group has."""
         self._bring_weights_back()
         shards = {self._job.state.shard_of(param).name: param for param in params}
-        layout = {name: f"take {list(param.shape)} from rank {rank}" for name, param in shards.items()}
-        agree(self.group, "GatheredParameters", lambda: layout, lambda own: own)
+        with self._job.coordinator.vote("GatheredParameters") as vote:
+            vote.must_match = {name: f"take {list(param.shape)} from rank {rank}" for name, param in shards.items()}
         for name in sorted(shards):
             shards[name].data.copy_(broadcast(shards[name], self.group, rank))
 
     @contextmanager
     def first_ranks_weights(self) -> Iterator[None]:
         params = {name: shard.param for name, shard in self._job.state.shards.items() if not is_alone(self.group)}
-        digests = agree(self.group, "comparing weights", lambda: [content_digest(param) for param in params.values()])
+        with self._job.coordinator.vote("comparing weights"):
+            digests = [content_digest(param) for param in params.values()]
         differing = list(compress(params, differ_by_rank(self.group, [int(text, 16) >> 2 for text in digests])))
         own = {params[name]: params[name].data for name in differing}
         try:
@@ -222,7 +246,7 @@ class WholeBackend:
 
     def _communication_dtype(self, param: nn.Parameter) -> torch.dtype:
         """Under autocast, DeepSpeed sends narrower gradients only from stage 1 on."""
-        return self._zero.get_param_comm_dtype(param) if self._config.stage else self._zero.communication_data_type
+        return self.zero.get_param_comm_dtype(param) if self._config.stage else self.zero.communication_data_type
 
     @torch.compiler.disable
     def _bring_weights_back(self) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
 import torch
 
 from ... import compat
-from ...distributed.agreement import ToCompare, agree, agree_and_ask
 from ...distributed.collectives import gather_objects
 from ...training.job import TrainingJob
 from .reduction import Reduction
@@ -56,7 +55,8 @@ class Backward:
             return
         if not self._reduction.in_round and any(param.requires_grad for param in self._reduction.local.entries):
             if self.reduces:
-                agree(self._job.backend.group, "backward()", self._prepare, self._to_compare)
+                with self._job.vote_on_gradients("backward()"):
+                    pass
             self._begin()
         torch.autograd.Variable._execution_engine.queue_callback(self._reduction.finish)
 
@@ -67,37 +67,11 @@ class Backward:
             return
         self._reduction.finish()
         if self._job.window.unreduced and compat.is_reduction_due(self._job.engine) and not self._must_wait():
-            self.reduce_the_rest("reducing gradients")
-
-    def reduce_the_rest(self, operation: str) -> None:
-        """Call it on every rank. It covers a backward that the engine did not see, and gradients set by hand."""
-        reduction = self._reduction
-        reduction.abandon()
-        if self._on_any_rank(operation, reduction.has_local_gradients):
-            reduction.begin()
-            reduction.finish()
-
-    def is_ready_for_step(self) -> bool:
-        """Call it on every rank. In the usual step, its one all-reduce replaces the checks of gradients and flags."""
-
-        def has_work() -> bool:
-            return self._reduction.has_local_gradients() or not self._job.auto_refresh.is_ready_for_step()
-
-        return not self._on_any_rank("step()", has_work)
-
-    def _on_any_rank(self, operation: str, question: Callable[[], bool]) -> bool:
-        return agree_and_ask(self._job.backend.group, operation, self._prepare, self._to_compare, question)[1]
+            self._job.reduce_gradients()
 
     def _must_wait(self) -> bool:
         """One backward may pass through two engines' models, and ranks could interleave their buckets differently."""
         return any(other._in_engine_backward or other._reduction.in_round for other in _of_all_engines - {self})
-
-    def _to_compare(self, _: None) -> ToCompare:
-        return {"the engine": self.engine_name, **self._job.window.to_compare()}
-
-    def _prepare(self) -> None:
-        self._job.condition.require_sound()
-        self._job.reload_gradients()
 
     def _begin(self) -> None:
         self._in_autograd_grad = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 from deepspeed.utils.timer import NoopTimer
@@ -17,7 +16,6 @@ from ...switching.startup import Startup
 from ...training.job import TrainingJob
 from ..optimizer import DynamicOptimizer
 from .backend import WholeBackend
-from .weight_gather import WeightGather
 
 
 class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
@@ -111,7 +109,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
         """Reduce what the ranks have added up locally. Call it on every rank."""
-        self._backend.backward.reduce_the_rest("reducing gradients")
+        self._job.reduce_gradients()
 
     def finalize_gradient_accumulation_boundary(self) -> None:
         """The step does all that is left."""
@@ -121,44 +119,16 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
         absent = compat.config_of(self._job.engine).zero_config.stage == 0 and param not in self._job.window.received
         return None if absent else super().get_fp32_grad_for_param(param)
 
-    # Step
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:
-        backend = self._backend
-        anything_trains = True
-        if not backend.backward.is_ready_for_step():
-            backend.backward.reduce_the_rest("step()")
-            anything_trains = self._job.auto_refresh.before_step()
-        gather = None
-        with self._job.updating() as lockstep:
-            scale = self._gradient_scale(lockstep.add_up(len(self._job.state.active), lambda: [self._squared_norms()]))
-            backend.reduction.discard()
-            updates = anything_trains and not self.overflow
-            if updates:
-                self._update(scale)
-                gather = backend.prepare_gather(backend.reduction.local.entries.values())
-        if gather:
-            self._post_step(gather)
-        self._job.after_step(applied=updates)
-
-    def _squared_norms(self) -> torch.Tensor:
-        self._job.reload_states()
-        self._backend.wait_for_gradients()
-        return self._job.state.squared_norms(torch.device(get_accelerator().current_device_name()))
-
-    def _post_step(self, gather: WeightGather) -> None:
-        self.timers(compat.GATHER_TIMER).start()
-        gather.run()
-        self.timers(compat.GATHER_TIMER).stop()
-        self.timers.log([compat.STEP_TIMER, compat.GATHER_TIMER])
+    # Norms before the step
 
     def scaled_global_norm(self, norm_type: int = 2) -> torch.Tensor:
         """The norm of the window's gradient so far, times the loss scale. Call it on every rank."""
         if norm_type != 2:
             raise UnsupportedError(f"only the 2-norm is supported, as in DeepSpeed, and not {norm_type}")
         self.reduce_gradients()
-        squared = self._squared_norms().sum()
+        self._job.reload_states()
+        self._backend.wait_for_gradients()
+        squared = self._job.state.squared_norms().sum()
         torch.distributed.all_reduce(squared, group=self.dp_process_group)
         return squared.sqrt()
 

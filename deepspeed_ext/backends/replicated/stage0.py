@@ -61,7 +61,7 @@ class Stage0Reduction(Reduction):
             assert entry.param.grad is not None
             self._state.set_gradient(entry.shard, entry.param.grad.reshape(-1)[entry.shard.start : entry.shard.stop])
         super().fill_slots()
-        self._state.slots.written.difference_update(entry.shard for entry in from_grad)  # the script may yet clear them
+        self._state.forget_gradients(entry.param for entry in from_grad)  # the script may yet clear them
 
     def held(self) -> HeldGradients:
         scales = self._averaged and self._term != 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ... import compat
-from ...distributed.agreement import ToCompare
 from ...distributed.collectives import is_alone
+from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
@@ -50,13 +50,12 @@ class Stage3Backend:
     local_divisor = None
 
     def __init__(self, engine: compat.Engine, zero: compat.Stage3Optimizer, budget: float) -> None:
-        self._zero = zero
+        self.zero = zero
         self._new_parameters = NewParameters(engine, zero)
         self.log = CollectiveLog()
         self.gatherer = Gatherer(engine, zero, budget, self.log)
         self.reduction = Reduction(zero, self.log)
         self.group = zero.dp_process_group
-        self.optimizer = zero.optimizer
         self.state_options = StateOptions(
             device=torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name()),
             offloaded=zero.offload_optimizer,
@@ -69,12 +68,8 @@ class Stage3Backend:
     def serve(self, job: TrainingJob) -> None:
         """Call it before the job starts."""
         self._job = job
-        self.hooks = GradientHooks(self._zero, self.reduction, job.window)
-        self._row_backward = RowBackward(self._zero.module, self.reduction.rows, job.window)
-
-    @property
-    def loss_scaler(self) -> compat.LossScaler:
-        return self._zero.loss_scaler
+        self.hooks = GradientHooks(self.zero, self.reduction, job.window)
+        self._row_backward = RowBackward(self.zero.module, self.reduction.rows, job.window)
 
     @property
     def kept_weights(self) -> dict[nn.Parameter, int]:
@@ -106,49 +101,49 @@ class Stage3Backend:
         if gradients:
             self.reduction.drop_slots()
         if buckets:
-            compat.set_reduce_buckets(self._zero, {})
+            compat.set_reduce_buckets(self.zero, {})
 
     def describe_passes(self) -> ToCompare:
-        return {_COLLECTIVES: str(self.log), **self.gatherer.writes.to_compare(self._zero.param_names)}
+        return {_COLLECTIVES: str(self.log), **self.gatherer.writes.to_compare(self.zero.param_names)}
 
     def describe_backward(self, loss: torch.Tensor) -> str:
         return "" if is_alone(self.group) else describe_graph(loss)
 
     def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
-        return nullcontext() if alike else uneven_backward(self._zero, self.gatherer, self.hooks, loss)
+        return nullcontext() if alike else uneven_backward(self.zero, self.gatherer, self.hooks, loss)
 
-    def reduce_the_rest(self) -> None:
+    def reduce_local_gradients(self) -> None:
         """A backward that the engine did not see leaves gradients in the buckets."""
         self.hooks.reduce_pending()
         self.reduction.finish()
-        compat.wait_for_reduction(self._zero)
+        compat.wait_for_reduction(self.zero)
 
     def discard_gradients(self, params: Collection[nn.Parameter] | None) -> None:
         if params is not None:
-            self.reduce_the_rest()  # a bucket cannot give up a part of its content
+            self.reduce_local_gradients()  # a bucket cannot give up a part of its content
         else:
             if self._job.window.is_open:
-                compat.wait_for_reduction(self._zero)
+                compat.wait_for_reduction(self.zero)
             self.hooks.forget_pending()
             self.reduction.discard()
-            compat.clear_gradients(self._zero)
+            compat.clear_gradients(self.zero)
         self._job.state.forget_gradients(params)
 
     def multiply_gradients(self, factor: float) -> None:
-        self.reduce_the_rest()
+        self.reduce_local_gradients()
         state = self._job.state
         for shard in state.slots.written:
             state.slots[shard].mul_(factor)
             state.unstage(shard)
 
     def wait_for_gradients(self) -> None:
-        compat.wait_for_reduction(self._zero)
+        compat.wait_for_reduction(self.zero)
         # Accelerate steps inside its backward, and DeepSpeed lets scripts read that step's gradient afterwards.
         if not self._job.window.has_just_stepped:
             self._job.state.fill_slots()
 
     def held_gradients(self) -> HeldGradients | None:
-        self.reduce_the_rest()
+        self.reduce_local_gradients()
         if any(self.hooks.unreduced()):  # inside coalesce_grad_reduction
             return None
         self.wait_for_gradients()
@@ -158,6 +153,25 @@ class Stage3Backend:
         if reduced is not None:
             self._job.state.set_gradient(shard, reduced)
             self._job.window.receive([shard.param])
+
+    def end_backwards(self) -> bool:
+        self.reduce_local_gradients()
+        return False
+
+    def begin_step(self) -> bool:
+        self._job.state.fill_slots()
+        self._job.state.forget_gradients(None)
+        compat.before_update(self.zero)
+        return self.gatherer.before_step()
+
+    def drop_copies(self, stale: bool, trainable: bool) -> None:
+        if stale:
+            self.gatherer.drop_stale()
+        if trainable:
+            self.gatherer.forget(shard.param for shard in self._job.state.slots.by_shard)
+
+    def prepare_publishing(self) -> Callable[[], None]:
+        return partial(compat.after_update, self.zero)
 
     @property
     def sent(self) -> Sent:

@@ -27,5 +27,8 @@ class CollectiveLog:
     def add(self, kind: str, params: Iterable[nn.Parameter]) -> None:
         self._hash.update(f"{kind}{sorted(map(id_of, params))}".encode())
 
+    def count_collective(self) -> None:
+        self.collectives += 1
+
     def __str__(self) -> str:
         return self._hash.hexdigest()

@@ -83,7 +83,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def partition_grads(self, params_to_release: list[Any], grad_partitions: list[torch.Tensor]) -> None:
         """The slots decide between overwriting and adding, because DeepSpeed's releases differ in that."""
         state, accelerator, is_last = self._job.state, get_accelerator(), compat.is_last_micro_batch(self)
-        self._backend.log.collectives += 1
+        self._backend.log.count_collective()
         for param, gradient in zip(params_to_release, grad_partitions, strict=True):
             shard = state.shard_of(param)
             state.add_gradient(shard, gradient.view(-1)[: shard.stop - shard.start], is_last, non_blocking=True)
@@ -98,33 +98,6 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
         """The step reads from the slots whatever has not been staged."""
 
     # Step
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:
-        self._backend.reduce_the_rest()
-        anything_trains = self._job.auto_refresh.before_step()
-        state, device = self._job.state, torch.device(get_accelerator().current_device_name())
-
-        def measure() -> tuple[torch.Tensor, torch.Tensor]:
-            self._job.reload_states()
-            state.fill_slots()
-            state.forget_gradients(None)
-            self._pre_step()
-            return state.squared_norms(device), torch.tensor([self._gatherer.before_step()], device="cpu")
-
-        with self._job.updating() as lockstep:
-            # One reduction for all cohorts. The norms double as the overflow check.
-            *squared_norms, stale = lockstep.add_up(len(state.active) + 1, measure)
-            if stale:
-                self._gatherer.drop_stale()
-            scale = self._gradient_scale(squared_norms)
-            updates = anything_trains and not self.overflow
-            if updates:
-                self._gatherer.forget(shard.param for shard in state.slots.by_shard)
-                self._update(scale)
-        if updates:
-            self._post_step({compat.STEP_TIMER})
-        self._job.after_step(applied=updates)
 
     def _post_step(self, timer_names: set[str]) -> None:
         self._gatherer.gather_persistent()

@@ -84,7 +84,7 @@ class RowReduction:
             with compat.on_reduce_stream(self._zero, flat):
                 flat.div_(compat.gradient_divisor(self._zero))  # first, so that a 16-bit sum does not overflow
                 deepspeed.comm.all_reduce(flat, group=self._zero.dp_process_group)
-                self._log.collectives += 1
+                self._log.count_collective()
                 for (param, _), reduced in zip(entries, flat.split([len(p) for _, p in entries]), strict=True):
                     self._store(param, reduced)
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ... import compat
-from ...distributed.agreement import digest
+from ...distributed.comparing import digest
 from ...distributed.requests import Requests
 from ...unsharded.model_access import gather
 from .gathering.gatherer import Gatherer

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping
 
-from ...distributed.agreement import digest
+from ...distributed.comparing import digest
 from ...selection import RowsByName
 from ...switching.baseline import carried_over
 from ...switching.startup import configured_selection

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from ... import compat
 from ...errors import CheckpointError
 from ...model.provenance import made_by_libraries
+from ...runtime.coordinator import Coordinator
 from ...training.job import TrainingJob
 from ..storage.earlier import History
 from .base_weights import BaseWeightTracker
@@ -19,6 +20,7 @@ class SaveContext:
 
     def __init__(self, engine: compat.Engine) -> None:
         self.group = engine.seq_data_parallel_group
+        self.vote = Coordinator(self.group).vote
         self.rank = dist.get_rank(self.group)
         self.world_size = dist.get_world_size(self.group)
         self.history = History()

@@ -45,7 +45,7 @@ def around_optimizer(job: TrainingJob, first_groups: int) -> dict[str, Any]:
         "first_groups": first_groups,
         "optimizer": own_state(optimizer) if has_own_state(optimizer) else None,
         "scalars_on_host": _scalars_on_host(job),
-        "loss_scaler": compat.loss_scaler_state(job.backend.loss_scaler),
+        "loss_scaler": compat.loss_scaler_state(job.backend.zero.loss_scaler),
         "adapter_flags": remembered_flags({name: shard.param for name, shard in job.state.shards.items()}),
     }
 

@@ -11,11 +11,12 @@ from deepspeed.accelerator import get_accelerator
 
 from ... import compat
 from ...config.block import CheckpointConfig
-from ...distributed.agreement import ToCompare, agree
 from ...distributed.collectives import sum_unsigned
+from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...model import adapters
 from ...model.provenance import mark_created
+from ...runtime.coordinator import Coordinator
 from ...selection import Catalog
 from ...state.shard import Shard
 from ...unsharded.model_access import ModelAccess
@@ -23,7 +24,7 @@ from ..format import schema
 from ..format.values import Encoder
 from ..from_deepspeed.source import DeepSpeedCheckpoint
 from ..storage.directory import RANKS, StrPath
-from ..storage.reader import Reader, Source
+from ..storage.reader import Reader
 from ..storage.writer import RankWriter
 from . import engine_state
 from .arrays import weight_array
@@ -123,33 +124,30 @@ def load_weights(
     found = locate(group, directory, tag, {}, engine.use_node_local_storage())
     if found is None:
         return None, None
-    path, manifest = found
+    (path, manifest), coordinator = found, Coordinator(group)
 
-    def plan() -> tuple[Source, int, WeightLoad]:
+    with coordinator.vote(OPERATION):
         access.check_writable("load a checkpoint")
         access.check_shards(OPERATION)
         reader = DeepSpeedCheckpoint(path, engine, with_optimizer=False) if manifest is None else Reader(path, manifest)
         rank = dist.get_rank(group) if reader.manifest.world_size == dist.get_world_size(group) else 0
         shards = _shards(model, Partition(0, 1))
-        return reader, rank, WeightLoad(reader, rank, model, shards, options, settings.check_base)
-
-    reader, rank, weights = agree(group, OPERATION, plan)
+        weights = WeightLoad(reader, rank, model, shards, options, settings.check_base)
     fingerprints = sum_unsigned(group, weights.fingerprints) if access.params else weights.fingerprints
-    agree(group, OPERATION, lambda: weights.verify(fingerprints))
+    with coordinator.vote(OPERATION):
+        weights.verify(fingerprints)
     access.release()
 
-    def apply() -> None:
-        with partly_loaded(path):
-            weights.write()
-            for param in access.params:
-                compat.drop_copies(param)
-            adapters.activate(model, reader.manifest.active_adapters)
-            weights.write_other_state()
-            mark_created(model, [s.name for name, s in weights.shards.items() if not reader.parameters[name].base])
-            if options.progress:
-                engine_state.restore_counters(engine, reader.manifest.counters)
-            get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
+    with coordinator.vote(OPERATION), partly_loaded(path):
+        weights.write()
+        for param in access.params:
+            compat.drop_copies(param)
+        adapters.activate(model, reader.manifest.active_adapters)
+        weights.write_other_state()
+        mark_created(model, [s.name for name, s in weights.shards.items() if not reader.parameters[name].base])
+        if options.progress:
+            engine_state.restore_counters(engine, reader.manifest.counters)
+        get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
 
-    agree(group, OPERATION, apply)
     weights.warn_if_partial()
     return str(reader.entry_point(rank)), weights.client_state

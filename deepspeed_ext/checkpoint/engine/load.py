@@ -9,8 +9,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ... import compat
-from ...distributed.agreement import ToCompare, agree
 from ...distributed.collectives import sum_unsigned
+from ...distributed.comparing import ToCompare
 from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
@@ -51,29 +51,35 @@ def load(
         return None, None
     path, manifest = found
 
-    def plan() -> _Load:
+    with context.vote(OPERATION) as vote:
         context.check_partitioning()
-        if manifest is None:
-            return _Load(context, DeepSpeedCheckpoint(path, job.engine, options.optimizer, job), options)
-        return _Load(context, Reader(path, manifest), options)
-
-    loading = agree(context.group, OPERATION, plan, _Load.to_compare)
+        source = (
+            Reader(path, manifest)
+            if manifest is not None
+            else DeepSpeedCheckpoint(path, job.engine, options.optimizer, job)
+        )
+        loading = _Load(context, source, options)
+        vote.must_match |= loading.to_compare()
     if loading.optimizer:
-        agree(context.group, OPERATION, loading.optimizer.try_step)
+        with context.vote(OPERATION):
+            loading.optimizer.try_step()
     # A step may have failed on some ranks only.
     *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
-    agree(context.group, OPERATION, lambda: loading.verify(fingerprints))
+    with context.vote(OPERATION):
+        loading.verify(fingerprints)
+
     job.backend.before_load()
-    job.condition.damage = f"loading {path} failed halfway"
-    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_weights))
-    with partly_loaded(path):
-        loading.apply_optimizer_state(bool(damaged))
-        job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
-    agree(context.group, OPERATION, partly_loaded(path)(loading.apply_the_rest))
-    if loading.window:
+    with job.condition.damaged_until_done(f"loading {path} failed halfway"):
+        with context.vote(OPERATION), partly_loaded(path):
+            loading.apply_weights()
         with partly_loaded(path):
-            loading.window.apply(OPERATION)
-    job.condition.damage = None
+            loading.apply_optimizer_state(bool(damaged))
+            job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
+        with context.vote(OPERATION), partly_loaded(path):
+            loading.apply_the_rest()
+        if loading.window:
+            with partly_loaded(path):
+                loading.window.apply(OPERATION)
     job.backend.after_load()
     loading.weights.warn_if_partial()
     for message in loading.warnings():
@@ -177,7 +183,7 @@ class _Load:
             )
             if self.optimizer is None:
                 job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
-        job.gradient_norms = {}
+        job.optimizer_step.forget_norms()
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:
             self.context.history.note_load(self.source.index_path(self.context.rank))

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch.distributed as dist
 from deepspeed.utils import logger
 
-from ...distributed.agreement import ToCompare, agree
 from ...distributed.collectives import Group, broadcast_object
+from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError
+from ...runtime.coordinator import Coordinator
 from ..storage.directory import LATEST, StrPath, check_tag, latest_tag, read_manifest
 
 OPERATION = "load_checkpoint"
@@ -23,19 +24,20 @@ def locate(
 ) -> tuple[Path, bytes | None] | None:
     """The checkpoint's folder, and its manifest unless plain DeepSpeed wrote it. Call it on every rank."""
 
-    def look() -> tuple[str, bytes | None] | None:
+    coordinator, found = Coordinator(group), None
+    with coordinator.vote(OPERATION) as vote:
         if not isinstance(directory, str | os.PathLike):
             raise CheckpointError(f"load_dir is the path of a folder, not {directory!r}")
+        vote.must_match = {"the tag": str(tag), **to_compare}
         # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
-        if dist.get_rank(group) != 0:
-            return None
-        chosen = latest_tag(Path(directory)) if tag is None else check_tag(tag)
-        return None if chosen is None else (chosen, read_manifest(Path(directory) / chosen))
-
-    found = broadcast_object(group, agree(group, OPERATION, look, lambda _: {"the tag": str(tag), **to_compare}))
+        if dist.get_rank(group) == 0:
+            chosen = latest_tag(Path(directory)) if tag is None else check_tag(tag)
+            found = None if chosen is None else (chosen, read_manifest(Path(directory) / chosen))
+    found = broadcast_object(group, found)
     if found is None:
         if node_local:
-            agree(group, OPERATION, lambda: _refuse_checkpoint_on_other_node(Path(directory)))
+            with coordinator.vote(OPERATION):
+                _refuse_checkpoint_on_other_node(Path(directory))
         logger.warning(f"Nothing was loaded: there is no {Path(directory) / LATEST}, and no tag was given")
         return None
     return Path(directory).absolute() / found[0], found[1]

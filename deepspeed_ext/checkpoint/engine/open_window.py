@@ -14,7 +14,6 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ... import ops
-from ...distributed.agreement import agree, agree_and_ask
 from ...distributed.collectives import gather_objects
 from ...distributed.shard_math import shard_of
 from ...state.shard import Shard
@@ -42,15 +41,12 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
     """Call it on every rank."""
     window, backend, state, engine = job.window, job.backend, job.state, job.engine
 
-    def is_open() -> bool:
-        return window.is_open or window.is_torn
-
-    def prepare() -> None:
+    with job.coordinator.vote(operation) as vote:
         job.condition.require_sound()
-        if is_open():
+        vote.window_open = window.is_open or window.is_torn
+        if vote.window_open:
             job.reload_gradients()
-
-    if not agree_and_ask(backend.group, operation, prepare, lambda _: {}, is_open)[1]:
+    if not vote.window_open:
         return SavedWindow()
     done = engine.micro_steps % engine.gradient_accumulation_steps()
     everyone = gather_objects(backend.group, (window.is_torn, (done, window.to_compare())))
@@ -128,8 +124,8 @@ class WindowLoad:
             unreduced=bool(anywhere) and self._stays_local,
             between_micro_batches=self._record.stepped,
             complete=self._record.complete,
+            micro_steps=self._micro_steps,
         )
-        job.engine.micro_steps += self._micro_steps
         get_accelerator().synchronize()
 
     def _add_local(self, gradients: Mapping[str, torch.Tensor]) -> None:
@@ -143,12 +139,10 @@ class WindowLoad:
         """This rank's shard of the mean of the saved ranks' own gradients."""
         shard, group = self._shards[name], self._job.backend.group
 
-        def own() -> torch.Tensor:
+        with self._job.coordinator.vote(operation):
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
             if name in self._local:
                 ops.scatter(self._local[name].float(), shard.table_in_whole(self._trainable[name]), whole)
-            return whole.to(get_accelerator().current_device_name())
-
-        whole = agree(group, operation, own)
+            whole = whole.to(get_accelerator().current_device_name())
         dist.all_reduce(whole, group=group)
         return shard_of(whole, shard.partition.rank, shard.partition.world_size).cpu() / (self._record.divisor or 1)

@@ -85,7 +85,7 @@ class OptimizerLoad:
         self._job.switcher.replace_state(self._new_state())
 
     def restore_the_rest(self) -> None:
-        compat.restore_loss_scaler(self._job.backend.loss_scaler, self._engine_state.get("loss_scaler"))
+        compat.restore_loss_scaler(self._job.backend.zero.loss_scaler, self._engine_state.get("loss_scaler"))
         params = {name: shard.param for name, shard in self._shards.items()}
         restore_remembered_flags(params, self._engine_state.get("adapter_flags", {}))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from ...distributed.agreement import ToCompare, agree, digest
+from ...distributed.comparing import digest
 from ...errors import CheckpointError
 from ...selection import Rows, RowsByName
 from ...state.cohort import lay_out
@@ -63,7 +63,7 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
     job.condition.require_running()
     job.switcher.follow_model()
 
-    def plan() -> tuple[OptimizerLoad, RowsByName | None, ToCompare]:
+    with context.vote(_OPERATION) as vote:
         job.condition.require_sound()
         job.window.require_closed("load the optimizer's state")
         source = _StateDict(context, state)
@@ -71,28 +71,26 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
         cohorts = digest([cohort.model_dump() for cohort in source.manifest.cohorts])
         loading = OptimizerLoad(context, source, shards, context.rank, same_shards=True)
         selected = context.configured.instead_of(source.manifest.configured, source.configured_patterns, {})
-        to_compare = {
+        vote.must_match = {
             "the state's rows and step counts": cohorts,
             "whether the config's selection has changed": str(bool(selected)),
             "load_from_fp32_weights": str(sets_weights),
         }
-        return loading, selected, to_compare
-
-    loading, selected, _ = agree(context.group, _OPERATION, plan, lambda planned: planned[2])
-    agree(context.group, _OPERATION, loading.try_step)
+    with context.vote(_OPERATION):
+        loading.try_step()
     job.backend.before_load()
-    job.condition.damage = "load_state_dict failed halfway"
-    agree(context.group, _OPERATION, partly_loaded(_LABEL)(loading.fit.restore_groups))
-    with partly_loaded(_LABEL), torch.no_grad():
-        loading.replace_state()
-        loading.restore_the_rest()
-        if sets_weights:
-            for cohort in job.state.store.cohorts:
-                cohort.write_weights()
-            job.backend.publish_weights(job.state.by_shard(job.state.active | job.state.store.frozen_rows()))
-        # The next step compares the masters with the weights, which the script may yet load.
-        increment_version([job.state.shards[name].weights for name in job.state.active])
-    job.condition.damage = None
+    with job.condition.damaged_until_done("load_state_dict failed halfway"):
+        with context.vote(_OPERATION), partly_loaded(_LABEL):
+            loading.fit.restore_groups()
+        with partly_loaded(_LABEL), torch.no_grad():
+            loading.replace_state()
+            loading.restore_the_rest()
+            if sets_weights:
+                for cohort in job.state.store.cohorts:
+                    cohort.write_weights()
+                job.backend.publish_weights(job.state.by_shard(job.state.active | job.state.store.frozen_rows()))
+            # The next step compares the masters with the weights, which the script may yet load.
+            increment_version([job.state.shards[name].weights for name in job.state.active])
     job.backend.after_load()
     if selected:
         job.switcher.select(lambda: Choice(selected), None, None)

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol
 
 from ... import compat
-from ...distributed.agreement import ToCompare, agree
 from ...distributed.collectives import broadcast_object, gather_objects
+from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError, DeepSpeedExtError, warn
 from ...training.interruption import in_step_with_other_ranks
 from ..format import schema
@@ -22,8 +22,6 @@ from ..storage.writer import RankWriter
 from . import open_window
 from .context import CheckpointContext, SaveContext
 from .snapshot import SaveOptions, Snapshot
-
-T = TypeVar("T")
 
 _OPERATION = "save_checkpoint"
 _saving_threads: set[int] = set()
@@ -62,7 +60,9 @@ def save(context: CheckpointContext, options: SaveOptions) -> None:
 
 def write(engine: compat.Engine, context: SaveContext, options: SaveOptions, content: Callable[[], Content]) -> None:
     with _without_garbage_collection(), files.Syncs() as syncs:
-        snapshot = agree(context.group, _OPERATION, content, lambda made: made.to_compare())
+        with context.vote(_OPERATION) as vote:
+            snapshot = content()
+            vote.must_match |= snapshot.to_compare()
         _Save(context, options, snapshot, syncs, bool(engine.use_node_local_storage())).run()
 
 
@@ -102,29 +102,34 @@ class _Save:
         self._commit = Commit(snapshot.directory, options.tag, context.rank, context.world_size, syncs)
 
     def run(self) -> None:
-        commit, is_first = self._commit, self._context.rank == 0
+        commit, vote, is_first = self._commit, self._context.vote, self._context.rank == 0
         try:
             writer, index = self._write()
             gathered = gather_objects(self._context.group, (index, socket.gethostname()))
-            leads, written = self._agree(lambda: (self._stage(gathered), writer.wait()))
+            with vote(_OPERATION):
+                leads, written = self._stage(gathered), writer.wait()
         except DeepSpeedExtError as error:
             # After an error that only this rank may know of, such as an interrupt, rank 0 may still commit.
             if not isinstance(error, _NestedSaveError):
                 self._syncs.close()
                 commit.abandon()
             raise
-        self._agree(commit.commit, only_if=is_first)
-        if self._node_local:
-            self._agree(commit.commit, only_if=leads and not is_first)
+        for my_turn in [is_first, leads and not is_first] if self._node_local else [is_first]:
+            with vote(_OPERATION):
+                if my_turn:
+                    commit.commit()
         self._context.history.add(written)
         # No rank returns before the folder has stopped changing. Each has a few files to delete, so none waits long.
-        self._agree(lambda: commit.tidy(written.index.files))
+        with vote(_OPERATION):
+            commit.tidy(written.index.files)
 
     def _write(self) -> tuple[RankWriter, str]:
         context, commit, snapshot = self._context, self._commit, self._snapshot
-        survey = broadcast_object(context.group, self._agree(commit.begin, only_if=context.rank == 0))
+        with context.vote(_OPERATION):
+            survey: Any = commit.begin() if context.rank == 0 else None
+        survey = broadcast_object(context.group, survey)
 
-        def write_what_trains() -> RankWriter:
+        with context.vote(_OPERATION):
             commit.join(survey, self._node_local)
             present = commit.index_in(survey.own)
             earlier = context.history.candidates(present, commit.index_in(survey.latest))
@@ -132,15 +137,9 @@ class _Save:
             with files.io_errors("write", commit.folder):
                 snapshot.write_what_trains(writer)
             snapshot.examine_the_rest()  # while the disk is busy
-            return writer
-
-        def write_the_rest() -> str:
-            with files.io_errors("write", commit.folder):
-                return snapshot.write_the_rest(writer)
-
-        writer = self._agree(write_what_trains)
         snapshot.settle_base()
-        return writer, self._agree(write_the_rest)
+        with context.vote(_OPERATION), files.io_errors("write", commit.folder):
+            return writer, snapshot.write_the_rest(writer)
 
     def _stage(self, gathered: list[tuple[str, str]]) -> bool:
         """Returns whether this rank commits the save on its file system."""
@@ -150,7 +149,3 @@ class _Save:
             manifest = self._snapshot.manifest(self._commit.token, indexes, hosts if self._node_local else None)
             self._commit.stage(schema.seal(manifest), self._options.latest)
         return leads
-
-    def _agree(self, step: Callable[[], T], only_if: bool = True) -> T:
-        """Where the step is not taken, the result is None."""
-        return agree(self._context.group, _OPERATION, step if only_if else cast("Callable[[], T]", lambda: None))

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ...distributed.agreement import ToCompare
 from ...distributed.collectives import sum_unsigned
+from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError, warn
 from ...model import adapters
 from ...selection import NO_ROWS, Rows

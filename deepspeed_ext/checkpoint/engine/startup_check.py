@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ... import compat
-from ...distributed.agreement import agree
 from ...errors import CheckpointError, DeepSpeedExtError, UnsupportedError
 from ...training.live_engines import retire
 from ..format.buffers import other_state, plain_other_state
@@ -21,7 +20,8 @@ def check_once_scheduler_exists(context: CheckpointContext) -> None:
 
     def check() -> None:
         try:
-            agree(context.group, "initialize", lambda: _check(context))
+            with context.vote("initialize"):
+                _check(context)
         except DeepSpeedExtError:
             retire(engine)
             raise

@@ -124,7 +124,7 @@ def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
 
 def test_every_override_has_a_method_to_override():
     own = {name for name, value in OUR_MEMBERS.items() if inspect.isfunction(value)}
-    added = {"refresh_trainable", "add_param_group", "_start", "_start_job", "_gradient_scale", "_update"}
+    added = {"refresh_trainable", "add_param_group", "_start", "_start_job"}
     later = {"_fill_missing_grad_partitions", "_finalize_offload_gradient_accumulation", "_unpin_offload_buffers"}
     assert {name for name in own if not hasattr(Original, name)} - (set() if IS_NEWEST else later) == added
 

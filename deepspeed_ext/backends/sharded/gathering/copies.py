@@ -165,7 +165,7 @@ class Copies:
             if self.stays(param) or param not in self._shards:  # nothing vouches for a secondary shard of these
                 compat.drop_secondary_shard(param)
         self._log.add("gather", params)
-        self._log.collectives += 1
+        self._log.count_collective()
         self._transport.start(params)
 
     def _finish(self, params: Sequence[nn.Parameter]) -> None:

@@ -19,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .... import compat
-from ....distributed.agreement import ToCompare, digest
+from ....distributed.comparing import ToCompare, digest
 from ....distributed.shard_math import Partition
 from ....state.checksums import content_digest
 from .units import Unit

@@ -1,0 +1,92 @@
+"""The optimizer step of every ZeRO stage: norm, overflow, clip, update, publish."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from .. import compat
+from ..errors import DeepSpeedExtError
+from ..state.offloaded_state import OffloadedState
+from ..state.trainable_state import TrainableState
+from .backend import Backend
+from .condition import Condition
+from .coordinator import Coordinator
+from .window import GradientWindow
+
+
+class OptimizerStep:
+    """Owns the gradient norms of the last step, and sets the loss scale."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        state: TrainableState,
+        offloaded: OffloadedState,
+        window: GradientWindow,
+        coordinator: Coordinator,
+        condition: Condition,
+    ) -> None:
+        self._backend, self._state, self._offloaded = backend, state, offloaded
+        self._window, self._coordinator, self._condition = window, coordinator, condition
+        self.count = 0
+        """How many steps have completed, skipped ones too. It tells whether an error came before a step or after."""
+        self.norms: dict[nn.Parameter, float] = {}
+
+    def forget_norms(self) -> None:
+        self.norms = {}
+
+    def run(self, anything_trains: bool) -> bool:
+        """Call it on every rank, once all gradients are reduced. Returns whether the weights were updated."""
+        backend, coordinator = self._backend, self._coordinator
+        try:
+            with (
+                self._condition.damaged_until_done("an optimizer step was interrupted"),
+                coordinator.together("step()"),
+            ):
+                # One reduction serves all cohorts.
+                *squared_norms, stale = coordinator.add_up(len(self._state.active) + 1, self._measure)
+                scale, overflow = self._scale(squared_norms)
+                updates = anything_trains and not overflow
+                backend.drop_copies(stale=bool(stale), trainable=updates)
+                publish = self._update(scale) if updates else None
+                coordinator.confirm()
+        except DeepSpeedExtError as error:
+            self._condition.mark_damaged(f"an optimizer step failed ({error})")
+            self._window.discard()
+            raise type(error)(f"{error}. Load a checkpoint before you train on") from error
+        self.count += 1
+        if publish:
+            publish()
+        return updates
+
+    def _measure(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self._offloaded.reload(everything=True)
+        stale = self._backend.begin_step()
+        return self._state.squared_norms(), torch.tensor([stale], device="cpu")
+
+    def _scale(self, squared_norms: list[float]) -> tuple[float, bool]:
+        """Returns the factor that unscales and clips, and whether a gradient has overflowed, as its norm shows."""
+        zero = self._backend.zero
+        # The loss scale is read before it is updated, since these gradients were made with the old one.
+        loss_scale = zero.loss_scale
+        params = (self._state.shards[name].param for name in self._state.active)
+        self.norms = {p: math.sqrt(square) / float(loss_scale) for p, square in zip(params, squared_norms, strict=True)}
+        scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
+        norm, overflow = scaled_norm / loss_scale, not scaled_norm.isfinite().item()
+        compat.record_step(zero, overflow, math.inf if overflow else norm.to(get_accelerator().current_device_name()))
+        clipping = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad > 0 else 1
+        return float(1 / (loss_scale * clipping)), overflow
+
+    def _update(self, scale: float) -> Callable[[], None]:
+        timer = self._backend.zero.timers(compat.STEP_TIMER)
+        timer.start()
+        try:
+            self._state.updater.update(scale)
+        finally:
+            timer.stop()
+        return self._backend.prepare_publishing()
