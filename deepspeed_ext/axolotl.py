@@ -17,7 +17,12 @@ from .errors import ConfigError, name_some
 from .model.restrictions import RecordedSelection, restricted_names
 from .schedules import bind
 from .schedules.layers import find_layers
-from .selection import Catalog, resolve_axolotl, subtract, union
+from .selection import (
+    describe,
+    resolve_axolotl,
+    subtract,
+    union,
+)
 from .training.adapter_flags import note_selection
 
 __all__ = ["DeepSpeedExtPlugin"]
@@ -52,7 +57,8 @@ class DeepSpeedExtPlugin(BasePlugin):
         """axolotl applies its keys after this, and a plugin such as Spectrum has set them before it."""
         if cfg.unfrozen_parameters:
             # As flags and rows alone, so that freeze_mm_modules and a schedule narrow the selection further.
-            RecordedSelection.of(model).write(resolve_axolotl(list(cfg.unfrozen_parameters), Catalog.of(model)))
+            recorded = RecordedSelection(model)
+            recorded.write(resolve_axolotl(list(cfg.unfrozen_parameters), recorded.catalog))
             note_selection(model)
             self._has_patterns, cfg.unfrozen_parameters = True, None
         if cfg.lisa_n_layers or cfg.lisa_step_interval:
@@ -100,11 +106,11 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
         )
     if schedule.always == "auto":
         return
-    catalog, recorded = Catalog.of(model), RecordedSelection.of(model)
-    bound = bind(schedule, model, catalog, recorded.read(), restrictions=recorded.restrictions)
+    recorded = RecordedSelection(model)
+    bound = bind(schedule, model, recorded.catalog, recorded.read(), restrictions=recorded.restrictions)
     if outside := subtract(recorded.read(), union(part.selected for part in bound.parts())):
         raise ConfigError(
-            f"unfrozen_parameters selects {catalog.describe(outside)}, which the schedule would never train. Set its "
+            f"unfrozen_parameters selects {describe(outside)}, which the schedule would never train. Set its "
             "always to auto"
         )
 

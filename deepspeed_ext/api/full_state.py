@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..model.restrictions import RecordedSelection
-from ..selection import NO_ROWS, Catalog
+from ..selection import (
+    whole,
+)
 from ..unsharded.state_dict import read_state_dict, write_state_dict
 from .engine_lookup import look_up
 
@@ -20,13 +22,10 @@ def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings:
     With ``only_trainable``, a tensor of which some rows were selected counts with those rows.
     """
     module = look_up(model).module
-    tensors = Catalog.of(module).tensors
-    sizes = {name: info.numel for name, info in tensors.items()}
-    if only_trainable:
-        wanted = RecordedSelection.of(module).read(check_sizes=False)
-        sizes = {name: len(wanted.get(name, NO_ROWS)) * info.row_size for name, info in tensors.items()}
+    recorded = RecordedSelection(module)
+    counted = recorded.read(check_sizes=False) if only_trainable else whole(recorded.catalog)
     embeddings = {f"{path}.weight" for path, child in module.named_modules() if isinstance(child, nn.Embedding)}
-    return sum(size for name, size in sizes.items() if not (exclude_embeddings and name in embeddings))
+    return sum(part.numel for tensor, part in counted.items() if not (exclude_embeddings and tensor.name in embeddings))
 
 
 def full_state_dict(module: Any, rank0_only: bool = False) -> dict[str, Any]:

@@ -18,5 +18,5 @@ def gradient_norms(target: Any) -> dict[str, float]:
     """
     found = look_up(target)
     job = found.job()
-    norms = job.optimizer_step.norms if job else {}
+    norms = {tensor.param: norm for tensor, norm in job.optimizer_step.norms.items()} if job else {}
     return {name: norms[param] for name, param in found.module.named_parameters() if param in norms}

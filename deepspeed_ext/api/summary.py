@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -18,7 +17,10 @@ from rich.text import Text
 from ..compat import local_weights
 from ..errors import name_some
 from ..model.restrictions import RecordedSelection
-from ..selection import Catalog, Rows, RowsByName
+from ..selection import (
+    Part,
+    Selected,
+)
 from ..state.cohort_store import Status
 from ..state.trainable_state import TrainableState
 from .engine_lookup import look_up
@@ -88,7 +90,7 @@ class Summary:
             box=box.SIMPLE_HEAD,
         )
         for tensor in self.trainable:
-            rows = "all" if tensor.rows is None else str(Rows.of(tensor.rows))
+            rows = "all" if tensor.rows is None else str(Part.of_rows(tensor.shape, tensor.rows))
             group = "" if tensor.group is None else str(tensor.group)
             cells = (tensor.name, str(list(tensor.shape)), rows, f"{tensor.elements:,}", group)
             table.add_row(*map(Text, cells), name_some(map(str, tensor.steps), limit=4))
@@ -108,20 +110,17 @@ def summary(target: Any) -> Summary:
     found = look_up(target)
     module, job = found.module, found.job()
     if job is None:
-        catalog, weights = Catalog.of(module), map(local_weights, module.parameters())
-        return Summary(
-            _tensors(catalog, RecordedSelection.of(module).read(), None), catalog.total_elements, _bytes(weights)
-        )
-    switcher, state = job.switcher, job.state
-    catalog, kept = switcher.catalog, job.backend.kept_weights
+        recorded, weights = RecordedSelection(module), map(local_weights, module.parameters())
+        return Summary(_tensors(recorded.read(), None), recorded.catalog.total_elements, _bytes(weights))
+    state, catalog, kept = job.state, job.index.catalog, job.backend.kept_weights
     masters: dict[Status, int] = defaultdict(int)
     moments: dict[Status, int] = defaultdict(int)
     for cohort, status in state.store.cohorts.items():
         masters[status] += cohort.master.nbytes
-        moments[status] += _bytes(value for value in cohort.state.values() if torch.is_tensor(value) and value.dim())
-    gathered = {name: kept[shard.param] for name, shard in state.shards.items() if shard.param in kept}
+        moments[status] += _bytes(cohort.state.arrays.values())
+    gathered = {tensor.name: kept[tensor.param] for tensor in catalog if tensor.param in kept}
     return Summary(
-        trainable=_tensors(catalog, state.active, state),
+        trainable=_tensors(state.active, state),
         total_elements=catalog.total_elements,
         weight_bytes=_bytes(shard.storage for shard in state.shards.values()),
         gradient_bytes=_bytes([*state.slots.buffers.values(), state.host_gradients and state.host_gradients.buffer]),
@@ -129,29 +128,29 @@ def summary(target: Any) -> Summary:
         moment_bytes=moments[Status.ACTIVE],
         kept_bytes=masters[Status.KEPT] + moments[Status.KEPT],
         parked_bytes=masters[Status.PARKED] + moments[Status.PARKED],
-        switches=switcher.switches,
-        switch_seconds=switcher.switch_seconds,
+        switches=job.reporter.switches,
+        switch_seconds=job.reporter.switch_seconds,
         gathered=tuple(gathered),
         gathered_bytes=sum(gathered.values()),
     )
 
 
-def _tensors(catalog: Catalog, selected: RowsByName, state: TrainableState | None) -> tuple[TensorSummary, ...]:
+def _tensors(selected: Selected, state: TrainableState | None) -> tuple[TensorSummary, ...]:
     groups, steps = {}, defaultdict(set)
     for cohort in state.store.active if state else ():
         for shard in cohort.pieces:
-            groups[shard.name] = cohort.group
-            steps[shard.name].add(cohort.steps)
+            groups[shard.info] = cohort.group
+            steps[shard.info].add(cohort.steps)
     return tuple(
         TensorSummary(
-            name=name,
-            shape=catalog.tensors[name].shape,
-            rows=None if rows == catalog.tensors[name].all_rows else tuple(rows.intervals()),
-            elements=len(rows) * catalog.tensors[name].row_size,
-            group=groups.get(name),
-            steps=tuple(sorted(steps[name], reverse=True)),
+            name=tensor.name,
+            shape=tensor.shape,
+            rows=None if part.is_whole else tuple(part.row_intervals()),
+            elements=part.numel,
+            group=groups.get(tensor),
+            steps=tuple(sorted(steps[tensor], reverse=True)),
         )
-        for name, rows in selected.items()
+        for tensor, part in selected.items()
     )
 
 

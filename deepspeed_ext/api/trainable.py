@@ -9,12 +9,20 @@ from torch import nn
 
 from ..config.block import OnFreeze, check_on_freeze, parse_schedule
 from ..errors import SwitchError
+from ..model.index import ModelIndex
+from ..model.param_groups import GroupOf
 from ..model.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
 from ..model.restrictions import RecordedSelection
-from ..schedules import ScheduleSource, bind
-from ..selection import Catalog, Selection, resolve
-from ..switching.plan import Change, GroupOf, Plan
-from ..switching.switcher import Choice, Switcher, schedule_in_the_way
+from ..schedules import ScheduleSpec, bind
+from ..selection import (
+    Catalog,
+    Selected,
+    Selection,
+    TensorInfo,
+    resolve,
+)
+from ..switching.plan import Change, Plan
+from ..training import calls
 from ..training.adapter_flags import note_selection
 from .engine_lookup import look_up
 
@@ -34,21 +42,20 @@ def set_trainable(
     found = look_up(target)
     module, job = found.module, found.job()
     if job is not None:
-        change = job.switcher.select(lambda: _choose(module, job.switcher, selection), on_freeze, group_of)
+        change = calls.select(job, lambda: _choose(module, job.index, selection), on_freeze, group_of)
         note_selection(module)
         return change
     if on_freeze is not None:
         check_on_freeze(on_freeze)
     if (request := find_request(module)) and request.schedule is not None:
-        raise schedule_in_the_way()
-    catalog = Catalog.of(module)
-    selected = resolve(selection, catalog)
-    recorded = RecordedSelection(module, catalog, dict(module.named_parameters()))
+        raise calls.schedule_in_the_way()
+    recorded = RecordedSelection(module)
+    selected = resolve(selection, recorded.catalog)
     before = recorded.read(check_sizes=False)
     recorded.write(selected)
     note_selection(module)
     leave_selection(module, group_of)
-    return Plan.between(before, selected).change(catalog)
+    return Plan.between(before, selected).change()
 
 
 def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Selection] | None) -> Change:
@@ -62,17 +69,16 @@ def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Sele
     module, job = found.module, found.job()
     if job is not None:
 
-        def parse() -> ScheduleSource | None:
-            check_schedule_scope(module, job.switcher.model)
+        def parse() -> ScheduleSpec | None:
+            check_schedule_scope(module, job.index.model)
             return parse_schedule(schedule)
 
-        return job.switcher.set_schedule(parse)
-    source = parse_schedule(schedule)
-    if source is not None:
-        catalog = Catalog.of(module)
-        recorded = RecordedSelection.of(module)
-        bind(source, module, catalog, recorded.read(), restrictions=recorded.restrictions).at(0)
-    leave_schedule(module, source)
+        return calls.set_schedule(job, parse)
+    spec = parse_schedule(schedule)
+    if spec is not None:
+        recorded = RecordedSelection(module)
+        bind(spec, module, recorded.catalog, recorded.read(), restrictions=recorded.restrictions).at(0)
+    leave_schedule(module, spec)
     return Change()
 
 
@@ -86,15 +92,15 @@ def reset_optimizer_state(target: Any, selection: Selection) -> None:
     if job is None:
         resolve(selection, Catalog.of(module))  # there is no state yet, but a wrong pattern is still wrong
     else:
-        job.switcher.reset(lambda: _choose(module, job.switcher, selection))
+        calls.reset(job, lambda: _choose(module, job.index, selection))
 
 
-def _choose(module: nn.Module, switcher: Switcher, selection: Selection) -> Choice:
-    if module is switcher.model:
-        return Choice(resolve(selection, switcher.catalog))
-    known = {param: name for name, param in switcher.model.named_parameters()}
-    names = {name: known.get(param, "") for name, param in module.named_parameters()}
-    selected = resolve(selection, Catalog.of(module))
-    if outside := [name for name in selected if not names[name]]:
+def _choose(module: nn.Module, index: ModelIndex, selection: Selection) -> tuple[Selected, set[TensorInfo] | None]:
+    """Names are relative to ``module``, and the choice covers only its tensors."""
+    if module is index.model:
+        return resolve(selection, index.catalog), None
+    selected, known = resolve(selection, Catalog.of(module)), index.catalog.of_param
+    if outside := [tensor.name for tensor in selected if tensor.param not in known]:
         raise SwitchError(f"{outside[0]} is not a parameter of the engine's model")
-    return Choice({names[name]: rows for name, rows in selected.items()}, scope=set(names.values()))
+    scope = {known[param] for param in module.parameters() if param in known}
+    return {known[tensor.param]: part for tensor, part in selected.items()}, scope

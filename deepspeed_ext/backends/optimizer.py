@@ -11,10 +11,12 @@ import torch
 from .. import compat
 from ..checkpoint.engine.checkpointer import Checkpointer
 from ..config.block import OnFreeze
+from ..model.param_groups import GroupOf
 from ..runtime.backend import ZeroGradOf
 from ..state.offloaded_state import StateKind
-from ..switching.plan import Change, GroupOf
+from ..switching.plan import Change
 from ..switching.startup import Startup
+from ..training import calls
 from ..training.job import TrainingJob
 from ..unsharded.tensor_access import TensorAccess
 
@@ -34,11 +36,11 @@ class DynamicOptimizer:
         Raises the same ``DeepSpeedExtError`` on every rank, and changes nothing, in the middle of an accumulation
         window, if nothing would train, or if the ranks' flags differ.
         """
-        return self._job.switcher.refresh(on_freeze, group_of)
+        return calls.refresh(self._job, on_freeze, group_of)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in PyTorch, on every rank. A parameter that already has a group moves to the new one, with its state."""
-        self._job.switcher.add_group(param_group)
+        self._job.index.add_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients received so far, which closes the accumulation window. Call it on every rank.

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -18,14 +17,16 @@ from torch.utils.hooks import RemovableHandle
 from .. import compat
 from ..model.foreign_hooks import foreign_hooks
 from ..runtime.window import GradientWindow, accumulates
-from ..selection import Rows
+from ..selection import (
+    Part,
+)
 
 
 class RowGradients(Protocol):
     """Where the gradients of packed rows wait to be reduced."""
 
     @property
-    def rows(self) -> Mapping[nn.Parameter, Rows]: ...
+    def parts(self) -> Mapping[nn.Parameter, Part]: ...
 
     def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None: ...
 
@@ -44,15 +45,14 @@ class RowBackward:
         """Hook the modules whose weights have packed slots."""
         for handle in self._handles.values():
             handle.remove()
-        self._handles, self._indices, rows = {}, {}, self._reduction.rows
+        self._handles, self._indices, rows = {}, {}, self._reduction.parts
         # A function, which a deep copy of the module shares and does not follow into the optimizer.
         hook = torch.compiler.disable(lambda *call: self._after_forward(*call))
         for module in self._model.modules() if rows else ():
             weight = module._parameters.get("weight")
             # A leaf module's gradients are reduced together, from ``param.grad``.
             if _is_plain(module) and weight is not None and weight in rows and not compat.leaf_module_of(weight):
-                indices = np.concatenate([np.arange(*interval) for interval in rows[weight].intervals()])
-                self._indices[weight] = torch.from_numpy(indices).to(weight.device)
+                self._indices[weight] = torch.from_numpy(rows[weight].row_indices()).to(weight.device)
                 self._handles[module] = module.register_forward_hook(hook, prepend=True)
 
     def indices_for(self, weight: nn.Parameter, accumulator: torch.autograd.graph.Node) -> torch.Tensor | None:

@@ -22,7 +22,11 @@ from deepspeed_ext.checkpoint.format.schema import MAX_RANKS
 from deepspeed_ext.config.block import parse_size
 from deepspeed_ext.config.files import read_config
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
-from deepspeed_ext.selection import RowsByName, resolve
+from deepspeed_ext.selection import (
+    Selected,
+    labels,
+    resolve,
+)
 from deepspeed_ext.selection.axolotl import axolotl_matches
 from deepspeed_ext.selection.patterns import pattern_list
 
@@ -97,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
         "steps": steps,
         "total_elements": forecast.elements(forecast.everything),
         "selections": [
-            {"name": name, "parameters": forecast.catalog.labels(selected), "elements": forecast.elements(selected)}
+            {"name": name, "parameters": labels(selected), "elements": forecast.elements(selected)}
             for name, selected in _selections(forecast)
         ],
         "timeline": [
@@ -141,7 +145,7 @@ def _budgets(
     return {"budgets": {name: costs[budget] for name, budget in budgets.items()}, **result}
 
 
-def _selections(forecast: Forecast) -> Iterator[tuple[str, RowsByName]]:
+def _selections(forecast: Forecast) -> Iterator[tuple[str, Selected]]:
     block, catalog = forecast.block, forecast.catalog
     if forecast.schedule:
         yield from ((part.label, part.selected) for part in forecast.schedule.parts())

@@ -23,7 +23,7 @@ from pydantic import (
 
 from ..errors import ConfigError, SelectionError
 from ..messages import clip, quote
-from ..schedules import ScheduleConfig, ScheduleSource
+from ..schedules import ScheduleConfig, ScheduleSpec
 from ..schedules.config import BAdamConfig, ImportanceConfig, LisaConfig, Stage, Step, Weight, keyword, selection
 from ..selection.patterns import MAX_PATTERN_LENGTH, MAX_PATTERNS, parse_pattern, pattern_list
 
@@ -137,7 +137,7 @@ def parse_size(value: object) -> int:
     return int(number)
 
 
-def parse_schedule(schedule: Any) -> ScheduleSource | None:
+def parse_schedule(schedule: Any) -> ScheduleSpec | None:
     return schedule if callable(schedule) else parse_block({"schedule": schedule}).schedule
 
 

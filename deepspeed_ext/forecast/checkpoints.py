@@ -8,7 +8,12 @@ from dataclasses import dataclass
 
 from ..checkpoint.storage.compaction import MOST_FILES, Use, files_to_keep
 from ..forecast.memory import Forecast
-from ..selection import NO_ROWS, RowsByName, subtract, unite
+from ..selection import (
+    Selected,
+    subtract,
+    unite,
+    whole,
+)
 
 _MOST_SAVES = 1000
 
@@ -63,20 +68,20 @@ def checkpoint_cost(forecast: Forecast, steps: int) -> CheckpointCost:
 def _saves(forecast: Forecast, steps: int) -> Iterator[tuple[_Arrays, _Arrays, _Arrays]]:
     """Yields each save's trainable weights, their optimizer state, and all other arrays."""
     phases = [phase.selected for _, phase in itertools.islice(forecast.timeline(steps), _MOST_SAVES)]
-    tensors, trained = forecast.catalog.tensors, RowsByName()
+    everything, trained = whole(forecast.catalog), Selected()
     last_trained: dict[Hashable, int] = {}
 
-    def arrays(kind: str, selected: RowsByName) -> _Arrays:
+    def arrays(kind: str, selected: Selected) -> _Arrays:
         found: _Arrays = {}
-        for name, rows in selected.items():
-            size = forecast.element_size[name] if kind == "weight" else forecast.saved_state_size(name)
-            version = last_trained.get((name, rows), 0)
-            found[kind, name, rows, version] = len(rows) * tensors[name].row_size * size
+        for tensor, part in selected.items():
+            size = forecast.element_size[tensor] if kind == "weight" else forecast.saved_state_size(tensor)
+            version = last_trained.get((tensor, part), 0)
+            found[kind, tensor, part, version] = part.numel * size
         return {key: size for key, size in found.items() if size}
 
     for number, selected in enumerate(phases * 2 if len(phases) == 1 else phases, start=1):
         last_trained |= dict.fromkeys(selected.items(), number)
-        frozen = {name: rows for name, info in tensors.items() if (rows := info.all_rows - selected.get(name, NO_ROWS))}
+        frozen = subtract(everything, selected)
         if forecast.block.on_switch != "drop":
             trained = unite(trained, selected)
         rest = arrays("weight", frozen) | arrays("state", subtract(trained, selected))

@@ -19,8 +19,18 @@ from ..errors import ConfigError, DeepSpeedExtError, SelectionError, Unsupported
 from ..messages import clip, quote
 from ..model.restrictions import RecordedSelection
 from ..schedules import Importance, Phase, bind
-from ..selection import NO_ROWS, Catalog, Factors, Rows, RowsByName, subtract, unite
-from ..state.gradient_slots import is_packed
+from ..selection import (
+    Catalog,
+    Factors,
+    Part,
+    Selected,
+    TensorInfo,
+    describe,
+    elements,
+    subtract,
+    unite,
+)
+from ..state.gradient_slots import is_packed, sent_part
 from ..switching.startup import configured_selection
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,13 +63,11 @@ class Forecast:
         self.parsed = _parse_as_initialize_would(config, getattr(getattr(model, "config", None), "hidden_size", None))
         self.micro_batches = _micro_batches(config, self.parsed, world_size)
         self.catalog = Catalog.of(model)
-        self.everything = RecordedSelection.of(model).read()
+        self.everything = RecordedSelection(model, self.catalog).read()
         source = self.block.schedule
         self._is_lamb = str(_section(config, "optimizer").get("type")).lower() == "lamb"
         self.schedule = (
-            None
-            if source is None
-            else bind(source, model, self.catalog, self.everything, can_train_rows=not self._is_lamb)
+            None if source is None else bind(source, model, self.catalog, self.everything, can_split=not self._is_lamb)
         )
         selected = configured_selection(self.block, self.catalog)
         self._fixed = self.everything if selected is None else selected
@@ -84,25 +92,25 @@ class Forecast:
         """If so, the timeline is an example, and the peak is a bound for every draw."""
         return isinstance(self.schedule, Importance)
 
-    def elements(self, selected: RowsByName) -> int:
-        return self.catalog.elements(selected)
+    def elements(self, selected: Selected) -> int:
+        return elements(selected)
 
     def peak(self, steps: int) -> Cost:
         """Returns the peak of each kind of memory over the first ``steps`` steps."""
         if isinstance(self.schedule, Importance):
             return self._worst_case(self.schedule)
-        costs, trained = [], RowsByName()
+        costs, trained = [], Selected()
         for _, phase in self.timeline(steps):
             if self.block.on_switch != "drop":
                 trained = unite(trained, phase.selected)
             costs.append(self.cost(phase.selected, subtract(trained, phase.selected)))
         return Cost(*map(max, zip(*map(astuple, costs), strict=True)))
 
-    def cost(self, selected: RowsByName, frozen_with_state: RowsByName) -> Cost:
+    def cost(self, selected: Selected, frozen_with_state: Selected) -> Cost:
         active, frozen = self._held(selected), self._held(frozen_with_state)
-        slots = (self._slot_sizes(name, rows) * self._gradient_size[name] for name, rows in selected.items())
+        slots = (self._slot_sizes(tensor, part) * self._gradient_size[tensor] for tensor, part in selected.items())
         gradients = sum(slots, np.zeros_like(active))
-        gradients += sum(self._local_gradient_bytes(name, rows) for name, rows in selected.items())
+        gradients += sum(self._local_gradient_bytes(tensor, part) for tensor, part in selected.items())
         if self._offloads:
             gradients += active * self._master_size  # the packed copy that the host's optimizer reads
         parks = self.block.on_switch == "offload"
@@ -113,43 +121,42 @@ class Forecast:
             parked=int(frozen.max()) * self._state_size if parks else 0,
         )
 
-    def sent_elements(self, name: str, rows: Rows) -> int:
+    def sent_elements(self, tensor: TensorInfo, part: Part) -> int:
         """The size of the gradient that a rank reduces: the rows if they are packed, and otherwise the tensor."""
-        info = self.catalog.tensors[name]
-        return len(rows) * info.row_size if is_packed(info, rows) else info.numel
+        return sent_part(part).numel
 
-    def saved_state_size(self, name: str) -> int:
+    def saved_state_size(self, tensor: TensorInfo) -> int:
         """The bytes of optimizer state in a checkpoint for each element. A master in its weight's dtype takes none."""
-        return self._state_size - self._master_size * (self._master_size == self.element_size[name])
+        return self._state_size - self._master_size * (self._master_size == self.element_size[tensor])
 
     def _worst_case(self, schedule: Importance) -> Cost:
         """Fills the budget with the tensors that cost the most bytes for each element, and a part of the last one."""
         reach = dict(schedule.always)
-        least: dict[str, int] = {}  # the fewest elements of the budget that a tensor takes if any of it is drawn
+        least: dict[TensorInfo, int] = {}  # the fewest elements of the budget that a tensor takes if any of it is drawn
         for block in schedule.candidates:
-            for name, rows in subtract(block.selected, schedule.always).items():
-                reach[name] = rows | reach.get(name, NO_ROWS)
-                least[name] = min(self.elements({name: rows}), least.get(name, schedule.room))
-        costs = {name: self.cost({name: reach[name]}, {}) for name in least}
+            for tensor, part in subtract(block.selected, schedule.always).items():
+                reach[tensor] = part | reach.get(tensor)
+                least[tensor] = min(self.elements({tensor: part}), least.get(tensor, schedule.room))
+        costs = {tensor: self.cost({tensor: reach[tensor]}, {}) for tensor in least}
         fixed, everything = self.cost(schedule.always, {}), self.cost({}, reach)
 
         def bound(kind: str) -> int:
             total, room = getattr(fixed, kind), schedule.room
-            for name in sorted(costs, key=lambda name: -getattr(costs[name], kind) / least[name]):
-                taken = min(room, least[name])
-                total, room = total + getattr(costs[name], kind) * taken // least[name], room - taken
+            for tensor in sorted(costs, key=lambda tensor: -getattr(costs[tensor], kind) / least[tensor]):
+                taken = min(room, least[tensor])
+                total, room = total + getattr(costs[tensor], kind) * taken // least[tensor], room - taken
             return total
 
         # Sooner or later every block has trained, and its state stays unless it is dropped.
         optimizer = everything.optimizer if self.block.on_switch == "keep" else bound("optimizer")
         return Cost(fixed.weights, bound("gradients"), optimizer, everything.parked)
 
-    def _local_gradient_bytes(self, name: str, rows: Rows) -> int:
+    def _local_gradient_bytes(self, tensor: TensorInfo, part: Part) -> int:
         """At stages 0 and 1 every rank adds up a window's gradients itself."""
         if self.stage == 0:
-            return self.catalog.tensors[name].numel * self.element_size[name]
+            return tensor.numel * self.element_size[tensor]
         if self.stage == 1 and self.micro_batches > 1:
-            return self.sent_elements(name, rows) * self._gradient_size[name]
+            return self.sent_elements(tensor, part) * self._gradient_size[tensor]
         return 0
 
     def _check_optimizer(self) -> None:
@@ -159,11 +166,9 @@ class Forecast:
                     "lr_scale and thaw_warmup_steps need an optimizer such as AdamW or SGD, not LAMB"
                 )
             for selected in [part.selected for part in self.schedule.parts()] if self.schedule else [self._fixed]:
-                if partial := {
-                    name: rows for name, rows in selected.items() if rows != self.catalog.tensors[name].all_rows
-                }:
+                if partial := {tensor: part for tensor, part in selected.items() if not part.is_whole}:
                     raise UnsupportedError(
-                        f"training rows ({self.catalog.describe(partial)}) needs an optimizer that updates each "
+                        f"training rows ({describe(partial)}) needs an optimizer that updates each "
                         "element on its own, such as AdamW or SGD, and LAMB does not"
                     )
 
@@ -175,35 +180,30 @@ class Forecast:
         kept = set() if offloaded or self.dtype == "fp32" or self.stage < 3 else kept_in_fp32(model, setting, dtype)
         accumulation = DTYPES.get(str(types.get("grad_accum_dtype")), dtype)
         self._weight_bytes, self._gradient_size, self.element_size = 0, {}, {}
-        for name, param in model.named_parameters():
+        for tensor in self.catalog:
+            param = tensor.param
             in_fp32 = param in kept
-            self.element_size[name] = 4 if in_fp32 else dtype.itemsize
-            stored = self._shard_size(name) if self.stage == 3 else param.numel()
-            self._weight_bytes += stored * self.element_size[name]
-            self._gradient_size[name] = 4 if in_fp32 else accumulation.itemsize
+            self.element_size[tensor] = 4 if in_fp32 else dtype.itemsize
+            stored = self._shard_size(tensor) if self.stage == 3 else param.numel()
+            self._weight_bytes += stored * self.element_size[tensor]
+            self._gradient_size[tensor] = 4 if in_fp32 else accumulation.itemsize
         precision = _section(config, self.dtype)
         self._master_size = 2 if precision.get(f"{self.dtype}_master_weights_and_grads") else 4
         self._state_size = self._master_size + _moments(config) * (2 if precision.get("bf16_optimizer_states") else 4)
 
-    def _shard_size(self, name: str) -> int:
-        return shard_size(self.catalog.tensors[name].numel, self.world_size)
+    def _shard_size(self, tensor: TensorInfo) -> int:
+        return shard_size(tensor.numel, self.world_size)
 
-    def _slot_sizes(self, name: str, rows: Rows) -> np.ndarray | int:
-        return self._held({name: rows}) if is_packed(self.catalog.tensors[name], rows) else self._shard_size(name)
+    def _slot_sizes(self, tensor: TensorInfo, part: Part) -> np.ndarray | int:
+        return self._held({tensor: part}) if is_packed(part) else self._shard_size(tensor)
 
-    def _held(self, selected: RowsByName) -> np.ndarray:
+    def _held(self, selected: Selected) -> np.ndarray:
         """Counts the selected elements on each rank."""
         held = np.zeros(self.world_size, dtype=np.int64)
-        for name, rows in selected.items():
-            borders = np.arange(self.world_size + 1) * self._shard_size(name)
-            held += np.diff(_elements_below(rows, self.catalog.tensors[name].row_size, borders))
+        for tensor, part in selected.items():
+            borders = np.arange(self.world_size + 1) * self._shard_size(tensor)
+            held += np.diff(part.count_before(borders.tolist()))
         return held
-
-
-def _elements_below(rows: Rows, row_size: int, places: np.ndarray) -> np.ndarray:
-    edges = np.array(rows.edges) * row_size
-    inside = np.diff(edges, prepend=edges[0]) * (np.arange(len(edges)) % 2)
-    return np.interp(places, edges, inside.cumsum()).round().astype(np.int64)
 
 
 def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

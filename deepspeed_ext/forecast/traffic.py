@@ -11,7 +11,9 @@ from .. import compat
 from ..backends.sharded.gathering.budget import DryRun
 from ..backends.sharded.gathering.units import find_units
 from ..forecast.memory import Forecast
-from ..selection import RowsByName
+from ..selection import (
+    Selected,
+)
 
 # Each phase takes a dry run of the whole model, so a long schedule is sampled.
 _MAX_PHASES = 32
@@ -57,8 +59,7 @@ class TrafficForecast:
     def __init__(self, model: nn.Module, forecast: Forecast, steps: int) -> None:
         self._forecast = forecast
         self._steps = steps
-        self._params = dict(model.named_parameters())
-        self._sizes = {param: param.numel() * forecast.element_size[name] for name, param in self._params.items()}
+        self._sizes = {tensor.param: tensor.numel * size for tensor, size in forecast.element_size.items()}
         config = forecast.parsed
         compat.mark_leaf_modules(model, config)
         persistent, limits = _persistent(model, config), compat.gather_limits(config)
@@ -71,7 +72,7 @@ class TrafficForecast:
     def cost(self, budget: float) -> StepCost:
         kept, gathered, reduced = 0, 0, 0
         for steps, selected in self._phases:
-            trainable = {self._params[name] for name in selected}
+            trainable = {tensor.param for tensor in selected}
             chosen = self._dry_run.choose(budget, trainable)
             kept = max(kept, sum(self._sizes[param] for param in chosen))
             gathered += steps * self._dry_run.gathered_bytes(trainable, chosen)
@@ -86,14 +87,14 @@ class TrafficForecast:
         state = (0 if offloads[0] else peak.weights) + (0 if offloads[1] else peak.gradients + peak.optimizer)
         bucket = int(zero.reduce_bucket_size) * max(self._forecast.element_size.values())
         buffers = (
-            self._dry_run.peak_bytes({self._params[name] for name in selected})
+            self._dry_run.peak_bytes({tensor.param for tensor in selected})
             + min(bucket, _sent_bytes(self._forecast, selected))
             for _, selected in self._phases
         )
         return state + max(buffers)
 
 
-def _sent_bytes(forecast: Forecast, selected: RowsByName) -> int:
+def _sent_bytes(forecast: Forecast, selected: Selected) -> int:
     return sum(forecast.sent_elements(name, rows) * forecast.element_size[name] for name, rows in selected.items())
 
 

@@ -32,7 +32,7 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
     try:
         result = original(engine, *args, **kwargs)
         if job.optimizer_step.count != updates:
-            job.report_step()
+            job.reporter.send_step_events()
         job.window.end_micro_batch()
         return result
     except BaseException as error:

@@ -42,7 +42,7 @@ def module_state_dict(
 def _flagging_what_has_trained(job: TrainingJob) -> Iterator[None]:
     """DeepSpeed excludes frozen parameters by their flags, and would leave out what trained earlier."""
     model = job.engine.module
-    kept = {job.state.shards[name].param for name in job.switcher.non_base}
+    kept = {tensor.param for tensor in job.index.non_base}
     kept.update(map(model.get_parameter, adapter_names(model)))
     hidden = [param for param in kept if not param.requires_grad and param.is_floating_point()]
     for param in hidden:

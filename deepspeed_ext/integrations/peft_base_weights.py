@@ -106,7 +106,7 @@ def _share_marks_of(job: TrainingJob, names: list[str]) -> None:
         votes = zip(names, own, sum_unsigned(job.backend.group, own), strict=True)
         return [name for name, here, anywhere in votes if anywhere and not here]
 
-    _mark_changed(model, {job.state.shards[name].param for name in marked_elsewhere(is_trained)})
+    _mark_changed(model, {job.index.catalog.tensors[name].param for name in marked_elsewhere(is_trained)})
     for name in marked_elsewhere(adapters.is_rounded):
         adapters.note_rounding(model.get_submodule(name.partition(".base_layer.")[0]))
 
@@ -135,7 +135,7 @@ def _mark_changed(model: nn.Module, params: Collection[nn.Parameter]) -> None:
     mark_created(model, names)
     mark_trained(model, names)
     if job := job_of(compat.optimizer_of(model)):
-        job.switcher.mark_non_base(name for name, shard in job.state.shards.items() if shard.param in params)
+        job.index.mark_non_base(tensor for tensor in job.index.catalog if tensor.param in params)
 
 
 def _merged_layers(tuner: nn.Module) -> Iterator[Any]:

@@ -16,7 +16,7 @@ def of_module(original: Callable, module: nn.Module, *args: Any, **kwargs: Any) 
     """The module may be an engine, its model, a wrapper around the model, or a part of it."""
     for job in live_jobs():
         if job.window.is_open or job.window.is_torn:
-            trainable = {job.state.shards[name].param for name in job.state.active}
+            trainable = {tensor.param for tensor in job.state.active}
             if params := trainable.intersection(module.parameters()):
                 job.window.zero_grad(ZeroGradOf.MODEL, None if params == trainable else params)
     original(module, *args, **kwargs)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from torch import nn
 
 from ..config.block import BLOCK_PATH
 from ..errors import UnsupportedError, name_some
-from ..selection import Catalog, RowsByName
+from ..selection import (
+    Selected,
+)
 
 
 def foreign_hooks(param: nn.Parameter) -> list[Callable]:
@@ -16,10 +18,10 @@ def foreign_hooks(param: nn.Parameter) -> list[Callable]:
     return [hook for hook in hooks if _package(hook) not in ("deepspeed", "deepspeed_ext")]
 
 
-def refuse_axolotl_masks(selected: RowsByName, catalog: Catalog, params: Mapping[str, nn.Parameter]) -> None:
+def refuse_axolotl_masks(selected: Selected) -> None:
     """axolotl works out its mask from shapes that ZeRO hides, and weight decay moves masked rows anyway."""
-    whole = (name for name, rows in selected.items() if rows == catalog.tensors[name].all_rows)
-    if masked := [name for name in whole if any(map(_is_axolotls_mask, foreign_hooks(params[name])))]:
+    unrestricted = (tensor for tensor, part in selected.items() if part.is_whole)
+    if masked := [tensor.name for tensor in unrestricted if any(map(_is_axolotls_mask, foreign_hooks(tensor.param)))]:
         raise UnsupportedError(
             f"axolotl masks rows of {name_some(masked)} with a gradient hook, which does not keep them frozen under "
             "ZeRO. Add deepspeed_ext.axolotl.DeepSpeedExtPlugin under plugins in axolotl's YAML, or move "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from ..compat import full_shape, is_sharded
 from ..distributed.comparing import ToCompare
 from ..errors import SwitchError, UnsupportedError
+from ..selection import Catalog, TensorInfo
 
 GroupOf = Callable[[str, nn.Parameter], int | None]
 
@@ -18,11 +19,11 @@ GroupOf = Callable[[str, nn.Parameter], int | None]
 @dataclass(frozen=True)
 class GroupChanges:
     count: int
-    members: dict[str, int]
+    members: dict[TensorInfo, int]
     """The group into which each of these tensors has been put."""
 
     def to_compare(self) -> ToCompare:
-        moves = {name: f"put into param group {index}" for name, index in self.members.items()}
+        moves = {tensor.name: f"put into param group {index}" for tensor, index in self.members.items()}
         return {"the number of param groups": str(self.count), **moves}
 
 
@@ -44,15 +45,15 @@ class GroupWatcher:
         self._taken |= dict.fromkeys(filter(is_sharded, group["params"]), len(self._optimizer.param_groups) - 1)
         group["params"] = [param for param in group["params"] if param not in self._taken]
 
-    def changes(self, params: Mapping[str, nn.Parameter]) -> GroupChanges:
+    def changes(self, catalog: Catalog) -> GroupChanges:
         count = len(self._optimizer.param_groups)
         if count < len(self._known) or self._reordered():
             raise SwitchError(
                 "param groups have been removed or reordered, and each parameter knows its group by position. Put "
                 "them back; a group that is no longer needed can stay empty"
             )
-        taken = {name: self._taken[param] for name, param in params.items() if self._taken.get(param, count) < count}
-        return GroupChanges(count, taken | members_of(self._optimizer, params))
+        taken = {t: self._taken[t.param] for t in catalog if self._taken.get(t.param, count) < count}
+        return GroupChanges(count, taken | members_of(self._optimizer, catalog))
 
     def accept(self) -> None:
         self._taken: dict[nn.Parameter, int] = {}
@@ -66,16 +67,15 @@ class GroupWatcher:
         return any(positions.get(id(group), index) != index for index, group in enumerate(self._optimizer.param_groups))
 
 
-def members_of(optimizer: torch.optim.Optimizer, params: Mapping[str, nn.Parameter]) -> dict[str, int]:
+def members_of(optimizer: torch.optim.Optimizer, catalog: Catalog) -> dict[TensorInfo, int]:
     """The group of each parameter that the optimizer lists."""
-    names = {param: name for name, param in params.items()}
     members = {}
     for index, group in enumerate(optimizer.param_groups):
         for param in group["params"]:
-            if param not in names:
+            if param not in catalog.of_param:
                 raise UnsupportedError(
                     f"param group {index} holds a tensor of shape {tuple(full_shape(param))} that is not a "
                     "parameter of the model; build the optimizer after the last change to the model's modules"
                 )
-            members[names[param]] = index
+            members[catalog.of_param[param]] = index
     return members

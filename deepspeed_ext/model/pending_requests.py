@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from ..errors import ConfigError
-from ..schedules import ScheduleSource
+from ..schedules import ScheduleSpec
 from .param_groups import GroupOf
 from .plain_optimizers import refuse_marked, refuse_recorded
 
@@ -22,7 +22,7 @@ class Request:
 
     selected: bool = False
     group_of: GroupOf | None = None
-    schedule: ScheduleSource | None = None
+    schedule: ScheduleSpec | None = None
 
 
 def leave_selection(model: nn.Module, group_of: GroupOf | None) -> None:
@@ -31,7 +31,7 @@ def leave_selection(model: nn.Module, group_of: GroupOf | None) -> None:
     vars(model)[_REQUEST] = Request(selected=True, group_of=group_of)
 
 
-def leave_schedule(model: nn.Module, schedule: ScheduleSource | None) -> None:
+def leave_schedule(model: nn.Module, schedule: ScheduleSpec | None) -> None:
     for module in model.modules():
         vars(module).pop(_WATCH, None)
         request = vars(module).pop(_REQUEST, Request())

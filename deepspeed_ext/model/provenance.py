@@ -12,7 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from ..selection import Catalog
+from ..selection import (
+    Catalog,
+    TensorInfo,
+)
 
 _CREATED = "_deepspeed_ext_created"
 _TRAINED = "_deepspeed_ext_trained"
@@ -30,9 +33,9 @@ def mark_trained(model: nn.Module, names: Iterable[str]) -> None:
     _mark(model, names, _TRAINED)
 
 
-def created_names(model: nn.Module, catalog: Catalog) -> set[str]:
+def created_tensors(model: nn.Module, catalog: Catalog) -> set[TensorInfo]:
     marked = _marked(model, _CREATED)
-    return {name for name, tensor in catalog.tensors.items() if not marked.isdisjoint(tensor.names)}
+    return {tensor for tensor in catalog if not marked.isdisjoint(tensor.names)}
 
 
 def trained_names(model: nn.Module) -> set[str]:

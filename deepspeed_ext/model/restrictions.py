@@ -1,4 +1,4 @@
-"""Row restrictions: the record, on the model itself, that only some rows of a parameter may train.
+"""Restrictions: the record, on the model itself, that only a part of a parameter may train.
 
 Nothing may turn a few trainable rows into a whole trainable tensor. So a record is on the Parameter, where it survives
 a new name or owner. The modules that own the Parameter hold the same record, since ``deepcopy`` and some loaders
@@ -8,14 +8,19 @@ replace a Parameter and drop its attributes.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import SelectionError
-from ..selection import Catalog, Rows, RowsByName, TensorInfo
+from ..selection import (
+    Catalog,
+    Part,
+    Selected,
+    TensorInfo,
+)
 from .plain_optimizers import refuse_marked, refuse_recorded
 from .requires_grad import set_flag
 
@@ -23,40 +28,35 @@ _ROWS = "_deepspeed_ext_rows"
 _WATCH = "_deepspeed_ext_rows_watch"
 
 Record = dict[str, Any]
-"""The rows, and how many the tensor had then. It is plain data, for ``torch.save``, and is emptied to lift it."""
+"""The result of ``Part.to_record``. It is plain data, for ``torch.save``, and is emptied to lift it."""
 
 
 class RecordedSelection:
-    """Reads and writes the selection as the model records it: in ``requires_grad`` flags and row restrictions."""
+    """Reads and writes the selection as the model records it: in ``requires_grad`` flags and restrictions."""
 
-    def __init__(self, model: nn.Module, catalog: Catalog, params: Mapping[str, nn.Parameter]) -> None:
-        self._model = model
-        self._tensors = [(tensor, params[name]) for name, tensor in catalog.tensors.items() if tensor.can_train]
-        self._untrainable = {name: params[name] for name, tensor in catalog.tensors.items() if not tensor.can_train}
+    def __init__(self, model: nn.Module, catalog: Catalog | None = None) -> None:
+        self._model, self.catalog = model, catalog or Catalog.of(model)
+        self._wholes = {tensor: tensor.whole for tensor in self.catalog if tensor.can_train}
         records, self._stranded = _find_records(model)
-        self._records = {tensor.name: records[param] for tensor, param in self._tensors if param in records}
-        self._rows = {name: Rows.of(record["rows"]) for name, record in self._records.items()}
-
-    @classmethod
-    def of(cls, model: nn.Module) -> RecordedSelection:
-        return cls(model, Catalog.of(model), dict(model.named_parameters()))
+        self._records = {tensor: records[tensor.param] for tensor in self._wholes if tensor.param in records}
+        self._parts = {tensor: Part.of_record(record, tensor.shape) for tensor, record in self._records.items()}
 
     @property
-    def restrictions(self) -> RowsByName:
-        """The rows that a thaw by flag would bring back, for each tensor that is not to train whole."""
-        return dict(self._rows)
+    def restrictions(self) -> Selected:
+        """The part that a thaw by flag would bring back, for each tensor that is not to train whole."""
+        return {tensor: part.with_shape(tensor.shape) for tensor, part in self._parts.items()}
 
-    def read(self, check_sizes: bool = True) -> RowsByName:
+    def read(self, check_sizes: bool = True) -> Selected:
         """What the flags ask for."""
-        wanted = {tensor.name: tensor.all_rows for tensor, param in self._tensors if param.requires_grad}
-        for name, rows in self._rows.items():
-            if name in wanted:
-                if check_sizes and len(wanted[name]) != (length := self._records[name]["length"]):
+        wanted = {tensor: part for tensor, part in self._wholes.items() if tensor.param.requires_grad}
+        for tensor, part in self._parts.items():
+            if tensor in wanted:
+                if check_sizes and part.shape[0] != tensor.shape[0]:
                     raise SelectionError(
-                        f"{name} had {length} rows when {rows} were selected and now has {len(wanted[name])}; "
-                        "call set_trainable after the resize"
+                        f"{tensor.name} had {part.shape[0]} rows when {part} were selected and now has "
+                        f"{tensor.shape[0]}; call set_trainable after the resize"
                     )
-                wanted[name] = rows
+                wanted[tensor] = part.with_shape(tensor.shape)
         for name, (module, _) in self._stranded.items() if check_sizes else ():
             if any(param.requires_grad for param in module.parameters()):
                 raise SelectionError(
@@ -65,48 +65,40 @@ class RecordedSelection:
                 )
         return wanted
 
-    def write(self, selected: RowsByName, only: set[str] | None = None) -> None:
-        """Make the flags and restrictions of all tensors, or of the named ones, say ``selected``."""
-        covered = set()
-        for tensor, param in self._tensors:
-            if only is None or tensor.name in only:
-                rows = selected.get(tensor.name)
-                set_flag(param, rows is not None)
-                self._restrict(tensor, param, None if rows == tensor.all_rows else rows)
-                covered.add(param)
+    def write(self, selected: Selected, only: Collection[TensorInfo] | None = None) -> None:
+        """Makes the flags and restrictions of all tensors, or of ``only`` some, say ``selected``."""
+        covered = self.catalog if only is None else only
+        for tensor in covered:
+            # Autograd would add up a whole gradient for a quantized tensor that has its flag set.
+            part = selected.get(tensor) if tensor.can_train else None
+            set_flag(tensor.param, part is not None)
+            self._restrict(tensor, None if part is None or part.is_whole else part)
         for name, (module, record) in list(self._stranded.items()):
-            if not covered.isdisjoint(module.parameters()):
+            if not {tensor.param for tensor in covered if tensor.can_train}.isdisjoint(module.parameters()):
                 record.clear()
                 del self._stranded[name]
-        self.freeze_untrainable(only)
 
-    def freeze_untrainable(self, only: set[str] | None = None) -> None:
-        """Autograd would add up a whole gradient for a quantized tensor that has its flag set."""
-        for name, param in self._untrainable.items():
-            if only is None or name in only:
-                set_flag(param, False)
+    def restore(self, flagged: Collection[TensorInfo], restrictions: Selected) -> None:
+        """Sets all flags and restrictions. A restriction may outlive its flag."""
+        self.write(self._wholes | restrictions)
+        for tensor in self._wholes:
+            set_flag(tensor.param, tensor in flagged)
 
-    def restore(self, flagged: Collection[str], restrictions: RowsByName) -> None:
-        """Set all flags and restrictions. A restriction may outlive its flag."""
-        self.write({tensor.name: restrictions.get(tensor.name, tensor.all_rows) for tensor, _ in self._tensors})
-        for tensor, param in self._tensors:
-            set_flag(param, tensor.name in flagged)
-
-    def _restrict(self, tensor: TensorInfo, param: nn.Parameter, rows: Rows | None) -> None:
-        if rows is None and tensor.name not in self._rows:
+    def _restrict(self, tensor: TensorInfo, part: Part | None) -> None:
+        if part is None and tensor not in self._parts:
             return
         # An owner that is outside this model shares the record, and so follows the change.
-        record = self._records.pop(tensor.name, {})
+        record = self._records.pop(tensor, {})
         record.clear()
-        self._rows.pop(tensor.name, None)
-        vars(param).pop(_ROWS, None)
-        if rows is not None:
-            record.update(rows=list(rows.intervals()), length=len(tensor.all_rows))
-            self._records[tensor.name], self._rows[tensor.name], vars(param)[_ROWS] = record, rows, record
+        self._parts.pop(tensor, None)
+        vars(tensor.param).pop(_ROWS, None)
+        if part is not None:
+            record.update(part.to_record())
+            self._records[tensor], self._parts[tensor], vars(tensor.param)[_ROWS] = record, part, record
             _watch_restrictions()
             for name in tensor.names:
                 path, _, key = name.rpartition(".")
-                _tell_owner(self._model.get_submodule(path), key, param)
+                _tell_owner(self._model.get_submodule(path), key, tensor.param)
 
 
 def restricted_names(model: nn.Module) -> list[str]:
@@ -123,8 +115,8 @@ def _watch_restrictions() -> None:
 
 
 def _describe(param: nn.Parameter, record: Record | None = None) -> str:
-    rows = Rows.of((record or vars(param)[_ROWS])["rows"])
-    return f"only the rows {rows} of a tensor of shape {list(param.shape)} were selected"
+    part = Part.of_record(record or vars(param)[_ROWS], param.shape)
+    return f"only the rows {part} of a tensor of shape {list(param.shape)} were selected"
 
 
 def _restricted(module: nn.Module, ids: set[int]) -> str | None:

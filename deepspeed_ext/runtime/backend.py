@@ -14,8 +14,10 @@ from ..compat import ZeroOptimizer
 from ..distributed.collectives import Group
 from ..distributed.comparing import ToCompare
 from ..model.changes import ModelChanges
-from ..selection import TensorInfo
-from ..state.cohort import RowsByShard
+from ..selection import (
+    TensorInfo,
+)
+from ..state.cohort import PartsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard
 from ..state.trainable_state import StateOptions
@@ -44,7 +46,7 @@ class HeldGradients(NamedTuple):
     reduced: Collection[nn.Parameter]
     """The parameters whose slots hold a part. They are the same on all ranks."""
     local: Mapping[nn.Parameter, torch.Tensor]
-    """This rank's own gradients, of the trainable rows only, flat. The ranks' sum has yet to be divided."""
+    """This rank's own gradients, of the trainable part only, flat. The ranks' sum has yet to be divided."""
 
 
 class Backend(Protocol):
@@ -84,7 +86,7 @@ class Backend(Protocol):
     def discards_between_micro_batches(self) -> Collection[ZeroGradOf]:
         """The calls that discard on plain DeepSpeed, straight after an ``engine.step()`` inside a window."""
 
-    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+    def shard(self, info: TensorInfo) -> Shard:
         """This rank's part of a parameter of the model. It is local."""
 
     # Switches
@@ -165,10 +167,10 @@ class Backend(Protocol):
     def trust_weights(self) -> None:
         """Skips the staleness check in the next forward: the ranks have just agreed that no kept weight is stale."""
 
-    def publish_weights(self, rows: RowsByShard) -> None:
-        """The ranks have written to their shards of these rows; make the next forward use the new values.
+    def publish_weights(self, parts: PartsByShard) -> None:
+        """The ranks have written to their shards of these parts; make the next forward use the new values.
 
-        Sharded weights drop their gathered copies. Whole weights all-gather the rows.
+        Sharded weights drop their gathered copies. Whole weights all-gather the parts.
         """
 
     def first_ranks_weights(self) -> AbstractContextManager[None]:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from torch import nn
 
 from .. import compat
 from ..errors import DeepSpeedExtError
+from ..selection import TensorInfo
 from ..state.offloaded_state import OffloadedState
 from ..state.trainable_state import TrainableState
 from .backend import Backend
@@ -35,7 +35,7 @@ class OptimizerStep:
         self._window, self._coordinator, self._condition = window, coordinator, condition
         self.count = 0
         """How many steps have completed, skipped ones too. It tells whether an error came before a step or after."""
-        self.norms: dict[nn.Parameter, float] = {}
+        self.norms: dict[TensorInfo, float] = {}
 
     def forget_norms(self) -> None:
         self.norms = {}
@@ -74,8 +74,8 @@ class OptimizerStep:
         zero = self._backend.zero
         # The loss scale is read before it is updated, since these gradients were made with the old one.
         loss_scale = zero.loss_scale
-        params = (self._state.shards[name].param for name in self._state.active)
-        self.norms = {p: math.sqrt(square) / float(loss_scale) for p, square in zip(params, squared_norms, strict=True)}
+        norms = (math.sqrt(square) / float(loss_scale) for square in squared_norms)
+        self.norms = dict(zip(self._state.active, norms, strict=True))
         scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
         norm, overflow = scaled_norm / loss_scale, not scaled_norm.isfinite().item()
         compat.record_step(zero, overflow, math.inf if overflow else norm.to(get_accelerator().current_device_name()))

@@ -4,9 +4,9 @@ All ranks agree, and a resumed run continues in the right place, because a sched
 exception is ``importance``, whose state is the same on all ranks and goes into checkpoints.
 """
 
-from .binding import ScheduleSource, bind
+from .binding import ScheduleSpec, bind
 from .config import ScheduleConfig
 from .importance import Importance, ScheduleState
 from .schedule import Phase, Schedule
 
-__all__ = ["Importance", "Phase", "Schedule", "ScheduleConfig", "ScheduleSource", "ScheduleState", "bind"]
+__all__ = ["Importance", "Phase", "Schedule", "ScheduleConfig", "ScheduleSpec", "ScheduleState", "bind"]

@@ -11,7 +11,12 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..compat import full_shape
-from ..selection import Catalog, Rows, RowsByName
+from ..selection import (
+    Catalog,
+    Part,
+    Selected,
+    TensorInfo,
+)
 
 _OLD_ROWS = "_deepspeed_ext_old_rows"
 
@@ -28,18 +33,18 @@ def recording_added_rows(model: nn.Module) -> Iterator[None]:
             own[_OLD_ROWS] = own.get(_OLD_ROWS, {}) | {key: min(count, recorded.get(name, before.get(name, count)))}
 
 
-def added_rows(model: nn.Module, catalog: Catalog, tables: Mapping[str, nn.Module]) -> RowsByName:
+def added_rows(model: nn.Module, catalog: Catalog, tables: Mapping[TensorInfo, nn.Module]) -> Selected:
     """``tables`` has the embeddings and vocabulary heads, each with the transformers model that it is in, if any."""
     recorded = _recorded(model)
     # The script may have resized before it imported this package.
     sizes = {} if recorded else {owner: _vocabulary_then_and_now(owner) for owner in set(tables.values())}
     added = {}
-    for name, tensor in catalog.tensors.items():
-        count = len(tensor.all_rows)
-        then, now = sizes.get(tables[name], (0, 0)) if name in tables else (0, 0)
+    for tensor in catalog:
+        count = tensor.shape[0] if tensor.shape else 1
+        then, now = sizes.get(tables[tensor], (0, 0)) if tensor in tables else (0, 0)
         old = min((recorded[known] for known in tensor.names if known in recorded), default=count)
-        if rows := Rows.span(then if now == count else old, count):
-            added[name] = rows
+        if part := Part.of_rows(tensor.shape, [(then if now == count else old, count)]):
+            added[tensor] = part
     return added
 
 

@@ -8,12 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
-import xxhash
+from typing import Any
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import NO_ROWS, Catalog, Rows, RowsByName, subtract, union
+from ..selection import (
+    Catalog,
+    Selected,
+    TensorInfo,
+    describe,
+    elements,
+    subtract,
+    union,
+)
 from .config import ImportanceConfig
 from .rotation import Rotation, Subject
 from .schedule import Phase
@@ -24,22 +30,40 @@ _DECAY = 0.9
 _FLOOR = 0.01
 
 
+BlockKey = tuple[tuple[TensorInfo, str], ...]
+"""A block's tensors, each with a digest of its part unless it is whole."""
+
+
 @dataclass
 class ScheduleState:
     """What the schedule has learnt and drawn. Blocks go by what they hold, so another list of them can use it."""
 
-    averages: dict[str, float] = field(default_factory=dict)
+    averages: dict[BlockKey, float] = field(default_factory=dict)
     """The running average of each block's root mean square gradient. A block that has not trained yet has none."""
-    drawn: list[str] = field(default_factory=list)
+    drawn: list[BlockKey] = field(default_factory=list)
     drawn_at: int | None = None
     """The first step of the interval for which those blocks were drawn."""
 
-    def renamed(self, names: Mapping[str, str]) -> ScheduleState:
-        def rename(key: str) -> str:
-            return re.sub(r"[^ #]+", lambda part: names.get(part[0], part[0]), key)
+    def observe(self, gradients: Mapping[BlockKey, float], drawn_at: int) -> None:
+        self.drawn, self.drawn_at = list(gradients), drawn_at
+        for key, value in gradients.items():
+            self.averages[key] = _DECAY * self.averages.get(key, value) + (1 - _DECAY) * value
 
-        averages = {rename(key): average for key, average in self.averages.items()}
-        return ScheduleState(averages, list(map(rename, self.drawn)), self.drawn_at)
+    def follow_model(self, catalog: Catalog) -> None:
+        """Forgets the blocks that have lost a tensor."""
+        self.averages = {key: value for key, value in self.averages.items() if all(t in catalog for t, _ in key)}
+        self.drawn = [key for key in self.drawn if key in self.averages]
+
+    def record(self) -> dict[str, Any]:
+        """Plain data, as a checkpoint's manifest holds it."""
+        averages = {_to_text(key): average for key, average in self.averages.items()}
+        return {"averages": averages, "drawn": list(map(_to_text, self.drawn)), "drawn_at": self.drawn_at}
+
+    def restore(self, record: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> None:
+        """``tensors`` leads from the record's names to the model. A block that the model lacks is forgotten."""
+        self.averages = {key: value for text, value in record["averages"].items() if (key := _to_key(text, tensors))}
+        self.drawn = [key for text in record["drawn"] if (key := _to_key(text, tensors))]
+        self.drawn_at = record["drawn_at"]
 
 
 def matrix_of(name: str, shape: Sequence[int]) -> str | None:
@@ -61,18 +85,18 @@ class Importance(Rotation):
         catalog = subject.catalog
         self._temperature, self._state = config.temperature, state
         self._latest: tuple[int, Phase] | None = None
-        total, fixed = catalog.total_elements, catalog.elements(self.always)
+        total, fixed = catalog.total_elements, elements(self.always)
         # A fraction that was computed as n / total must allow n elements, whichever way the product rounds.
         budget = round(config.fraction * total)
         self.room = budget - (budget / total > config.fraction) - fixed
         """The elements that drawn blocks may take."""
         # A fraction that is too small for every whole matrix is more likely a mistake than a wish for slivers.
-        may_cut = self._is_auto and subject.can_train_rows
-        if may_cut and any(catalog.elements(block.selected) <= self.room + fixed for block in self._blocks):
+        may_cut = self._is_auto and subject.can_split
+        if may_cut and any(elements(block.selected) <= self.room + fixed for block in self._blocks):
             pieces = [piece for block in self._blocks for piece in self._cut_to_fit(block)]
             self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(pieces)]
-        self._keys = [_key(block.selected, catalog) for block in self._blocks]
-        sizes = {block.indices[0]: catalog.elements(subtract(block.selected, self.always)) for block in self._blocks}
+        self._keys = [_key(block.selected) for block in self._blocks]
+        sizes = {block.indices[0]: elements(subtract(block.selected, self.always)) for block in self._blocks}
         sizes = {index: size for index, size in sizes.items() if size}
         if not sizes:
             raise ConfigError("schedule.always holds every block, which leaves nothing to draw")
@@ -85,7 +109,7 @@ class Importance(Rotation):
             smallest = f"the smallest block has {min(sizes.values()):,}"
             advice = f"With a fraction of {needed}, each block would fit"
             if fixed and config.always is None:
-                advice += f". By default schedule.always has what may be new: {catalog.describe(self.always)}"
+                advice += f". By default schedule.always has what may be new: {describe(self.always)}"
             raise ConfigError(f"{allows}, and {smallest}. {advice}")
         if large := [self._blocks[index].label for index, size in sizes.items() if size > self.room]:
             warn(f"{allows}, so {name_some(large)} will never train. With a fraction of {needed}, each block would fit")
@@ -99,52 +123,47 @@ class Importance(Rotation):
             self._latest = interval, super().at(step)
         return self._latest[1]
 
-    def observe(self, step: int, norms: Mapping[str, float]) -> None:
-        phase, state = self.at(step), self._state
-        blocks = {self._keys[index]: self._blocks[index].selected for index in phase.indices}
-        # Until now the draw could be made again from the averages, so only asking for it changed nothing.
-        state.drawn, state.drawn_at = list(blocks), step - step % self._every
-        for key, block in blocks.items():
-            # A tensor has one norm. Where other rows of it train too, the block's rows are given their share of that.
-            squares = (norms[name] ** 2 * len(rows) / len(phase.selected[name]) for name, rows in block.items())
-            value = math.sqrt(math.fsum(squares) / self._catalog.elements(block))
-            state.averages[key] = _DECAY * state.averages.get(key, value) + (1 - _DECAY) * value
+    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
+        phase, gradients = self.at(step), {}
+        for index in phase.indices:
+            # A tensor has one norm. Where another part of it trains too, the block is given its share of that norm.
+            block = self._blocks[index].selected
+            squares = (norms[tensor] ** 2 * part.numel / phase.selected[tensor].numel for tensor, part in block.items())
+            gradients[self._keys[index]] = math.sqrt(math.fsum(squares) / elements(block))
+        # The draw is recorded only now. Until the averages change, it can be made again from them.
+        self._state.observe(gradients, step - step % self._every)
 
     def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
         """An example, in which all blocks turn out to have the same gradient."""
         example = copy.copy(self)
         example._state, example._latest = ScheduleState(), None
         for span, phase in super(Importance, example).preview(steps):
-            example._state.averages |= {self._keys[index]: 1.0 for index in phase.indices}
+            example._state.observe({self._keys[index]: 1.0 for index in phase.indices}, span.start)
             yield span, phase
 
-    def reach(self) -> RowsByName:
+    def reach(self) -> Selected:
         return union([self.always, *(block.selected for block in self.candidates)])
 
     def typical_steps(self) -> int:
-        return self._every * -(-sum(self._catalog.elements(block.selected) for block in self.candidates) // self.room)
+        return self._every * -(-sum(elements(block.selected) for block in self.candidates) // self.room)
 
-    def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
-        matrices: dict[str, RowsByName] = defaultdict(dict)
-        for name, rows in (entry for _, layer in layers for entry in layer.items()):
-            if matrix := matrix_of(name, self._catalog.tensors[name].shape):
-                matrices[matrix][name] = rows
+    def _auto_blocks(self, layers: list[tuple[str, Selected]]) -> list[tuple[str, Selected]]:
+        matrices: dict[str, Selected] = defaultdict(dict)
+        for tensor, part in (entry for _, layer in layers for entry in layer.items()):
+            if matrix := matrix_of(tensor.name, tensor.shape):
+                matrices[matrix][tensor] = part
         if not matrices:
             raise ConfigError(
                 "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"
             )
         return list(matrices.items())
 
-    def _cut_to_fit(self, block: Phase) -> list[tuple[str, RowsByName]]:
-        """Cuts a matrix that is larger than the budget, such as a fused tensor of experts, into equal sets of rows."""
-        (name, rows), *others = subtract(block.selected, self.always).items() or block.selected.items()
-        tensor = self._catalog.tensors[name]
-        most = self.room // tensor.row_size
-        if others or not 0 < most < len(rows):
+    def _cut_to_fit(self, block: Phase) -> list[tuple[str, Selected]]:
+        """Cuts a matrix that is larger than the budget, such as a fused tensor of experts, into equal parts."""
+        (tensor, part), *others = subtract(block.selected, self.always).items() or block.selected.items()
+        if others or len(pieces := part.cut(self.room)) == 1:
             return [(block.label, block.selected)]
-        indices = np.concatenate([np.arange(start, stop) for start, stop in rows.intervals()])
-        pieces = map(Rows.at, np.array_split(indices, -(-len(rows) // most)))
-        return [(tensor.label(piece), {name: piece}) for piece in pieces]
+        return [(describe({tensor: piece}), {tensor: piece}) for piece in pieces]
 
     def _draw(self, interval: int) -> Iterable[int]:
         # A draw that a load has restored goes first, so it stands unless the budget or the model has changed.
@@ -158,12 +177,12 @@ class Importance(Rotation):
 
         taken, room = dict(self.always), self.room
         for block in sorted(self.candidates, key=place):
-            if (size := self._catalog.elements(subtract(block.selected, taken))) <= room:
+            if (size := elements(subtract(block.selected, taken))) <= room:
                 room -= size
-                taken |= {name: rows | taken.get(name, NO_ROWS) for name, rows in block.selected.items()}
+                taken |= {tensor: part | taken.get(tensor) for tensor, part in block.selected.items()}
                 yield block.indices[0]
 
-    def _log_odds(self) -> dict[str, float]:
+    def _log_odds(self) -> dict[BlockKey, float]:
         """For the blocks that have trained. As a power of the average, the odds do not depend on the loss's scale."""
         known = self._state.averages
         averages = {key: known[key] for key in self._keys if key in known}
@@ -171,11 +190,21 @@ class Importance(Rotation):
         return {key: math.log1p(average / floor) / self._temperature for key, average in averages.items()}
 
 
-def _key(block: RowsByName, catalog: Catalog) -> str:
-    """The tensors' names, each with a hash of its rows unless it is whole."""
-    return " ".join(
-        name
-        if rows == catalog.tensors[name].all_rows
-        else f"{name}#{xxhash.xxh3_64_hexdigest(str(rows.edges).encode())}"
-        for name, rows in block.items()
-    )
+def _key(block: Selected) -> BlockKey:
+    return tuple((tensor, "" if part.is_whole else f"#{part.digest()}") for tensor, part in block.items())
+
+
+def _to_text(key: BlockKey) -> str:
+    return " ".join(tensor.name + digest for tensor, digest in key)
+
+
+def _to_key(text: str, tensors: Mapping[str, TensorInfo]) -> BlockKey:
+    key, name = [], ""
+    for word in text.split(" "):
+        stem = re.sub(r"#[0-9a-f]{16}$", "", word)
+        if (name := name + stem) in tensors:
+            key.append((tensors[name], word.removeprefix(stem)))
+            name = ""
+        else:  # a name may hold a space
+            name += " "
+    return () if name else tuple(key)

@@ -15,7 +15,13 @@ from typing import Any
 from torch import nn
 
 from ..compat import full_shape
-from ..selection import Catalog, Rows, RowsByName, unite
+from ..selection import (
+    Catalog,
+    Selected,
+    TensorInfo,
+    unite,
+    whole,
+)
 from .added_rows import added_rows
 from .layers import find_layers
 
@@ -26,14 +32,13 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def new_parts(
-    model: nn.Module, catalog: Catalog, in_blocks: Container[str], every_layer: bool, restrictions: RowsByName
-) -> RowsByName:
+    model: nn.Module, catalog: Catalog, in_blocks: Container[TensorInfo], every_layer: bool, restrictions: Selected
+) -> Selected:
     """Returns the heads, poolers, projectors and adapters that no block has, and the rows that a resize has added.
 
     ``every_layer`` says that the blocks are meant to cover all layers. ``restrictions`` are the rows that are singled
     out on the model now.
     """
-    params = dict(model.named_parameters())
     layers = find_layers(model)
     in_layers = _inside(model.get_submodule(_stack_member(model, path)) for path in layers)
     holders = {model.get_submodule(prefix) for path in layers for prefix in _prefixes(path)}
@@ -43,20 +48,16 @@ def new_parts(
     adapters = _inside(_adapters(model))
     of_labels = _inside(table for backbone in backbones for table in _label_tables(backbone))
     pretrained = (in_layers | trunk | tables.keys()) - of_labels - (adapters if every_layer else adapters - in_layers)
-    whole = {
-        name: tensor.all_rows
-        for name, tensor in catalog.tensors.items()
-        if params[name] not in pretrained and name not in in_blocks
-    }
-    named_tables = {name: tables[param] for name, param in params.items() if param in tables}
+    new = whole(tensor for tensor in catalog if tensor.param not in pretrained and tensor not in in_blocks)
+    owners = {tensor: tables[tensor.param] for tensor in catalog if tensor.param in tables}
     # A resumed script may load a model that was saved after the resize. Only the checkpoint's selection then tells
     # which rows are new.
     last_rows = {
-        name: rows
-        for name, rows in restrictions.items()
-        if name in named_tables and rows == Rows.span(rows.edges[0], len(catalog.tensors[name].all_rows))
+        tensor: part
+        for tensor, part in restrictions.items()
+        if tensor in owners and tensor.shape and part.row_intervals() == [(part.first_row, tensor.shape[0])]
     }
-    return unite(unite(whole, last_rows), added_rows(model, catalog, named_tables))
+    return unite(unite(new, last_rows), added_rows(model, catalog, owners))
 
 
 def _inside(modules: Iterable[nn.Module]) -> set[nn.Parameter]:

@@ -12,7 +12,15 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import Catalog, RowsByName, intersect, subtract, union, unite
+from ..selection import (
+    Catalog,
+    Selected,
+    intersect,
+    subtract,
+    union,
+    unite,
+    whole,
+)
 from .config import BAdamConfig, ImportanceConfig, LisaConfig
 from .layers import find_layers
 from .new_parts import new_parts
@@ -24,16 +32,16 @@ class Subject(NamedTuple):
 
     model: nn.Module
     catalog: Catalog
-    baseline: RowsByName
-    restrictions: RowsByName
-    can_train_rows: bool
+    baseline: Selected
+    restrictions: Selected
+    can_split: bool
 
 
 class Rotation(Schedule):
     """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
 
     def __init__(self, config: BAdamConfig | LisaConfig | ImportanceConfig, subject: Subject) -> None:
-        model, catalog, baseline, restrictions, can_train_rows = subject
+        model, catalog, baseline, restrictions, can_split = subject
         self._every, self._seed, self._catalog = config.every, config.seed, catalog
         self._is_auto = config.blocks == "auto"
         if self._is_auto:
@@ -52,8 +60,8 @@ class Rotation(Schedule):
             self.always = subtract(baseline, rotating)
         elif config.always is None:
             new = new_parts(model, catalog, rotating.keys(), self._is_auto, restrictions)
-            if not can_train_rows:
-                new = {name: catalog.tensors[name].all_rows for name in new}
+            if not can_split:
+                new = whole(new)
             self.always = catalog.ordered(subtract(intersect(new, baseline), rotating))
         else:
             self.always = resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)
@@ -76,7 +84,7 @@ class Rotation(Schedule):
     def typical_steps(self) -> int:
         return self._every * len(self._blocks)
 
-    def _auto_blocks(self, layers: list[tuple[str, RowsByName]]) -> list[tuple[str, RowsByName]]:
+    def _auto_blocks(self, layers: list[tuple[str, Selected]]) -> list[tuple[str, Selected]]:
         return layers
 
     def _warn_that_nothing_rotates(self, reason: str) -> None:
@@ -129,15 +137,15 @@ class Lisa(Rotation):
         uniforms = self._uniforms(interval)
         return sorted(self._candidates, key=lambda i: -math.log1p(-uniforms[i]) / self._weights[i])[: self._count]
 
-    def reach(self) -> RowsByName:
+    def reach(self) -> Selected:
         return union([self.always, *(self._blocks[index].selected for index in self._candidates)])
 
 
-def _trainable_layers(model: nn.Module, catalog: Catalog, baseline: RowsByName) -> list[tuple[str, RowsByName]]:
+def _trainable_layers(model: nn.Module, catalog: Catalog, baseline: Selected) -> list[tuple[str, Selected]]:
     layers = find_layers(model)
     if not layers:
         raise ConfigError("schedule.blocks is 'auto', and the model has no repeated layers; list the blocks")
-    blocks = [(path, intersect({t.name: t.all_rows for t in catalog.match(path)}, baseline)) for path in layers]
+    blocks = [(path, intersect(whole(catalog.match(path)), baseline)) for path in layers]
     if not any(selected for _, selected in blocks):
         raise ConfigError(
             f"schedule.blocks is 'auto', which covers only what requires a gradient, and nothing in "

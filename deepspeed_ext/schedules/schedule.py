@@ -8,8 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..errors import SelectionError, name_some
-from ..selection import Catalog, RowsByName, Selection, resolve, union
+from ..errors import SelectionError
+from ..selection import (
+    Catalog,
+    Selected,
+    Selection,
+    TensorInfo,
+    describe,
+    resolve,
+    union,
+    whole,
+)
 from .config import StagesConfig
 
 
@@ -18,7 +27,7 @@ class Phase:
     """The selection that trains during a range of steps, or one block of that selection."""
 
     label: str
-    selected: RowsByName
+    selected: Selected
     indices: tuple[int, ...] = ()
     """The indices of the blocks, or the index of the stage."""
 
@@ -34,7 +43,7 @@ class Schedule(ABC):
     def parts(self) -> list[Phase]:
         """Returns the blocks or stages that phases are made of, as far as they are known in advance."""
 
-    def observe(self, step: int, norms: Mapping[str, float]) -> None:  # noqa: B027
+    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:  # noqa: B027
         """Is told each trainable tensor's gradient norm in a step that was applied."""
 
     def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
@@ -49,11 +58,11 @@ class Schedule(ABC):
         """Returns a number of steps that is enough to show how the schedule behaves."""
         return 1
 
-    def may_train(self) -> set[str]:
-        """Names the tensors that the schedule may ever train."""
+    def may_train(self) -> set[TensorInfo]:
+        """Returns the tensors that the schedule may ever train."""
         return set(self.reach())
 
-    def reach(self) -> RowsByName:
+    def reach(self) -> Selected:
         """Returns all that the schedule may ever select."""
         return union(part.selected for part in self.parts())
 
@@ -67,16 +76,16 @@ class Function(Schedule):
 
     def at(self, step: int) -> Phase:
         selected = resolve_part(self._function(step), self._catalog, f"the schedule's selection for step {step}")
-        return Phase(name_some(self._catalog.labels(selected), limit=3), selected)
+        return Phase(describe(selected, limit=3), selected)
 
     def parts(self) -> list[Phase]:
         return []
 
-    def may_train(self) -> set[str]:
-        return {name for name, tensor in self._catalog.tensors.items() if tensor.can_train and not tensor.peft_base}
+    def may_train(self) -> set[TensorInfo]:
+        return {tensor for tensor in self._catalog if tensor.can_train and not tensor.peft_base}
 
-    def reach(self) -> RowsByName:
-        return {name: tensor.all_rows for name, tensor in self._catalog.tensors.items()}
+    def reach(self) -> Selected:
+        return whole(self._catalog)
 
 
 class Stages(Schedule):
@@ -102,7 +111,7 @@ class Stages(Schedule):
         return self._starts[-1] + max(self._starts[-1] // len(self._starts), 1)
 
 
-def resolve_part(selection: Selection, catalog: Catalog, where: str, may_be_empty: bool = False) -> RowsByName:
+def resolve_part(selection: Selection, catalog: Catalog, where: str, may_be_empty: bool = False) -> Selected:
     try:
         selected = resolve(selection, catalog)
     except SelectionError as error:

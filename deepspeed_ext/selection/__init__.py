@@ -1,23 +1,7 @@
-"""Turns name patterns and rows into the elements that train. It needs no engine and no process group."""
+"""Turns name patterns into the parts of tensors that train. It needs no engine and no process group."""
 
 from .axolotl import resolve_axolotl
-from .catalog import Catalog, TensorInfo
+from .catalog import Catalog, Selected, TensorInfo, by_name, describe, elements, labels, whole
 from .factors import Factors
+from .part import Part, intersect, subtract, union, unite
 from .patterns import Selection, resolve
-from .rows import NO_ROWS, Rows, RowsByName, intersect, subtract, union, unite
-
-__all__ = [
-    "NO_ROWS",
-    "Catalog",
-    "Factors",
-    "Rows",
-    "RowsByName",
-    "Selection",
-    "TensorInfo",
-    "intersect",
-    "resolve",
-    "resolve_axolotl",
-    "subtract",
-    "union",
-    "unite",
-]

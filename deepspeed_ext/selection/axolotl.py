@@ -9,10 +9,9 @@ from pathlib import Path
 
 from ..errors import ConfigError, SelectionError, name_some, warn
 from ..messages import quote
-from .catalog import Catalog, TensorInfo
+from .catalog import Catalog, Selected, TensorInfo, describe
 from .edits import Edits
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
-from .rows import RowsByName
 from .timed_regex import TimeLimit, matching_names
 from .yaml_file import read_yaml
 
@@ -27,9 +26,9 @@ _WILDCARD = re.compile(r"(?:\[[^]]*\]|\\d)[+*]?|\.\+|(?<=\.)\*")
 _HINTED = 3
 
 
-def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
+def resolve_axolotl(source: str | list[str], catalog: Catalog) -> Selected:
     """Selects what axolotl would. A string is the path of a YAML file, or else a single pattern."""
-    whole: RowsByName = {}
+    whole: Selected = {}
     edits = Edits()
     unmatched = []
     for pattern, matched in axolotl_matches(source, catalog):
@@ -38,8 +37,8 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
         elif _split(pattern)[1] is None:
             whole |= matched
         else:
-            for name, rows in matched.items():
-                edits.record(catalog.tensors[name], rows)
+            for tensor, part in matched.items():
+                edits.record(tensor, part)
     ranges = edits.result()
     if not whole and not ranges:
         raise SelectionError(
@@ -50,7 +49,7 @@ def resolve_axolotl(source: str | list[str], catalog: Catalog) -> RowsByName:
         warn(
             f"these patterns in {KEY} match no parameter and are ignored, as in axolotl: "
             f"{_with_hints(unmatched, catalog)}. That leaves {catalog.share(selected):.2%} of the model training: "
-            f"{catalog.describe(selected)}"
+            f"{describe(selected)}"
         )
     return selected
 
@@ -65,7 +64,7 @@ def _with_hints(patterns: list[str], catalog: Catalog) -> str:
     return name_some([*map(hinted, patterns[:_HINTED]), *map(quote, patterns[_HINTED:])])
 
 
-def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, RowsByName]]:
+def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, Selected]]:
     """Yields each pattern with what it matches by itself."""
     # An alias of one tensor may be another's name.
     tensors: dict[str, list[TensorInfo]] = {}
@@ -77,7 +76,7 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
         try:
             expression, rows = _split(pattern)
             found = (tensor for name in matching_names(expression, tensors, limit) for tensor in tensors[name])
-            matched = {tensor.name: picked for tensor, picked in pick_rows(found, rows)}
+            matched = dict(pick_rows(found, rows))
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
         yield pattern, matched

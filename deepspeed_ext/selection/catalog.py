@@ -6,15 +6,18 @@ import difflib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from torch import nn
 
 from ..compat import full_shape
 from ..errors import name_some
-from .rows import Rows, RowsByName
+from .part import Part
+
+V = TypeVar("V")
 
 # The path components that torch.compile and checkpoint wrappers add to a name. The second set adds PEFT's.
 TORCH_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
@@ -31,10 +34,15 @@ def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class TensorInfo:
-    """The names and the full, unsharded shape of one parameter."""
+    """The names and the unsharded shape of one parameter.
 
+    It compares by identity and is the key of all state. In an engine it outlasts a change of name or shape, which only
+    ``ModelIndex`` writes to it. Two catalogs of one model have different ones.
+    """
+
+    param: nn.Parameter
     names: tuple[str, ...]
     """Its names in the model; several if it is tied."""
     shape: tuple[int, ...]
@@ -49,21 +57,40 @@ class TensorInfo:
     def name(self) -> str:
         return self.names[0]
 
-    @cached_property
-    def all_rows(self) -> Rows:
-        """All rows of the tensor. A scalar counts as one row."""
-        return Rows.span(0, self.shape[0] if self.shape else 1)
+    @property
+    def whole(self) -> Part:
+        return Part.whole(self.shape)
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def row_size(self) -> int:
-        return math.prod(self.shape[1:])
+    def __repr__(self) -> str:
+        return f"TensorInfo({self.name!r}, {self.shape})"
 
-    def label(self, rows: Rows) -> str:
-        return self.name if rows == self.all_rows else f"{self.name}{rows}"
+
+Selected = dict[TensorInfo, Part]
+"""A resolved selection. It holds no empty part."""
+
+
+def whole(tensors: Iterable[TensorInfo]) -> Selected:
+    return {tensor: part for tensor in tensors if (part := tensor.whole)}
+
+
+def by_name(selected: Mapping[TensorInfo, V]) -> dict[str, V]:
+    return {tensor.name: value for tensor, value in selected.items()}
+
+
+def elements(selected: Selected) -> int:
+    return sum(part.numel for part in selected.values())
+
+
+def labels(selected: Selected) -> list[str]:
+    return [tensor.name if part.is_whole else f"{tensor.name}{part}" for tensor, part in selected.items()]
+
+
+def describe(selected: Selected, limit: int = 8) -> str:
+    return name_some(labels(selected), limit)
 
 
 class Catalog:
@@ -71,7 +98,8 @@ class Catalog:
 
     def __init__(self, tensors: Iterable[TensorInfo]) -> None:
         self.tensors = {tensor.name: tensor for tensor in tensors}
-        self._position = {name: index for index, name in enumerate(self.tensors)}
+        self.of_param = {tensor.param: tensor for tensor in self}
+        self._position = {tensor: index for index, tensor in enumerate(self)}
         self._below: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for spelling, tensor in self.spellings():
             path = spelling
@@ -89,6 +117,7 @@ class Catalog:
         peft = _PeftNames(model)
         return cls(
             TensorInfo(
+                param=param,
                 names=tuple(known),
                 shape=tuple(full_shape(param)),
                 aliases=tuple(dict.fromkeys(a for name in known for a in peft.plain_names(name) if a not in known)),
@@ -98,8 +127,14 @@ class Catalog:
             for param, known in names.items()
         )
 
+    def __iter__(self) -> Iterator[TensorInfo]:
+        return iter(self.tensors.values())
+
+    def __contains__(self, tensor: TensorInfo) -> bool:
+        return tensor in self._position
+
     def spellings(self) -> Iterator[tuple[str, TensorInfo]]:
-        return ((name, tensor) for tensor in self.tensors.values() for name in tensor.names + tensor.aliases)
+        return ((name, tensor) for tensor in self for name in tensor.names + tensor.aliases)
 
     def match(self, pattern: str) -> list[TensorInfo]:
         """Returns the tensors that the pattern names, and those inside the modules that it names."""
@@ -121,25 +156,21 @@ class Catalog:
         longer = [path for path in self._below if path.endswith(f".{pattern}")]
         return longer[:3] or difflib.get_close_matches(pattern, self._below, n=3, cutoff=0.5)
 
-    def ordered(self, selected: RowsByName) -> RowsByName:
-        return {name: selected[name] for name in sorted(selected, key=self._position.__getitem__)}
+    def ordered(self, selected: Selected) -> Selected:
+        return {tensor: selected[tensor] for tensor in sorted(selected, key=self._position.__getitem__)}
+
+    def carried_over(self, selected: Selected) -> Selected:
+        """Applies the changes to the model since ``selected`` was made. A whole tensor stays whole at its new size."""
+        resized = ((tensor, part.resized(tensor.shape)) for tensor, part in selected.items() if tensor in self)
+        return self.ordered({tensor: part for tensor, part in resized if part})
 
     @cached_property
     def total_elements(self) -> int:
-        return sum(tensor.numel for tensor in self.tensors.values())
+        return sum(tensor.numel for tensor in self)
 
-    def elements(self, selected: RowsByName) -> int:
-        return sum(len(rows) * self.tensors[name].row_size for name, rows in selected.items())
-
-    def share(self, selected: RowsByName) -> float:
+    def share(self, selected: Selected) -> float:
         """Returns the part of the model's elements that is selected, from 0 to 1."""
-        return self.elements(selected) / max(self.total_elements, 1)
-
-    def labels(self, selected: RowsByName) -> list[str]:
-        return [self.tensors[name].label(rows) for name, rows in selected.items()]
-
-    def describe(self, selected: RowsByName) -> str:
-        return name_some(self.labels(selected))
+        return elements(selected) / max(self.total_elements, 1)
 
 
 def _is_quantized(param: nn.Parameter) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ..errors import SelectionError
-from .catalog import TensorInfo
-from .rows import NO_ROWS, Rows, RowsByName
+from .catalog import Selected, TensorInfo
+from .part import Part
+from .rows import NO_ROWS, Rows
 
 MAX_RUNS = 1_000_000  # a checkpoint's manifest has room for this many
 
@@ -23,18 +24,20 @@ class Edits:
     """
 
     def __init__(self) -> None:
-        self._by_name: dict[str, list[tuple[Rows, bool]]] = {}
+        self._by_tensor: dict[TensorInfo, list[tuple[Rows, bool]]] = {}
         self._runs = 0
 
-    def record(self, tensor: TensorInfo, rows: Rows, adds: bool = True) -> None:
-        self._runs += len(rows.edges) // 2
+    def record(self, tensor: TensorInfo, part: Part, adds: bool = True) -> None:
+        self._runs += len(part.indices.edges) // 2
         check_runs(self._runs)
-        if rows == tensor.all_rows:
-            self._by_name.pop(tensor.name, None)  # nothing earlier matters
-        self._by_name.setdefault(tensor.name, []).append((rows, adds))
+        if part.is_whole:
+            self._by_tensor.pop(tensor, None)  # nothing earlier matters
+        self._by_tensor.setdefault(tensor, []).append((part.indices, adds))
 
-    def result(self) -> RowsByName:
-        return {name: rows for name, edits in self._by_name.items() if (rows := _apply(edits))}
+    def result(self) -> Selected:
+        return {
+            tensor: Part(tensor.shape, rows) for tensor, edits in self._by_tensor.items() if (rows := _apply(edits))
+        }
 
 
 def _apply(edits: list[tuple[Rows, bool]]) -> Rows:

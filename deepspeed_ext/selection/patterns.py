@@ -7,10 +7,10 @@ from typing import Any
 
 from ..errors import SelectionError
 from ..messages import quote
-from .catalog import Catalog, TensorInfo
+from .catalog import Catalog, Selected, TensorInfo
 from .edits import Edits
 from .indexing import parse_indices, rows_from
-from .rows import Rows, RowsByName
+from .part import Part
 
 Selection = str | Iterable[str] | Mapping[str, Any]
 
@@ -20,7 +20,7 @@ MAX_NAME_LENGTH = 1_000
 MAX_PATTERN_LENGTH = 10_000_000
 
 
-def resolve(selection: Selection, catalog: Catalog) -> RowsByName:
+def resolve(selection: Selection, catalog: Catalog) -> Selected:
     """Applies the patterns in order. Raises ``SelectionError`` naming the first that is wrong."""
     edits = Edits()
     for pattern, rows in _entries(selection):
@@ -67,18 +67,18 @@ def pattern_list(patterns: object) -> list[str]:
     return listed
 
 
-def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Rows]]:
+def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Part]]:
     """Yields each tensor with the given rows of it. ``None`` means all rows."""
-    by_shape: dict[tuple[int, ...], Rows] = {}
+    by_shape: dict[tuple[int, ...], Part] = {}
     for tensor in tensors:
         if rows is None:
-            yield tensor, tensor.all_rows
+            yield tensor, tensor.whole
             continue
         if not tensor.shape:
             raise SelectionError(f"{tensor.name} is a scalar and has no rows")
         if tensor.shape not in by_shape:
             try:
-                by_shape[tensor.shape] = rows_from(rows, tensor.shape)
+                by_shape[tensor.shape] = Part(tensor.shape, rows_from(rows, tensor.shape))
             except SelectionError as error:
                 raise SelectionError(f"for {tensor.name}, {error}") from None
         yield tensor, by_shape[tensor.shape]

@@ -1,4 +1,4 @@
-"""Sets of rows, and sets of rows by tensor name. A whole tensor is simply all of its rows."""
+"""Sets of row indices. Outside this folder they appear only inside a ``Part``."""
 
 from __future__ import annotations
 
@@ -44,13 +44,6 @@ class Rows:
     def intervals(self) -> list[tuple[int, int]]:
         return list(zip(self.edges[::2], self.edges[1::2], strict=True))
 
-    def runs(self, row_size: int, start: int, stop: int) -> NDArray[np.int64]:
-        """Returns these rows' elements in the flat range [start, stop) as (offset from ``start``, length) pairs."""
-        edges = np.minimum(np.maximum(np.array(self.edges, dtype=np.int64) * row_size, start), stop) - start
-        runs = edges.reshape(-1, 2)
-        runs[:, 1] -= runs[:, 0]
-        return runs[runs[:, 1] > 0]
-
     def __len__(self) -> int:
         return sum(self.edges[1::2]) - sum(self.edges[::2])
 
@@ -88,27 +81,3 @@ class Rows:
 
 
 NO_ROWS = Rows()
-
-RowsByName = dict[str, Rows]
-"""A resolved selection. It is keyed by each tensor's first name and holds no empty entry."""
-
-
-def subtract(left: RowsByName, right: RowsByName) -> RowsByName:
-    return {name: rest for name, rows in left.items() if (rest := rows - right.get(name, NO_ROWS))}
-
-
-def intersect(left: RowsByName, right: RowsByName) -> RowsByName:
-    return {name: both for name, rows in left.items() if (both := rows & right.get(name, NO_ROWS))}
-
-
-def union(selections: Iterable[RowsByName]) -> RowsByName:
-    """As ``unite`` for many selections, in time that follows their total size."""
-    parts: dict[str, list[tuple[int, int]]] = {}
-    for selected in selections:
-        for name, rows in selected.items():
-            parts.setdefault(name, []).extend(rows.intervals())
-    return {name: Rows.of(intervals) for name, intervals in parts.items()}
-
-
-def unite(left: RowsByName, right: RowsByName) -> RowsByName:
-    return left | {name: rows | left.get(name, NO_ROWS) for name, rows in right.items()}

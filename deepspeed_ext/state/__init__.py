@@ -1,11 +1,14 @@
-"""Gradients, master weights and optimizer state of what trains, on one rank. Nothing here communicates.
+"""Gradients, master weights and optimizer state of what trains, on one rank.
+
+This folder makes no collectives of its own. It calls the ``confirm`` that it is given, which is a vote of all ranks,
+before it gives up old state for new.
 
 Note [Vocabulary]
-    shard   This rank's flat part of one parameter. It never moves, so a switch sends no parameter data.
+    shard   This rank's stretch of one flattened parameter. A switch never moves it.
     run     An (offset, length) stretch of a shard. A whole tensor is one run, and padding belongs to no run.
-    slot    The memory that holds this rank's part of one trainable tensor's reduced gradient.
-    piece   Some rows of one shard, packed into a cohort's master weights.
-    cohort  Pieces that became trainable together, in one param group. They share one flat master, its moments and one
-            step count, which keeps Adam's bias correction right. Every rank has the same cohorts, though a cohort may
-            have no elements on some ranks.
+    slot    The memory that holds this rank's share of one trainable tensor's reduced gradient.
+    piece   The elements of one shard that belong to a cohort, packed into the cohort's master weights.
+    cohort  Pieces that became trainable together, in one param group. They share one flat master, its optimizer state
+            and one step count, which keeps Adam's bias correction right. Every rank has the same cohorts, though a
+            cohort may have no elements on some ranks.
 """

@@ -1,65 +1,65 @@
-"""Master weights, optimizer state and step count of rows that joined together. See Note [Vocabulary]."""
+"""Master weights, optimizer state and step count of the elements that joined together. See Note [Vocabulary]."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from .. import ops
-from ..selection import Rows
-from .inner_optimizer import forget_parameter, state_of
+from ..ops.masters import newest_values
+from ..selection import (
+    Part,
+)
 from .runs import pack, unpack
 from .shard import Shard
 
-RowsByShard = Mapping[Shard, Rows]
+if TYPE_CHECKING:
+    from .update_rule import RuleState, UpdateRule
+
+PartsByShard = Mapping[Shard, Part]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of one shard, and their place in a cohort."""
+    """One shard's share of a part of its tensor, and its place in a cohort."""
 
     shard: Shard
-    rows: Rows
+    part: Part
     table: ops.RunTable
-    """Where the rows lie in the shard, and so in its slot."""
+    """Where the elements lie in the shard, and so in its slot."""
     offset: int
     """Where they start in the cohort's flat tensors."""
 
     def of(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.narrow(0, self.offset, self.table.numel)
 
-    def locate(self, part: Piece) -> np.ndarray:
-        """The runs of the cohort's flat tensors that hold ``part``, a subset of these rows."""
-        own, runs = self.table.runs, part.table.runs.copy()
+    def locate(self, inner: Piece) -> np.ndarray:
+        """The runs of the cohort's flat tensors that hold ``inner``, a subset of this piece."""
+        own, runs = self.table.runs, inner.table.runs.copy()
         packed_starts = self.offset + np.cumsum(own[:, 1]) - own[:, 1]
         around = np.searchsorted(own[:, 0], runs[:, 0], side="right") - 1
         runs[:, 0] += packed_starts[around] - own[around, 0]
         return runs
 
 
-def lay_out(rows: RowsByShard) -> tuple[dict[Shard, Piece], int]:
+def lay_out(parts: PartsByShard) -> tuple[dict[Shard, Piece], int]:
     """Pieces end to end, and their total size on this rank."""
     pieces, offset = {}, 0
-    for shard, picked in rows.items():
-        pieces[shard] = Piece(shard, picked, shard.table(picked), offset)
+    for shard, part in parts.items():
+        pieces[shard] = Piece(shard, part, shard.table(part), offset)
         offset += pieces[shard].table.numel
     return pieces, offset
 
 
 class Cohort:
-    """Owns the master weights, the optimizer state and the step count of rows that became trainable together.
+    """Owns the master weights, the optimizer state and the step count of elements that became trainable together."""
 
-    To the inner optimizer it is one flat parameter, so the optimizer never sees a frozen element.
-    """
-
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, group: int, pieces: dict[Shard, Piece], master: torch.Tensor
-    ) -> None:
-        self.optimizer = optimizer
+    def __init__(self, rule: UpdateRule, group: int, pieces: dict[Shard, Piece], master: torch.Tensor) -> None:
+        self._rule = rule
         self.group = group
         self.pieces = pieces
         self.allocation = master
@@ -77,20 +77,19 @@ class Cohort:
         return self.param.data
 
     @property
-    def state(self) -> MutableMapping[str, Any]:
-        return state_of(self.optimizer, self.param)
+    def state(self) -> RuleState:
+        """The optimizer's state. Its tensors are the live ones."""
+        return self._rule.state_of(self)
+
+    def update_state(self, entries: Mapping[str, Any]) -> None:
+        self._rule.update_state(self, entries)
 
     @property
-    def rows(self) -> dict[Shard, Rows]:
-        return {shard: piece.rows for shard, piece in self.pieces.items()}
-
-    def moments(self) -> dict[str, torch.Tensor]:
-        """The optimizer's state that has one value for each element."""
-        shape = self.param.shape
-        return {key: value for key, value in self.state.items() if torch.is_tensor(value) and value.shape == shape}
+    def parts(self) -> dict[Shard, Part]:
+        return {shard: piece.part for shard, piece in self.pieces.items()}
 
     def forget_state(self) -> None:
-        forget_parameter(self.optimizer, self.param)
+        self._rule.forget(self)
         self.steps = 0
 
     def read_weights(self) -> None:
@@ -106,55 +105,36 @@ class Cohort:
             unpack(values, piece.table, weights)
 
     def follow_weights(self, piece: Piece) -> None:
-        """Take over edits to the weights. An element whose weight is still its rounded master keeps its low bits."""
+        """Takes over edits to the weights."""
         master, shard = piece.of(self.master), piece.shard.weights
         if master.dtype == shard.dtype:
             pack(shard, piece.table, master)
         else:
-            weights = torch.empty_like(master, dtype=shard.dtype)
-            pack(shard, piece.table, weights)
-            master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
+            pack(shard, piece.table, weights := torch.empty_like(master, dtype=shard.dtype))
+            master.copy_(newest_values(master, weights))
 
-    def copy_from(self, source: Cohort) -> None:
-        """Take over the master, moments and step count of our rows, which are a subset of the source's."""
-        self.rested = source.rested
-        self.steps, self.warming_up = source.steps, source.warming_up
-        if not self.master.numel():
+    def take_over(self, source: Cohort) -> None:
+        """Copies the master, state and step count of the elements in common. One cohort must contain the other."""
+        self.steps, self.warming_up, self.rested = source.steps, source.warming_up, source.rested
+        if not (self.master.numel() and source.master.numel()):
             return
-        moments = source.moments()
-        for key, value in source.state.items():
-            self.state[key] = value.new_empty(self.master.shape) if key in moments else _copy(value)
-        for shard, piece in self.pieces.items():
-            table = ops.RunTable(source.pieces[shard].locate(piece))
-            pack(source.master, table, piece.of(self.master))
-            for key, value in moments.items():
-                ops.gather(value, table, piece.of(self.state[key]))
-
-    def absorb(self, source: Cohort) -> None:
-        """Take over the master, moments and step count of the source's rows, which are a subset of ours."""
-        self.rested = source.rested
-        self.steps, self.warming_up = source.steps, source.warming_up
-        if not source.master.numel():
-            return
-        moments = source.moments()
-        for key, value in source.state.items():
-            if key not in self.state:
-                self.state[key] = value.new_zeros(self.master.shape) if key in moments else _copy(value)
-        for shard, piece in source.pieces.items():
-            table = ops.RunTable(self.pieces[shard].locate(piece))
-            unpack(piece.of(source.master), table, self.master)
-            for key, value in moments.items():
-                ops.scatter(piece.of(value), table, self.state[key])
-
-    def copy_state_to(self, device: torch.device) -> dict[str, torch.Tensor]:
-        """A scalar stays where the optimizer put it: a step count is on the device if fused, and else on the host."""
-        return {key: value.to(device) for key, value in self.state.items() if torch.is_tensor(value) and value.dim()}
+        (moments, other), own = source.state, self.state.entries
+        allocate = torch.Tensor.new_empty if len(self.master) <= len(source.master) else torch.Tensor.new_zeros
+        added = {key: allocate(value, self.master.shape) for key, value in moments.items() if key not in own}
+        added |= {key: value.clone() if torch.is_tensor(value) else value for key, value in other.items()}
+        self.update_state(own := added | own)
+        pairs = [(source.master, self.master), *((value, own[key]) for key, value in moments.items())]
+        for shard in self.pieces.keys() & source.pieces.keys():
+            ours, theirs = self.pieces[shard], source.pieces[shard]
+            splits = ours.table.numel <= theirs.table.numel
+            table = ops.RunTable(theirs.locate(ours) if splits else ours.locate(theirs))
+            for old, new in pairs:
+                if splits:
+                    pack(old, table, ours.of(new))
+                else:
+                    unpack(theirs.of(old), table, new)
 
     def move_into(self, master: torch.Tensor, state: Mapping[str, torch.Tensor]) -> None:
-        """Go on with these copies."""
+        """Goes on with these copies of the master and the state, which are on another device."""
         self.param.data = self.allocation = master
-        self.state.update(state)
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if torch.is_tensor(value) else value
+        self.update_state(state)

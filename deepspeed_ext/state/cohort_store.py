@@ -6,17 +6,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from ..config.block import OnFreeze
-from ..selection import NO_ROWS, Rows, RowsByName
-from .cohort import Cohort, Piece, RowsByShard, lay_out
+from ..selection import (
+    Part,
+    Selected,
+    TensorInfo,
+    intersect,
+    subtract,
+    union,
+)
+from .cohort import Cohort, PartsByShard, Piece, lay_out
 from .memory import StateMemory
-from .optimizer_traits import can_merge_state
 from .rates import Rates
 from .shard import Shard
+from .update_rule import UpdateRule
 
 Fate = OnFreeze | Literal["rest"]
 """What happens to frozen state. Under "rest" it is kept at first, and parked if it is not wanted back soon."""
@@ -33,6 +40,19 @@ class Status(Enum):
     """Frozen, with its state in pageable host memory."""
 
 
+class NewCohort(NamedTuple):
+    """A cohort that comes from elsewhere, such as a checkpoint."""
+
+    parts: Selected
+    group: int
+    status: Status
+    steps: int
+    fill: Callable[[Cohort], None]
+    """Writes the master and the optimizer's state, once the cohort is allocated."""
+    warming_up: bool = False
+    rested: int | None = None
+
+
 class CohortStore:
     """Creates, splits, merges, moves and frees cohorts. Given the same calls, every rank ends with the same ones.
 
@@ -42,7 +62,7 @@ class CohortStore:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        rule: UpdateRule,
         memory: StateMemory,
         master_dtype: torch.dtype,
         size_limit: int,
@@ -50,7 +70,7 @@ class CohortStore:
         confirm: Callable[[], None],
     ) -> None:
         """A new cohort is closed once its shards reach ``size_limit`` elements; 0 gives each tensor its own."""
-        self.optimizer = optimizer
+        self.rule = rule
         self.memory = memory
         self.master_dtype = master_dtype
         self.size_limit = size_limit
@@ -62,35 +82,45 @@ class CohortStore:
     def active(self) -> list[Cohort]:
         return [cohort for cohort, status in self.cohorts.items() if status is Status.ACTIVE]
 
-    def active_rows(self) -> RowsByName:
-        return _rows_of(self.active)
+    def active_parts(self) -> Selected:
+        return _parts_of(self.active)
 
-    def frozen_rows(self) -> RowsByName:
+    def frozen_parts(self) -> Selected:
         """What is frozen and still has state."""
-        return _rows_of(cohort for cohort, status in self.cohorts.items() if status is not Status.ACTIVE)
+        return _parts_of(cohort for cohort, status in self.cohorts.items() if status is not Status.ACTIVE)
 
-    def parked_rows(self) -> RowsByName:
-        return _rows_of(cohort for cohort, status in self.cohorts.items() if status is Status.PARKED)
+    def parked_parts(self) -> Selected:
+        return _parts_of(cohort for cohort, status in self.cohorts.items() if status is Status.PARKED)
 
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
 
-    def join(self, rows: RowsByShard, groups: Mapping[str, int], late: bool) -> None:
-        """Give fresh state to rows that have none. ``late`` says that step 0 is over, so that they warm up."""
-        for part in self.rates.split(rows):
-            for group, members in self._in_batches(part, groups):
+    def join(self, parts: PartsByShard, groups: Mapping[TensorInfo, int], late: bool) -> None:
+        """Give fresh state to parts that have none. ``late`` says that step 0 is over, so that they warm up."""
+        for same_rate in self.rates.split(parts):
+            for group, members in self._in_batches(same_rate, groups):
                 cohort = self.add(members, group, Status.ACTIVE)
                 cohort.warming_up = self.rates.warms_up(late)
                 cohort.read_weights()
 
-    def leave(self, rows: RowsByShard, on_freeze: Fate) -> None:
+    def leave(self, parts: PartsByShard, on_freeze: Fate) -> None:
         """The weights already hold the rounded masters, so they are not touched."""
-        for cohort in self._isolate(rows, discard=on_freeze == "drop"):
+        for cohort in self._isolate(parts, discard=on_freeze == "drop"):
             if on_freeze == "offload":
                 self._move(cohort, Status.PARKED)
             else:
                 self.cohorts[cohort] = Status.KEPT
             cohort.rested = 0 if on_freeze == "rest" else None
+
+    def restore(self, new: NewCohort, parts: PartsByShard) -> None:
+        cohort = self.add(parts, new.group, new.status)
+        cohort.steps, cohort.warming_up, cohort.rested = new.steps, new.warming_up, new.rested
+        new.fill(cohort)
+
+    def count_step(self) -> None:
+        for cohort in self.active:
+            cohort.steps += 1
+            cohort.warming_up &= cohort.steps < self.rates.warmup_steps
 
     def count_rest(self) -> list[Cohort]:
         """A step has passed. Returns the cohorts that have now rested for long enough to be parked."""
@@ -107,9 +137,9 @@ class CohortStore:
         for cohort in cohorts:
             self._move(cohort, Status.PARKED)
 
-    def resume(self, rows: RowsByShard, late: bool) -> None:
+    def resume(self, parts: PartsByShard, late: bool) -> None:
         """State that was frozen before its first step is still fresh. ``late`` is as for ``join``."""
-        cohorts = self._isolate(rows)
+        cohorts = self._isolate(parts)
         for cohort in cohorts:
             if self.cohorts[cohort] is Status.PARKED:
                 self._move(cohort, Status.ACTIVE)
@@ -120,9 +150,9 @@ class CohortStore:
             for piece in cohort.pieces.values():
                 cohort.follow_weights(piece)
 
-    def reset(self, rows: RowsByShard, late: bool) -> None:
+    def reset(self, parts: PartsByShard, late: bool) -> None:
         """Forget moments and step counts, and keep the masters. ``late`` is as for ``join``."""
-        for cohort in self._isolate(rows):
+        for cohort in self._isolate(parts):
             cohort.forget_state()
             cohort.warming_up = self.rates.warms_up(late)
 
@@ -135,36 +165,33 @@ class CohortStore:
     def split_by_rate(self) -> None:
         """For cohorts that were made under another ``lr_scale``, or before a change to the model."""
         for cohort, status in list(self.cohorts.items()):
-            if len(parts := self.rates.split(cohort.rows)) > 1:
+            if len(by_rate := self.rates.split(cohort.parts)) > 1:
                 with self._replacing([cohort]):
-                    for rows in parts:
-                        self.add(rows, cohort.group, status).copy_from(cohort)
+                    for parts in by_rate:
+                        self.add(parts, cohort.group, status).take_over(cohort)
 
     def regroup(self, groups: Mapping[Shard, int]) -> None:
         """Move these tensors to other param groups, with all their state."""
-        by_group: dict[int, dict[Shard, Rows]] = defaultdict(dict)
+        by_group: dict[int, dict[Shard, Part]] = defaultdict(dict)
         for shard, group in groups.items():
-            by_group[group][shard] = shard.info.all_rows
-        isolated = {group: self._isolate(rows) for group, rows in by_group.items()}
+            by_group[group][shard] = shard.info.whole
+        isolated = {group: self._isolate(parts) for group, parts in by_group.items()}
         for group, cohorts in isolated.items():
             for cohort in cohorts:
                 cohort.group = group
 
     def merge_fragments(self) -> None:
-        """Unite cohorts that have rows of the same tensor and have come to the same step count.
+        """Unite cohorts that have parts of the same tensor and have come to the same step count.
 
-        Every change of rows splits cohorts, and kept ones stay, so there would be one for each row in the end.
+        Every change of the trainable parts splits cohorts, and kept ones stay, so there would be very many in the end.
         """
-        if not can_merge_state(self.optimizer):
+        if not self.rule.can_merge:
             return
         for batch in self._mergeable():
-            rows: dict[Shard, Rows] = {}
-            for cohort in batch:
-                rows |= {shard: own | rows.get(shard, NO_ROWS) for shard, own in cohort.rows.items()}
             with self._replacing(batch):
-                merged = self.add(rows, batch[0].group, self.cohorts[batch[0]])
+                merged = self.add(union(cohort.parts for cohort in batch), batch[0].group, self.cohorts[batch[0]])
                 for cohort in batch:
-                    merged.absorb(cohort)
+                    merged.take_over(cohort)
 
     def follow_edits(self, only: Container[Shard] | None = None) -> None:
         """Bring the active masters, or those of some shards, up to date with weights that were edited by hand."""
@@ -177,24 +204,24 @@ class CohortStore:
         for seen in edited:
             seen.mark_seen()
 
-    def add(self, rows: RowsByShard, group: int, status: Status) -> Cohort:
+    def add(self, parts: PartsByShard, group: int, status: Status) -> Cohort:
         """A cohort with no state and an unfilled master."""
-        pieces, numel = lay_out(rows)
-        cohort = Cohort(self.optimizer, group, pieces, self._allocate(numel, status))
+        pieces, numel = lay_out(parts)
+        cohort = Cohort(self.rule, group, pieces, self._allocate(numel, status))
         self.cohorts[cohort] = status
         return cohort
 
-    def _in_batches(self, rows: RowsByShard, groups: Mapping[str, int]) -> list[tuple[int, RowsByShard]]:
+    def _in_batches(self, parts: PartsByShard, groups: Mapping[TensorInfo, int]) -> list[tuple[int, PartsByShard]]:
         """The members of each new cohort, with their param group."""
-        batches: dict[int, list[dict[Shard, Rows]]] = defaultdict(list)
+        batches: dict[int, list[dict[Shard, Part]]] = defaultdict(list)
         room: dict[int, int] = defaultdict(int)
-        for shard, picked in rows.items():
-            group = groups[shard.name]
+        for shard, part in parts.items():
+            group = groups[shard.info]
             if room[group] <= 0:
                 batches[group].append({})
                 room[group] = self.size_limit
-            batches[group][-1][shard] = picked
-            room[group] -= _size({shard: picked})
+            batches[group][-1][shard] = part
+            room[group] -= _size({shard: part})
         return [(group, members) for group, batch in batches.items() for members in batch]
 
     def _mergeable(self) -> Iterable[list[Cohort]]:
@@ -208,9 +235,9 @@ class CohortStore:
         room: dict[Cohort, int] = {}
         latest: dict[Hashable, Cohort] = {}
         for cohort, own in keys.items():
-            # Sizing walks a cohort's rows, so one that has nothing to merge with is not sized.
+            # Sizing walks a cohort's parts, so one that has nothing to merge with is not sized.
             if shared := [key for key in own if owners[key] > 1]:
-                size = _size(cohort.rows)
+                size = _size(cohort.parts)
                 first = next((latest[key] for key in shared if key in latest and room[latest[key]] >= size), cohort)
                 batches.setdefault(first, []).append(cohort)
                 room[first] = room.get(first, self.size_limit) - size
@@ -221,12 +248,12 @@ class CohortStore:
         # In plain DeepSpeed such a master is the weight itself, so even an untraceable write through `.data` counts.
         return shard.weights.dtype == self.master_dtype and shard.weights.device == self.memory.device
 
-    def _isolate(self, rows: RowsByShard, discard: bool = False) -> list[Cohort]:
-        """Split cohorts until each lies inside or outside ``rows``, and return, or discard, those inside."""
+    def _isolate(self, parts: PartsByShard, discard: bool = False) -> list[Cohort]:
+        """Split cohorts until each lies inside or outside ``parts``, and return, or discard, those inside."""
         found = []
-        for cohort, status in list(self.cohorts.items()) if rows else ():
-            own = cohort.rows
-            inside = {shard: both for shard, had in own.items() if (both := had & rows.get(shard, NO_ROWS))}
+        for cohort, status in list(self.cohorts.items()) if parts else ():
+            own = cohort.parts
+            inside = intersect(own, parts)
             if not inside:
                 continue
             if inside == own:
@@ -235,13 +262,12 @@ class CohortStore:
                 else:
                     found.append(cohort)
                 continue
-            outside = {shard: rest for shard, had in own.items() if (rest := had - inside.get(shard, NO_ROWS))}
             # Copies, since a surviving view would keep the whole old buffer alive.
             with self._replacing([cohort]):
-                self.add(outside, cohort.group, status).copy_from(cohort)
+                self.add(subtract(own, inside), cohort.group, status).take_over(cohort)
                 if not discard:
                     found.append(self.add(inside, cohort.group, status))
-                    found[-1].copy_from(cohort)
+                    found[-1].take_over(cohort)
         return found
 
     @contextmanager
@@ -268,7 +294,7 @@ class CohortStore:
         master = self._allocate(old.numel(), status)
         try:
             master.copy_(cohort.master)
-            state = cohort.copy_state_to(master.device)
+            state = {key: value.to(master.device) for key, value in cohort.state.arrays.items()}
             self.confirm()
         except BaseException:
             if status is not Status.PARKED:
@@ -285,14 +311,10 @@ class CohortStore:
             self.memory.release(cohort.allocation)
 
 
-def _rows_of(cohorts: Iterable[Cohort]) -> RowsByName:
-    intervals: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for cohort in cohorts:
-        for shard, piece in cohort.pieces.items():
-            intervals[shard.name] += piece.rows.intervals()
-    return {name: Rows.of(spans) for name, spans in intervals.items()}
+def _parts_of(cohorts: Iterable[Cohort]) -> Selected:
+    return union({shard.info: piece.part for shard, piece in cohort.pieces.items()} for cohort in cohorts)
 
 
-def _size(rows: RowsByShard) -> int:
+def _size(parts: PartsByShard) -> int:
     """About a rank's elements, and the same number on every rank."""
-    return sum(shard.size * len(picked) // len(shard.info.all_rows) for shard, picked in rows.items())
+    return sum(shard.size * part.numel // shard.info.numel for shard, part in parts.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
@@ -10,8 +11,10 @@ import numpy as np
 import torch
 
 from .. import compat, ops
-from ..selection import Rows, TensorInfo
-from .cohort import Piece, RowsByShard
+from ..selection import (
+    Part,
+)
+from .cohort import PartsByShard, Piece
 from .memory import StateMemory
 from .runs import pack
 from .shard import Shard
@@ -24,7 +27,7 @@ _NORM_CHUNK_DEVICE = 1 << 24
 class GradientSlots:
     """Owns one slot for each trainable tensor, in one buffer for each dtype. The backend fills them.
 
-    If at most half of a tensor's rows train, its slot is *packed*: it holds only this rank's part of those rows. Any
+    If at most half of a tensor trains, its slot is *packed*: it holds only this rank's trainable elements. Any
     other slot is laid out like the shard.
     """
 
@@ -42,27 +45,27 @@ class GradientSlots:
     def __getitem__(self, shard: Shard) -> torch.Tensor:
         return self.by_shard[shard]
 
-    def lay_out(self, rows: RowsByShard) -> None:
-        """Make slots for exactly these rows. A slot that is laid out as before keeps its gradient; others get zeros.
+    def lay_out(self, parts: PartsByShard) -> None:
+        """Make slots for exactly these parts. A slot that is laid out as before keeps its gradient; others get zeros.
 
         Padding stays zero, because nothing writes to it. If an allocation fails, the old slots are still there.
         """
         by_dtype: dict[torch.dtype, list[Shard]] = defaultdict(list)
-        for shard in rows:
+        for shard in parts:
             by_dtype[self._dtype_of(shard.param)].append(shard)
         slots: dict[Shard, torch.Tensor] = {}
         buffers, masks = {}, {}
-        packed = {s: Piece(s, picked, s.table(picked), 0) for s, picked in rows.items() if is_packed(s.info, picked)}
+        packed = {s: Piece(s, part, s.table(part), 0) for s, part in parts.items() if is_packed(part)}
 
         def runs_in_slot(shard: Shard) -> np.ndarray:
-            return np.array([[0, packed[shard].table.numel]]) if shard in packed else shard.table(rows[shard]).runs
+            return np.array([[0, packed[shard].table.numel]]) if shard in packed else shard.table(parts[shard]).runs
 
         try:
             for dtype, shards in by_dtype.items():
                 sizes = [packed[shard].table.numel if shard in packed else shard.size for shard in shards]
                 buffers[dtype] = self._memory.empty(sum(sizes), dtype)
                 slots.update(zip(shards, buffers[dtype].zero_().split(sizes), strict=True))
-                if any(shard not in packed and rows[shard] != shard.info.all_rows for shard in shards):
+                if any(shard not in packed and not parts[shard].is_whole for shard in shards):
                     starts = zip(shards, np.cumsum([0, *sizes[:-1]]), strict=True)
                     runs = [runs_in_slot(shard) + np.array([start, 0]) for shard, start in starts]
                     masks[dtype] = ops.RunTable(np.concatenate(runs))
@@ -71,7 +74,7 @@ class GradientSlots:
                 self._memory.release(buffer)
             raise
         for shard in slots.keys() & self.by_shard.keys():
-            if getattr(packed.get(shard), "rows", None) == getattr(self.packed.get(shard), "rows", None):
+            if getattr(packed.get(shard), "part", None) == getattr(self.packed.get(shard), "part", None):
                 slots[shard].copy_(self[shard])
         self.clear()
         self.buffers, self.by_shard, self.packed, self._masks = buffers, slots, packed, masks
@@ -90,14 +93,14 @@ class GradientSlots:
             self._tables[piece.table] = ops.RunTable(self.packed[piece.shard].locate(piece))
         return self._tables[piece.table]
 
-    def read(self, shard: Shard, rows: Rows, device: torch.device | str) -> torch.Tensor:
-        """An fp32 copy that is laid out like the shard, with zeros outside ``rows``, which are those that train."""
+    def read(self, shard: Shard, part: Part, device: torch.device | str) -> torch.Tensor:
+        """An fp32 copy that is laid out like the shard, with zeros outside the trainable ``part``."""
         gradient = self[shard].to(device, torch.float32, copy=True)
         if shard in self.packed:
             packed, gradient = gradient, gradient.new_zeros(shard.size)
             ops.scatter(packed, self.packed[shard].table, gradient)
-        elif rows != shard.info.all_rows:
-            ops.mask(gradient, shard.table(rows))
+        elif not part.is_whole:
+            ops.mask(gradient, shard.table(part))
         return gradient
 
     def add(self, shard: Shard, gradient: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -134,14 +137,19 @@ class GradientSlots:
             self[shard][:real].copy_(gradient[:real])
 
     def mask(self) -> None:
-        """Zero the gradient of frozen rows, so that the norm, clipping and overflow see only what trains."""
+        """Zero the gradient of frozen elements, so that the norm, clipping and overflow see only what trains."""
         for dtype, table in self._masks.items():
             ops.mask(self.buffers[dtype], table)
 
 
-def is_packed(info: TensorInfo, rows: Rows) -> bool:
-    """Packed rows are all-reduced, which sends twice as much for each element as a reduce-scatter."""
-    return 2 * len(rows) <= len(info.all_rows)
+def is_packed(part: Part) -> bool:
+    """A packed part is all-reduced, which sends twice as much for each element as a reduce-scatter."""
+    return not part.is_whole and 2 * part.numel <= math.prod(part.shape)
+
+
+def sent_part(part: Part) -> Part:
+    """What the ranks reduce of a tensor's gradient when ``part`` trains."""
+    return part if is_packed(part) else Part.whole(part.shape)
 
 
 def norm(flat: torch.Tensor) -> torch.Tensor:

@@ -106,10 +106,10 @@ class OffloadedState:
             if StateKind.MASTERS in kinds:
                 yield cohort.param
             if StateKind.MOMENTS in kinds:
-                yield from (value for value in cohort.state.values() if torch.is_tensor(value) and value.dim())
+                yield from cohort.state.arrays.values()
 
     def _follow_masters(self) -> None:
         """A cohort's second reference to its master would keep the old memory alive."""
         for cohort in self._state.store.cohorts:
             if cohort.allocation.device != cohort.master.device:
-                cohort.allocation = cohort.master
+                cohort.move_into(cohort.master, {})

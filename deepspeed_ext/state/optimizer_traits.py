@@ -1,4 +1,4 @@
-"""What is known about the inner optimizer: how it may be called, and whether its state can be split by rows."""
+"""What is known about the inner optimizer: how it may be called, and whether its state can be split."""
 
 from __future__ import annotations
 

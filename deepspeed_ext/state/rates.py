@@ -5,36 +5,41 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..selection import Catalog, Factors, Rows
-from .cohort import Cohort, RowsByShard
+from ..selection import (
+    Catalog,
+    Factors,
+    Part,
+)
+from .cohort import Cohort, PartsByShard
 from .shard import Shard
 
 
 @dataclass(frozen=True)
 class Rates:
-    """The block's ``lr_scale`` and ``thaw_warmup_steps``. The store keeps rows of different factors apart."""
+    """The block's ``lr_scale`` and ``thaw_warmup_steps``. The store keeps elements with different factors apart."""
 
     factors: Factors = field(default_factory=lambda: Factors({}, Catalog(())))
     warmup_steps: int = 0
 
-    def split(self, rows: RowsByShard) -> list[dict[Shard, Rows]]:
-        """Parts whose rows all have one factor."""
-        parts: dict[float, dict[Shard, Rows]] = defaultdict(dict)
-        for shard, picked in rows.items():
-            for factor, own in self.factors.split(shard.name, picked).items():
+    @property
+    def keys(self) -> list[str]:
+        """The keys of the block that are in use."""
+        return ["lr_scale"] * self.factors.is_used + ["thaw_warmup_steps"] * bool(self.warmup_steps)
+
+    def split(self, given: PartsByShard) -> list[dict[Shard, Part]]:
+        """Divides the parts by their factors."""
+        parts: dict[float, dict[Shard, Part]] = defaultdict(dict)
+        for shard, part in given.items():
+            for factor, own in self.factors.split(shard.info, part).items():
                 parts[factor][shard] = own
         return list(parts.values())
 
     def scale(self, cohort: Cohort) -> float:
         piece = next(iter(cohort.pieces.values()))
-        return self.factors.of_row(piece.shard.name, piece.rows.edges[0])
+        return self.factors.of(piece.shard.info, piece.part)
 
     def warms_up(self, late: bool) -> bool:
         return late and self.warmup_steps > 1
-
-    def count_step(self, cohort: Cohort) -> None:
-        cohort.steps += 1
-        cohort.warming_up &= cohort.steps < self.warmup_steps
 
     def share(self, cohort: Cohort) -> float:
         """For the step that has just been counted."""

@@ -19,14 +19,14 @@ _CHUNK_HOST = 1 << 16
 _CHUNK_DEVICE = 1 << 20
 
 
-def round_into_weights(cohort: Cohort, part: Piece, step: int) -> None:
-    """Write ``part``, some rows of one of the cohort's pieces, to the weights."""
-    shard, master = part.shard, cohort.master
+def round_into_weights(cohort: Cohort, piece: Piece, step: int) -> None:
+    """Write ``piece``, a subset of one of the cohort's pieces, to the weights."""
+    shard, master = piece.shard, cohort.master
     key = int.from_bytes(hashlib.blake2b(f"{shard.name}:{step}".encode(), digest_size=7).digest(), "little")
-    in_shard, in_master = part.table.runs, cohort.pieces[shard].locate(part)
+    in_shard, in_master = piece.table.runs, cohort.pieces[shard].locate(piece)
     ends, size = in_shard[:, 1].cumsum(), _CHUNK_HOST if master.is_cpu else _CHUNK_DEVICE
-    for start in range(0, part.table.numel, size):
-        stop = min(start + size, part.table.numel)
+    for start in range(0, piece.table.numel, size):
+        stop = min(start + size, piece.table.numel)
         runs, values = cut_runs(in_shard, ends, start, stop), master.new_empty(stop - start)
         ops.gather(master, ops.RunTable(cut_runs(in_master, ends, start, stop)), values)
         # An element's place is its position in the chunk plus a shift that is the same throughout a run.

@@ -6,19 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
-from torch import nn
 
 from .. import ops
 from ..distributed.shard_math import Partition, shard_size
-from ..selection import Rows, TensorInfo
+from ..selection import (
+    Part,
+    TensorInfo,
+)
 
 
 class Shard(ABC):
     """Knows which elements of a parameter this rank updates. The backend's subclass knows where they are stored."""
 
-    def __init__(self, info: TensorInfo, param: nn.Parameter, partition: Partition) -> None:
+    def __init__(self, info: TensorInfo, partition: Partition) -> None:
         self.info = info
-        self.param = param
+        self.param = info.param
+        self.shape = info.shape
         self.partition = partition
         self.size = shard_size(info.numel, partition.world_size)
         """Elements with padding; the same on every rank."""
@@ -49,15 +52,10 @@ class Shard(ABC):
     def mark_seen(self) -> None:
         self._seen_version = self.weights._version
 
-    def table(self, rows: Rows) -> ops.RunTable:
-        """Where these rows of the whole tensor lie in this shard."""
-        if rows == self.info.all_rows:
-            return self._whole
-        return ops.RunTable(rows.runs(self.info.row_size, self.start, self.stop))
+    def table(self, part: Part) -> ops.RunTable:
+        """Where a part of the whole tensor lies in this shard."""
+        return self._whole if part.is_whole else ops.RunTable(part.runs(self.start, self.stop))
 
-    def table_in_whole(self, rows: Rows) -> ops.RunTable:
-        return ops.RunTable(rows.runs(self.info.row_size, 0, self.info.numel))
-
-    def elements_before(self, rows: Rows) -> int:
-        """How many elements of these rows the lower ranks have."""
-        return int(rows.runs(self.info.row_size, 0, min(self.start, self.info.numel))[:, 1].sum())
+    def stretch_of(self, part: Part) -> slice:
+        """Where this rank's elements lie among all the elements of a part."""
+        return slice(*part.count_before([self.start, self.stop]))

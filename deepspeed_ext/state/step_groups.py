@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,7 @@ from .cohort import Cohort
 from .inner_optimizer import nested_optimizers
 from .optimizer_traits import has_step_hooks
 from .rates import Rates
-
-Gradients = Mapping[Cohort, torch.Tensor]
+from .update_rule import Gradients
 
 
 @contextmanager

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ..selection import Rows, RowsByName, subtract
-from .cohort import Cohort, lay_out
-from .cohort_store import CohortStore, Fate, Status
+from ..selection import (
+    Catalog,
+    Part,
+    Selected,
+    TensorInfo,
+    intersect,
+    subtract,
+)
+from .cohort import lay_out
+from .cohort_store import CohortStore, Fate, NewCohort
 from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
 from .memory import StateMemory
-from .optimizer_traits import is_elementwise
 from .rates import Rates
 from .rounding import round_into_weights
 from .runs import pack, unpack
 from .shard import Shard
 from .update import Updater
+from .update_rule import UpdateRule
 
 # The size of a pretrained transformer's weights, to an order of magnitude.
 _TYPICAL_WEIGHT = 0.1
@@ -39,50 +45,36 @@ class StateOptions:
     """The elements on a rank at which a cohort is full. It bounds the temporary memory of a step and of a switch."""
 
 
-class NewCohort(NamedTuple):
-    """A cohort that comes from elsewhere, such as a checkpoint."""
-
-    rows: RowsByName
-    group: int
-    status: Status
-    steps: int
-    fill: Callable[[Cohort], None]
-    """Writes the master and the optimizer's state, once the cohort is allocated."""
-    warming_up: bool = False
-    rested: int | None = None
-
-
 class TrainableState:
-    """Owns this rank's shards by name, the trainable set, and the slots and cohorts that serve it.
+    """Owns this rank's shards, the trainable set, and the slots and cohorts that serve it.
 
-    Only the ``Switcher`` calls the methods that change the set, and it makes the same calls on every rank.
+    Only ``switching`` calls the methods that change the set, and it makes the same calls on every rank.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        rule: UpdateRule,
         options: StateOptions,
-        shards: Iterable[Shard],
         rates: Rates | None = None,
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
         """``confirm`` raises unless the switch has worked on every rank so far."""
-        self.optimizer = optimizer
-        self.active: RowsByName = {}
+        self.rule, self.optimizer = rule, rule.optimizer
+        self.active: Selected = {}
         self.memory = StateMemory(options.device, options.pinned)
-        # State that is not element-wise cannot be split, so such an optimizer gets a cohort for each tensor.
-        size_limit = options.cohort_size if is_elementwise(optimizer) else 0
-        self.store = CohortStore(optimizer, self.memory, options.master_dtype, size_limit, rates or Rates(), confirm)
+        size_limit = options.cohort_size if rule.can_split else 0
+        self.store = CohortStore(rule, self.memory, options.master_dtype, size_limit, rates or Rates(), confirm)
         self.slots = GradientSlots(self.memory, options.gradient_dtype)
         self.host_gradients = HostGradients(self.store, self.slots) if options.offloaded else None
         self.updater = Updater(self.store, self.slots, self.host_gradients)
-        self._set_shards(shards)
+        self.shards: dict[TensorInfo, Shard] = {}
+        self._by_param: dict[nn.Parameter, Shard] = {}
 
     def shard_of(self, param: nn.Parameter) -> Shard:
         return self._by_param[param]
 
-    def by_shard(self, selected: RowsByName) -> dict[Shard, Rows]:
-        return {self.shards[name]: rows for name, rows in selected.items()}
+    def by_shard(self, selected: Selected) -> dict[Shard, Part]:
+        return {self.shards[tensor]: part for tensor, part in selected.items()}
 
     def set_masters(self, shard: Shard, values: torch.Tensor) -> None:
         """Overwrite all masters that the shard has, frozen ones too. ``values`` is laid out like the shard."""
@@ -93,11 +85,11 @@ class TrainableState:
         """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""
         return self.updater.squared_norms(self.by_shard(self.active))
 
-    def would_lose_bits(self, leaving: RowsByName) -> bool:
+    def would_lose_bits(self, leaving: Selected) -> bool:
         """Whether dropping these masters loses precision."""
         return any(map(self._loses_bits, self.by_shard(leaving)))
 
-    def likely_rounded_away(self, leaving: RowsByName) -> list[str]:
+    def likely_rounded_away(self, leaving: Selected) -> list[str]:
         """The leaving tensors that have moved so little that rounding to the nearest weight loses most of it."""
         names = []
         for cohort in self.store.active:
@@ -106,31 +98,30 @@ class TrainableState:
             distance = cohort.steps * max(float(group.get(key) or 0) for key in ("lr", "initial_lr"))
             distance *= self.store.rates.scale(cohort)
             for shard in filter(self._loses_bits, cohort.pieces):
-                if shard.name in leaving and 0 < distance < _TYPICAL_WEIGHT * torch.finfo(shard.weights.dtype).eps:
+                if shard.info in leaving and 0 < distance < _TYPICAL_WEIGHT * torch.finfo(shard.weights.dtype).eps:
                     names.append(shard.name)
         return names
 
     # The parts of a switch
 
-    def round_stochastically(self, leaving: RowsByName, step: int) -> dict[Shard, Rows]:
-        """Round the masters that are about to be dropped into their weights. Returns the rows that changed.
+    def round_stochastically(self, leaving: Selected, step: int) -> dict[Shard, Part]:
+        """Round the masters that are about to be dropped into their weights. Returns the parts that changed.
 
         Those masters must have followed all edits.
         """
-        rows = {shard: picked for shard, picked in self.by_shard(leaving).items() if self._loses_bits(shard)}
+        rounded = {shard: part for shard, part in self.by_shard(leaving).items() if self._loses_bits(shard)}
         for cohort in self.store.active:
-            parts, _ = lay_out({shard: own & rows[shard] for shard, own in cohort.rows.items() if shard in rows})
-            for part in parts.values():
-                round_into_weights(cohort, part, step)
-        for shard in rows:
+            for piece in lay_out(intersect(cohort.parts, rounded))[0].values():
+                round_into_weights(cohort, piece, step)
+        for shard in rounded:
             shard.mark_seen()
-        return rows
+        return rounded
 
-    def undo_rounding(self, leaving: RowsByName) -> None:
+    def undo_rounding(self, leaving: Selected) -> None:
         """Round to the nearest again, where the masters are still there."""
         for cohort in self.store.active:
             for shard, piece in cohort.pieces.items():
-                if shard.name in leaving:
+                if shard.info in leaving:
                     unpack(piece.of(cohort.master), piece.table, shard.weights)
 
     def free_gradients(self, keep_slots: bool) -> None:
@@ -139,36 +130,42 @@ class TrainableState:
         if not keep_slots:
             self.slots.clear()
 
-    def freeze(self, leaving: RowsByName, on_freeze: Fate) -> None:
+    def freeze(self, leaving: Selected, on_freeze: Fate) -> None:
         self.store.leave(self.by_shard(leaving), on_freeze)
         self.active = subtract(self.active, leaving)
 
-    def discard(self, names: Iterable[str]) -> None:
+    def discard(self, tensors: Iterable[TensorInfo]) -> None:
         """Free all state of these tensors, also what was kept or parked."""
-        self.freeze({name: self.shards[name].info.all_rows for name in names}, "drop")
+        self.freeze({tensor: Part.whole(self.shards[tensor].shape) for tensor in tensors}, "drop")
 
-    def rename(self, shards: Iterable[Shard], active: RowsByName) -> None:
-        """Follow a change to the model. A tensor that has state must keep its ``Shard``."""
-        self._set_shards(shards)
-        self.active = active
+    def follow_model(self, catalog: Catalog, shard: Callable[[TensorInfo], Shard]) -> None:
+        """The tensors that were removed or resized must have no state."""
+        known = {tensor: old for tensor, old in self.shards.items() if old.shape == tensor.shape}
+        self.shards = {tensor: known.get(tensor) or shard(tensor) for tensor in catalog}
+        self._by_param = {shard.param: shard for shard in self.shards.values()}
+        self.active = catalog.ordered(self.active)
 
     def add(self, new: NewCohort) -> None:
-        cohort = self.store.add(self.by_shard(new.rows), new.group, new.status)
-        cohort.steps, cohort.warming_up, cohort.rested = new.steps, new.warming_up, new.rested
-        new.fill(cohort)
+        self.store.restore(new, self.by_shard(new.parts))
 
-    def thaw(self, resuming: RowsByName, joining: RowsByName, groups: Mapping[str, int], late: bool) -> None:
+    def thaw(self, resuming: Selected, joining: Selected, groups: Mapping[TensorInfo, int], late: bool) -> None:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
         self.store.resume(self.by_shard(resuming), late)
         self.store.join(self.by_shard(joining), groups, late)
-        for name in (resuming.keys() | joining.keys()) - self.active.keys():
-            self.shards[name].mark_seen()
+        for tensor in (resuming.keys() | joining.keys()) - self.active.keys():
+            self.shards[tensor].mark_seen()
 
-    def cover(self, target: RowsByName, groups: Mapping[str, int], late: bool) -> None:
-        """Give fresh state to the rows of ``target`` that no active cohort has."""
-        self.store.join(self.by_shard(subtract(target, self.store.active_rows())), groups, late)
+    def keep_everything(self) -> None:
+        """Freezes all that trains, and keeps its state. It allocates nothing."""
+        self.store.leave(self.by_shard(self.store.active_parts()), "keep")
+        self.free_gradients(keep_slots=False)
+        self.active = {}
 
-    def activate(self, target: RowsByName) -> None:
+    def cover(self, target: Selected, groups: Mapping[TensorInfo, int], late: bool) -> None:
+        """Give fresh state to whatever of ``target`` no active cohort has."""
+        self.store.join(self.by_shard(subtract(target, self.store.active_parts())), groups, late)
+
+    def activate(self, target: Selected) -> None:
         """Give slots to ``target``, which the active cohorts must already cover."""
         self.active = target
         self.slots.lay_out(self.by_shard(target))
@@ -199,10 +196,6 @@ class TrainableState:
         """Call it whenever a slot is written."""
         if self.host_gradients:
             self.host_gradients.unstage(shard)
-
-    def _set_shards(self, shards: Iterable[Shard]) -> None:
-        self.shards = {shard.name: shard for shard in shards}
-        self._by_param = {shard.param: shard for shard in self.shards.values()}
 
     def _loses_bits(self, shard: Shard) -> bool:
         return shard.weights.dtype.itemsize < self.store.master_dtype.itemsize

@@ -1,9 +1,8 @@
-"""The update: slots -> inner optimizer -> weights."""
+"""Takes the gradients from the slots to the update rule, and the updated masters to the weights."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -12,14 +11,12 @@ from .. import compat, ops
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
-from .optimizer_traits import may_step_in_parts
-from .rates import Rates
 from .shard import Shard
-from .step_groups import Gradients, in_their_groups
+from .update_rule import Gradients
 
 
 class Updater:
-    """Runs the inner optimizer on this rank's cohorts, once in each optimizer step that is not skipped."""
+    """Runs the update rule on this rank's cohorts, once in each optimizer step that is not skipped."""
 
     def __init__(self, store: CohortStore, slots: GradientSlots, on_host: HostGradients | None) -> None:
         self._store = store
@@ -44,10 +41,9 @@ class Updater:
         """Step every active cohort with its gradient times ``scale``."""
         store = self._store
         store.follow_edits()
-        for cohort in store.active:
-            store.rates.count_step(cohort)
+        store.count_step()
         for gradients in self._batches():
-            _step(store.optimizer, store.rates, gradients, scale)
+            store.rule.step(gradients, scale, store.rates)
             for cohort, gradient in gradients.items():
                 cohort.write_weights(scratch=gradient)
         for cohort in store.active:
@@ -58,11 +54,8 @@ class Updater:
             get_accelerator().current_stream().synchronize()
 
     def _batches(self) -> Iterator[Gradients]:
-        """One for each call of the optimizer. A cohort at a time bounds the temporary memory, where that is safe."""
         store = self._store
-        cohorts = [cohort for cohort in store.active if cohort.master.numel()]
-        # Even a rank that holds nothing makes a call, since a hook or a scheduler may count them.
-        batches = [[cohort] for cohort in cohorts] if cohorts and may_step_in_parts(store.optimizer) else [cohorts]
+        batches = store.rule.batches(store.active)
         if self._on_host:
             staged = self._on_host.take()
             yield from ({cohort: staged[cohort] for cohort in batch} for batch in batches)
@@ -75,25 +68,3 @@ class Updater:
                 for shard, piece in cohort.pieces.items():
                     ops.gather(self._slots[shard], self._slots.table_of(piece), piece.of(gradient))
             yield gradients
-
-
-def _step(optimizer: Any, rates: Rates, gradients: Gradients, scale: float) -> None:
-    options = {}
-    if scale != 1.0:
-        if compat.scales_in_kernel(optimizer) and all(value.dtype == torch.float32 for value in gradients.values()):
-            options["grad_scale"] = scale  # saves a pass over host memory
-        else:
-            for gradient in gradients.values():
-                gradient.mul_(scale)
-    for cohort in gradients:
-        if isinstance(optimizer, torch.optim.Adagrad) and not cohort.state:
-            # The Adagrad of torch 2.10 makes state only in its constructor.
-            settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
-            cohort.state.update(torch.optim.Adagrad([cohort.param], **settings).state[cohort.param])
-    with in_their_groups(optimizer, rates, gradients):
-        optimizer.step(**options)
-    # Some optimizers keep the gradient itself as their first momentum, and its memory is about to be reused.
-    for cohort, gradient in gradients.items():
-        for key, value in cohort.moments().items():
-            if value.data_ptr() == gradient.data_ptr():
-                cohort.state[key] = value.clone()

@@ -6,7 +6,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from ..errors import name_some, warn
-from ..selection import RowsByName, intersect
+from ..selection import (
+    Selected,
+    TensorInfo,
+    intersect,
+)
 from ..state.cohort_store import FEW_STEPS
 from .plan import Plan
 
@@ -16,13 +20,13 @@ class Advisor:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._drops: deque[tuple[int, RowsByName]] = deque()
-        self._untrained: set[str] = set()  # joined since the last step
+        self._drops: deque[tuple[int, Selected]] = deque()
+        self._untrained: set[TensorInfo] = set()  # joined since the last step
         self._given: set[str] = set()
 
     def after_switch(self, plan: Plan, rounded_away: list[str], scheduled: bool) -> None:
-        dropped = {name: rows for name, rows in plan.leaving.items() if name not in self._untrained}
-        wanted_back = [name for _, rows in self._drops for name in intersect(plan.joining, rows)]
+        dropped = {tensor: part for tensor, part in plan.leaving.items() if tensor not in self._untrained}
+        wanted_back = [tensor.name for _, parts in self._drops for tensor in intersect(plan.joining, parts)]
         if dropped and plan.on_freeze == "drop" and not scheduled:  # a schedule may well draw a block again soon
             self._drops.append((self._steps, dropped))
         self._untrained = {*plan.joining, *plan.resuming, *(self._untrained & plan.target.keys())}
@@ -63,16 +67,16 @@ class Advisor:
                 "that has a list with an entry for each group, such as base_lrs, needs one for the new group too"
             )
 
-    def expect_gradients(self, names: Iterable[str]) -> None:
+    def expect_gradients(self, tensors: Iterable[TensorInfo]) -> None:
         """A load has made these trainable, and the model may not be set up to use them."""
-        self._untrained = set(names)
+        self._untrained = set(tensors)
 
-    def after_step(self, without_gradient: Iterable[str]) -> None:
+    def after_step(self, without_gradient: Iterable[TensorInfo]) -> None:
         thawed, self._untrained = self._untrained, set()
         self._steps += 1
         while self._drops and self._steps - self._drops[0][0] > FEW_STEPS:
             self._drops.popleft()
-        starved = [name for name in without_gradient if name in thawed and self._first(f"no gradient for {name}")]
+        starved = [t.name for t in without_gradient if t in thawed and self._first(f"no gradient for {t.name}")]
         if starved:
             warn(
                 f"{name_some(starved)} became trainable but got no gradient in their first step. If the loss never "

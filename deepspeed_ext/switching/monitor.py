@@ -8,19 +8,19 @@ from collections.abc import Mapping
 
 from ..compat import Engine
 from ..schedules import Phase
-from ..selection import Catalog, RowsByName
+from ..selection import (
+    elements,
+)
 
 # The monitors take a call, or open a file, for each event, and the other ranks wait for that.
 _NORMS_IN_A_STEP = 100
 
 
-def send_selection(
-    engine: Engine, catalog: Catalog, selected: RowsByName, phase: Phase | None, switch_seconds: float | None = None
-) -> None:
+def send_selection(engine: Engine, phase: Phase, switch_seconds: float | None = None) -> None:
     if _is_monitored(engine):
-        values: dict[str, float] = {"elements": catalog.elements(selected)}
+        values: dict[str, float] = {"elements": elements(phase.selected)}
         values |= {} if switch_seconds is None else {"switch_ms": switch_seconds * 1e3}
-        values |= {f"block_{position}": index for position, index in enumerate(phase.indices if phase else ())}
+        values |= {f"block_{position}": index for position, index in enumerate(phase.indices)}
         _send(engine, "Trainable", values)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -10,11 +10,18 @@ from deepspeed.accelerator import get_accelerator
 
 from .. import ops
 from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
+from ..model.index import ModelIndex
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
 from ..runtime.coordinator import Coordinator
 from ..runtime.window import GradientWindow
-from ..selection import Catalog, RowsByName, intersect, subtract, unite
+from ..selection import (
+    Selected,
+    describe,
+    intersect,
+    subtract,
+    unite,
+)
 from ..state.offloaded_state import OffloadedState
 from ..state.trainable_state import TrainableState
 from .plan import Plan
@@ -39,23 +46,22 @@ class SwitchSequence:
         self._coordinator = coordinator
         self._condition = condition
 
-    def prepare(self, *selections: RowsByName) -> None:
-        """Do on this rank what can fail before the ranks agree on a change to these rows."""
+    def prepare(self, *selections: Selected) -> None:
+        """Do on this rank what can fail before the ranks agree on a change to these parts."""
         self._offloaded.reload(everything=True)
-        shards = self._state.shards
-        if any(rows != shards[name].info.all_rows for selected in selections for name, rows in selected.items()):
+        if not all(part.is_whole for selected in selections for part in selected.values()):
             prepare_kernels(self._state.memory.device)
 
-    def apply(self, plan: Plan, groups: Mapping[str, int], catalog: Catalog, step: int, rounds: bool) -> None:
+    def apply(self, plan: Plan, index: ModelIndex, step: int, rounds: bool) -> None:
         """``step`` is the first that trains with the plan. ``rounds`` is whether what leaves is rounded stochastically.
 
         If it raises ``SwitchError``, the previous set trains again, or the message says what does.
         """
         state, previous = self._state, self._state.active
-        parked = intersect(plan.resuming, state.store.parked_rows()) if plan.resuming else {}
+        parked = intersect(plan.resuming, state.store.parked_parts()) if plan.resuming else {}
         rounded = False
 
-        def change() -> RowsByName:
+        def change() -> Selected:
             nonlocal rounded
             if rounds and plan.leaving:
                 state.store.follow_edits(state.by_shard(plan.leaving))
@@ -67,17 +73,17 @@ class SwitchSequence:
             state.thaw(plan.resuming, plan.joining, plan.groups, late=step > 0)
             return plan.target
 
-        def change_back() -> RowsByName:
+        def change_back() -> Selected:
             if rounded:
                 state.undo_rounding(plan.leaving)
             if rounds:
                 self._coordinator.confirm()
                 self._backend.publish_weights(state.by_shard(plan.leaving))
-            resumed = intersect(plan.resuming, state.store.active_rows())
+            resumed = intersect(plan.resuming, state.store.active_parts())
             state.freeze(intersect(resumed, parked), "offload")
             state.freeze(subtract(resumed, parked), "keep")
-            missing = subtract(previous, state.store.active_rows())
-            state.thaw(subtract(missing, lost), lost, groups, late=step > 0)
+            missing = subtract(previous, state.store.active_parts())
+            state.thaw(subtract(missing, lost), lost, index.groups, late=step > 0)
             return previous
 
         try:
@@ -86,7 +92,7 @@ class SwitchSequence:
         except DeepSpeedExtError as error:
             failure = error
         state.freeze(plan.joining, "drop")
-        lost = catalog.ordered(subtract(previous, unite(state.store.active_rows(), state.store.frozen_rows())))
+        lost = index.catalog.ordered(subtract(previous, unite(state.store.active_parts(), state.store.frozen_parts())))
         try:
             self._run(change_back)
             outcome = "The trainable set is as it was before"
@@ -94,11 +100,11 @@ class SwitchSequence:
             self._freeze_everything(lost)
             outcome = "The previous set could not be allocated again either, so nothing trains until the next switch"
         if lost:
-            outcome += f". The optimizer state of {catalog.describe(lost)} had already been dropped, and starts fresh"
+            outcome += f". The optimizer state of {describe(lost)} had already been dropped, and starts fresh"
         kind = SwitchOutOfMemoryError if isinstance(failure, OutOfMemoryError) else SwitchError
         raise kind(f"{failure}. {outcome}" if previous or self._condition.damage else str(failure)) from failure
 
-    def replace(self, change: Callable[[], RowsByName]) -> None:
+    def replace(self, change: Callable[[], Selected]) -> None:
         """For a load, a resize or a change to the model, from which there is no way back."""
         try:
             self._run(change)
@@ -130,7 +136,7 @@ class SwitchSequence:
         self._backend.reduce_into(self._state.slots)
         self._state.memory.trim()
 
-    def _run(self, change_cohorts: Callable[[], RowsByName]) -> None:
+    def _run(self, change_cohorts: Callable[[], Selected]) -> None:
         """``change_cohorts`` frees what leaves, allocates what joins, and returns the new set."""
         with self._changing_cohorts("the switch"):
             self._backend.suspend()
@@ -157,13 +163,11 @@ class SwitchSequence:
                 get_accelerator().synchronize()
                 self._state.memory.trim()
 
-    def _freeze_everything(self, lost: RowsByName) -> None:
+    def _freeze_everything(self, lost: Selected) -> None:
         """It allocates nothing, so it leaves the ranks alike however little memory there is."""
         state = self._state
         state.freeze(lost, "drop")
-        state.freeze(state.store.active_rows(), "keep")
-        state.free_gradients(keep_slots=False)
-        state.active = {}
+        state.keep_everything()
         self._backend.reduce_into(state.slots)
         state.memory.trim()
         if self._window.is_open:

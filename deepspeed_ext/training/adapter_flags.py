@@ -82,11 +82,11 @@ def _is_meant_to_start(job: TrainingJob, adapter: str, before: set[str]) -> bool
     """A call that names a wholly frozen adapter does ask to train it, unless it only ends a reference pass."""
 
     def trains(name: str) -> bool:
-        return any(name in tensor.split(".") for tensor in job.state.active)
+        return any(name in tensor.name.split(".") for tensor in job.state.active)
 
     if adapter in before:
         return not trains(adapter)
-    own = (shard.param for name, shard in job.state.shards.items() if adapter in name.split("."))
+    own = (tensor.param for tensor in job.index.catalog if adapter in tensor.name.split("."))
     return any(map(trains, before)) and not any(vars(param).get(_FLAG) for param in own)
 
 

@@ -31,7 +31,8 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
         vote.graph = job.backend.describe_backward(loss)
     alike = not vote.graphs_differ
     if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
-        job.advisor.on_unused(job.switcher.describe_active(), job.state.active)
+        phase = job.switcher.source.phase(job.engine.global_steps, job.state.active)
+        job.reporter.advisor.on_unused(phase.label, (tensor.name for tensor in job.state.active))
         loss = _with_empty_graph(job.engine, loss)
     elif loss.grad_fn is None:
         return backward(loss)
@@ -46,7 +47,7 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
 
 def _could_have_had_a_graph(job: TrainingJob) -> bool:
     """A forward under ``no_grad``, or with everything frozen, is a mistake and stays an error."""
-    return job.window.forward_seen and any(job.state.shards[name].param.requires_grad for name in job.state.active)
+    return job.window.forward_seen and any(tensor.param.requires_grad for tensor in job.state.active)
 
 
 @torch.enable_grad()

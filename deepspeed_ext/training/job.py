@@ -18,8 +18,7 @@ from ..runtime.step import OptimizerStep
 from ..runtime.window import GradientWindow
 from ..state.offloaded_state import OffloadedState, StateKind
 from ..state.trainable_state import TrainableState
-from ..switching.advice import Advisor
-from ..switching.monitor import StepEvents
+from ..switching.reporter import Reporter
 from ..switching.sequence import SwitchSequence
 from ..switching.startup import Startup
 from ..switching.switcher import Switcher
@@ -33,44 +32,26 @@ class TrainingJob:
     """
 
     def __init__(self, engine: Engine, backend: Backend, startup: Startup) -> None:
-        planner = startup.planner
-        shards = [backend.shard(info, planner.params[name]) for name, info in planner.catalog.tensors.items()]
-        self.engine = engine
-        self.backend = backend
-        self.config = startup.config
-        self.window = GradientWindow(engine, backend)
-        self.passes, self.condition, self.advisor = Passes(), Condition(), Advisor()
-        self._last_step: tuple[float, dict[str, float]] = (0.0, {})
-        self._step_events = StepEvents(engine)
-        self.coordinator = Coordinator(backend.group)
-        self.state = TrainableState(
-            backend.zero.optimizer, backend.state_options, shards, startup.rates, self.coordinator.confirm
+        self.engine, self.backend, self.config, self.index = engine, backend, startup.config, startup.index
+        self.schedule_state = startup.schedule_state
+        """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
+        self.window, self.coordinator = GradientWindow(engine, backend), Coordinator(backend.group)
+        self.passes, self.condition, self.reporter = Passes(), Condition(), Reporter(engine, self.index)
+        self.state = state = TrainableState(
+            startup.rule, backend.state_options, startup.rates, self.coordinator.confirm
         )
-        self._offloaded = OffloadedState(self.state, lambda: backend.reduce_into(self.state.slots))
-        self.optimizer_step = OptimizerStep(
-            backend, self.state, self._offloaded, self.window, self.coordinator, self.condition
-        )
-        self._sequence = SwitchSequence(
-            backend, self.state, self._offloaded, self.window, self.coordinator, self.condition
-        )
-        self.switcher = Switcher(
-            engine,
-            backend,
-            self.state,
-            self.window,
-            self.coordinator,
-            self.condition,
-            self.advisor,
-            self._sequence,
-            startup,
-        )
-        self.auto_refresh = AutoRefresh(
-            engine, backend, self.switcher, self.state, self.window, self.coordinator, self.passes, self.advisor
-        )
+        state.follow_model(self.index.catalog, backend.shard)
+        self.index.start(startup.unlisted)
+        self._offloaded = OffloadedState(state, lambda: backend.reduce_into(state.slots))
+        runtime = (self.window, self.coordinator, self.condition)
+        self.optimizer_step = OptimizerStep(backend, state, self._offloaded, *runtime)
+        self.sequence = SwitchSequence(backend, state, self._offloaded, *runtime)
+        self.switcher = Switcher(engine, backend, state, *runtime, self.sequence, self.reporter, startup)
+        self.auto_refresh = AutoRefresh(self)
 
     def start(self, startup: Startup) -> None:
         """Allocates the first trainable set, so call it on every rank."""
-        self.switcher.start(startup.plan)
+        self.switcher.start(startup.plan, startup.note)
         clear_requests(self.engine.module)
 
     def stop(self) -> None:
@@ -79,7 +60,11 @@ class TrainingJob:
         if not self.condition.stopped:
             self.condition.stop()
             self.auto_refresh.stop()
-            self.switcher.stop()
+            self.window.close()
+            active = self.state.active
+            self.sequence.free_everything()
+            self.index.stop()
+            self.switcher.source.hand_back(active)
 
     @contextmanager
     def vote_on_gradients(self, operation: str) -> Iterator[Vote]:
@@ -105,18 +90,12 @@ class TrainingJob:
         """In the usual step, one vote shows that there is nothing left to reduce and nothing to switch."""
         vote = self.reduce_gradients(STEP)
         anything_trains = self.auto_refresh.before_step() if vote.local_gradients or vote.must_replan else True
-        applied, state = self.optimizer_step.run(anything_trains), self.state
-        norms = {state.shard_of(param).name: norm for param, norm in self.optimizer_step.norms.items()}
-        self._last_step = self.switcher.catalog.share(state.active), norms
-        if applied:
-            self.switcher.count_step(norms)
-        self._sequence.park_what_has_rested()
-        self.switcher.log.after_step()
+        if self.optimizer_step.run(anything_trains):
+            self.index.history.count_step(self.state.active)
+            self.switcher.source.observe(self.engine.global_steps, self.optimizer_step.norms)
+        self.sequence.park_what_has_rested()
+        self.reporter.after_step(self.state.active, self.optimizer_step.norms)
         self.auto_refresh.after_step()
-
-    def report_step(self) -> None:
-        """Call it once the engine has counted the step's samples, so that these events line up with its own."""
-        self._step_events.send(*self._last_step)
 
     # These are local, and they are also called by whatever needs the state back.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -16,10 +16,11 @@ from ..model.provenance import mark_created
 from ..model.requires_grad import set_flag
 from ..model.restrictions import RecordedSelection
 from ..schedules.added_rows import recording_added_rows
-from ..selection import Rows, RowsByName
-from ..state.optimizer_traits import is_elementwise
+from ..selection import (
+    Selected,
+)
 from ..state.trainable_state import TrainableState
-from ..switching.new_state import NewState
+from ..switching.replacement import NewState
 from .model_access import ModelAccess, gather
 from .resized_state import resized_cohorts
 
@@ -38,16 +39,16 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
         )
     if access.job is None:
         return
-    state, names = access.job.state, _names(access.job.engine.module, shapes)
+    state = access.job.state
     access.job.condition.require_sound()
-    access.job.switcher.prepare_for(state.active)
-    for param, name in names.items():
-        if any(state.store.pieces_of(state.shards[name])):
-            if shapes[param][1:] != full_shape(param)[1:]:
-                raise _state_in_the_way(name, "its rows would change their size")
-            if not is_elementwise(state.optimizer):
-                raise _state_in_the_way(name, f"{type(state.optimizer).__name__} keeps no state for single rows")
-    if not _active_after(state, {name: shapes[param] for param, name in names.items()}):
+    access.job.sequence.prepare(state.active)
+    for param, shape in shapes.items():
+        if any(state.store.pieces_of(shard := state.shard_of(param))):
+            if shape[1:] != full_shape(param)[1:]:
+                raise _state_in_the_way(shard.name, "its rows would change their size")
+            if not state.rule.can_split:
+                raise _state_in_the_way(shard.name, f"{type(state.optimizer).__name__} keeps no state for single rows")
+    if not _active_after(state, shapes):
         raise SwitchError("the resize would remove every trainable row; select something else to train first")
 
 
@@ -60,10 +61,9 @@ def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) ->
         return
     job = access.job
     model = job.engine.module if job else access.module
-    names = _names(model, resized)
+    names = {param: name for name, param in model.named_parameters() if param in resized}
 
     def change_model() -> None:
-        restrictions = RecordedSelection.of(model).restrictions
         with compat.outside_init(), recording_added_rows(model):
             for param in names:
                 whole, old = access.from_first_rank(resized[param]), gather(param)
@@ -72,24 +72,21 @@ def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) ->
                 del old
                 _replace_values(param, whole)
         mark_created(model, names.values())
-        _restrict(model, {name: restrictions[name] for name in names.values() if name in restrictions})
+        _restrict_again(model, names)
 
     access.release()
     if job is None:
         change_model()
         get_accelerator().synchronize()
         return
-    shapes = {name: resized[param].shape for param, name in names.items()}
-    cohorts = [cohort for name, shape in shapes.items() for cohort in resized_cohorts(job.state, name, shape)]
+    shapes = {param: tensor.shape for param, tensor in resized.items()}
+    tensors = [job.index.catalog.of_param[param] for param in names]
+    cohorts = [cohort for tensor in tensors for cohort in resized_cohorts(job.state, tensor, shapes[tensor.param])]
     trainable = _active_after(job.state, shapes)
     job.switcher.replace_state(
-        NewState(discarded=shapes, change_model=change_model, cohorts=cohorts, trainable=trainable)
+        NewState(discarded=tensors, change_model=change_model, cohorts=cohorts, trainable=trainable)
     )
-    job.switcher.mark_non_base(shapes)
-
-
-def _names(model: nn.Module, params: Mapping[nn.Parameter, object]) -> dict[nn.Parameter, str]:
-    return {param: name for name, param in model.named_parameters() if param in params}
+    job.index.mark_non_base(tensors)
 
 
 def _state_in_the_way(name: str, reason: str) -> UnsupportedError:
@@ -97,15 +94,6 @@ def _state_in_the_way(name: str, reason: str) -> UnsupportedError:
         f"{name} cannot keep its optimizer state through a resize, because {reason}; freeze it with "
         "on_freeze='drop' first"
     )
-
-
-def _active_after(state: TrainableState, shapes: Mapping[str, torch.Size]) -> RowsByName:
-    """A tensor that trains whole stays so. Of any other, the same rows train, as far as they remain."""
-    active = dict(state.active)
-    for name in shapes.keys() & active.keys():
-        every = Rows.span(0, shapes[name][0])
-        active[name] = every if active[name] == state.shards[name].info.all_rows else active[name] & every
-    return {name: rows for name, rows in active.items() if rows}
 
 
 def _replace_values(param: nn.Parameter, whole: torch.Tensor) -> None:
@@ -120,15 +108,21 @@ def _replace_values(param: nn.Parameter, whole: torch.Tensor) -> None:
         param.data = whole.to(device)
 
 
-def _restrict(model: nn.Module, restrictions: RowsByName) -> None:
-    """Restrict resized tensors to what remains of the same rows. With none left, a tensor is frozen."""
-    for name, rows in restrictions.items():
-        param = model.get_parameter(name)
-        trains, left = param.requires_grad, rows & Rows.span(0, full_shape(param)[0])
-        RecordedSelection.of(model).write({name: left} if left else {}, only={name})
-        set_flag(param, trains and bool(left))
-        if not left:
-            warn(
-                f"the resize removed every selected row of {name} ({rows}). It is frozen now, and turning on its "
-                "requires_grad would train all of it; select its rows again with set_trainable"
-            )
+def _active_after(state: TrainableState, shapes: Shapes) -> Selected:
+    resized = ((tensor, part.resized(shapes.get(tensor.param, tensor.shape))) for tensor, part in state.active.items())
+    return {tensor: part for tensor, part in resized if part}
+
+
+def _restrict_again(model: nn.Module, resized: Container[nn.Parameter]) -> None:
+    """Restricts resized tensors to what remains of their selected parts. With nothing left, a tensor is frozen."""
+    recorded = RecordedSelection(model)
+    for tensor, part in recorded.restrictions.items():
+        if tensor.param in resized:
+            trains, left = tensor.param.requires_grad, part.within(tensor.shape)
+            recorded.write({tensor: left} if left else {}, only=[tensor])
+            set_flag(tensor.param, trains and bool(left))
+            if not left:
+                warn(
+                    f"the resize removed every selected row of {tensor.name} ({part}). It is frozen now, and turning "
+                    "on its requires_grad would train all of it; select its rows again with set_trainable"
+                )

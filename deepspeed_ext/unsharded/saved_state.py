@@ -56,9 +56,7 @@ def changed_base_names(model: Any) -> list[str]:
     params = dict(model.named_parameters(remove_duplicate=False))
     non_base = None
     if job := job_of(compat.optimizer_of(model)):
-        shards = job.state.shards
-        trained = [name for layer in job.switcher.history.record()["layers"] for name in layer["tensors"]]
-        ever, reached = ({shards[n].param for n in names if n in shards} for names in (trained, job.switcher.non_base))
+        ever, reached = ({tensor.param for tensor in own} for own in (job.index.history.by_tensor, job.index.non_base))
         mark_trained(model, [name for name, param in params.items() if param in ever])
         non_base = {name for name, param in params.items() if param in reached}
     changed = changed_names(model, non_base)

@@ -15,6 +15,7 @@ from ..compat import full_shape
 from ..distributed.collectives import all_gather_shards
 from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
+from ..ops.masters import newest_values
 from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
 from ..state.runs import pack
@@ -33,10 +34,10 @@ class TensorAccess:
 
     def local_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
         shard = self._state.shard_of(param)
-        if not param.requires_grad or shard.name not in self._state.active:
+        if not param.requires_grad or shard.info not in self._state.active:
             return None
         self._wait_for_gradients()
-        return self._state.slots.read(shard, self._state.active[shard.name], _device())
+        return self._state.slots.read(shard, self._state.active[shard.info], _device())
 
     def full_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
         gradient = self.local_gradient(param)
@@ -59,14 +60,14 @@ class TensorAccess:
         values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
         if key is None:
             values[: len(shard.weights)].copy_(shard.weights)
-        weights = values.clone()
+        weights = values.to(shard.weights.dtype, copy=True)
         for cohort, piece in self._pieces(shard):
             if key is None or cohort.steps:
                 ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
         if key is not None:
             return values
         # An edited weight counts, but only a step makes it the master, since the script may yet put the old one back.
-        return torch.where(values.to(shard.weights.dtype) == weights, values, weights)
+        return newest_values(values, weights).to(store.master_dtype)
 
     def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
         # A rank that holds none of the rows cannot tell that the key is wrong.
@@ -89,7 +90,7 @@ class TensorAccess:
         shard.weights[:real].copy_(value[:real].to(self._state.store.master_dtype))
         get_accelerator().synchronize()
         if full:
-            self._backend.publish_weights({shard: shard.info.all_rows})
+            self._backend.publish_weights({shard: shard.info.whole})
 
     def _set_moment(self, param: nn.Parameter, value: torch.Tensor, key: str, full: bool) -> None:
         shard, value = self._writable(param, value, full)
@@ -119,7 +120,7 @@ class TensorAccess:
 
     def _writable(self, param: nn.Parameter, value: torch.Tensor, full: bool) -> tuple[Shard, torch.Tensor]:
         shard = self._state.shard_of(param)
-        if shard.name not in self._state.active:
+        if shard.info not in self._state.active:
             raise DeepSpeedExtError(f"{shard.name} has no optimizer state yet; call refresh_trainable() first")
         return shard, _like_shard(shard, value, full)
 
@@ -135,7 +136,7 @@ def _like_shard(shard: Shard, value: torch.Tensor, full: bool) -> torch.Tensor:
 def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
     if key is None:
         return cohort.master
-    moments = cohort.moments()
+    moments = cohort.state.moments
     if key not in moments:
         raise DeepSpeedExtError(f"the optimizer keeps no {key!r} for each element of {shard.name}, only {[*moments]}")
     return moments[key]

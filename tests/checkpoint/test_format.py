@@ -40,7 +40,7 @@ def test_format_1_loads_into_an_engine():
     format_1.step(engine)
     cohorts = engine.optimizer._job.state.store.cohorts
     assert [cohort.steps for cohort in cohorts] == [3, 3, 3]
-    assert all(cohort.state["step"] == 3 for cohort in cohorts if cohort.master.numel())
+    assert all(cohort.state.other["step"] == 3 for cohort in cohorts if cohort.master.numel())
     engine.destroy()
 
 

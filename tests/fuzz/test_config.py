@@ -16,7 +16,7 @@ from deepspeed_ext import ConfigError, DeepSpeedExtError
 from deepspeed_ext.cli import main
 from deepspeed_ext.config.block import BLOCK_PATH, parse_block
 from deepspeed_ext.forecast.memory import Forecast
-from deepspeed_ext.selection import resolve
+from deepspeed_ext.selection import labels, resolve
 from tests.fuzz.support import (
     MAX_MESSAGE,
     either,
@@ -101,7 +101,7 @@ def test_what_would_be_misread_is_refused(block, message):
 
 def test_any_mapping_keeps_its_rows():
     block = parse_block({"trainable": MappingProxyType({"embed": [3]})})
-    assert CATALOG.labels(resolve(block.trainable, CATALOG)) == ["embed.weight[3]"]
+    assert labels(resolve(block.trainable, CATALOG)) == ["embed.weight[3]"]
 
 
 def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():

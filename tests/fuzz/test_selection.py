@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from deepspeed_ext import SelectionError
-from deepspeed_ext.selection import Catalog, TensorInfo, resolve, resolve_axolotl
+from deepspeed_ext.selection import Catalog, TensorInfo, by_name, labels, resolve, resolve_axolotl
 from deepspeed_ext.selection.timed_regex import matching_names
 from tests.fuzz.support import (
     MAX_MESSAGE,
@@ -32,18 +32,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarni
 
 ROWS = list(range(50))
 EXPERTS = [f"model.layers.{layer}.mlp.experts.{n}.down_proj.weight" for layer in range(60) for n in range(50)]
-LARGE = Catalog([TensorInfo(("embed",), (2_000_000, 8)), *(TensorInfo((name,), (4_096, 8)) for name in EXPERTS)])
+SHAPES = {"embed": (2_000_000, 8)} | dict.fromkeys(EXPERTS, (4_096, 8))
+LARGE = Catalog(TensorInfo(torch.empty(0), (name,), shape) for name, shape in SHAPES.items())
 
 
 def listed(rows):
-    return [row for start, stop in rows.intervals() for row in range(start, stop)]
+    return [row for start, stop in rows.row_intervals() for row in range(start, stop)]
 
 
 def assert_fits(selected):
     """Checks what was selected, and returns whether there was anything to check."""
-    for name, rows in (selected or {}).items():
-        tensor = CATALOG.tensors[name]
-        assert tensor.can_train and rows and not rows - tensor.all_rows
+    for tensor, rows in (selected or {}).items():
+        assert tensor.can_train and rows and not rows - tensor.whole
     return bool(selected)
 
 
@@ -72,7 +72,7 @@ def test_stars_match_as_in_a_shell(pattern):
         for name, tensor in CATALOG.spellings()
         if tensor.can_train and (fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*"))
     }
-    assert set(outcome(SelectionError, resolve, pattern, CATALOG) or ()) == expected
+    assert set(by_name(outcome(SelectionError, resolve, pattern, CATALOG) or {})) == expected
     return bool(expected)
 
 
@@ -100,7 +100,7 @@ def test_rows_are_those_of_a_python_list(steps):
         elif picked:
             patterns.append(pattern)
             expected = expected - picked if removes else expected | picked
-    selected = resolve(patterns, CATALOG)
+    selected = by_name(resolve(patterns, CATALOG))
     assert [listed(rows) for rows in selected.values()] == ([sorted(expected)] if expected else [])
     return bool(selected)
 
@@ -121,7 +121,7 @@ CONTAINERS = [
 )
 @example([False] * 49 + [True], CONTAINERS[-1])
 def test_masks_and_indices_in_any_container(items, container):
-    selected = resolve({"embed": container(items)}, CATALOG)
+    selected = by_name(resolve({"embed": container(items)}, CATALOG))
     assert listed(selected["embed.weight"]) == sorted(set(np.arange(50)[items]))
     return bool(selected)
 
@@ -264,10 +264,10 @@ def test_a_pattern_for_each_row_takes_linear_time(function):
 
 def test_large_selections_are_within_the_limits():
     with without_hanging():
-        assert len(resolve(["embed[::2]"], LARGE)["embed"].edges) == 2_000_000
-        assert list(resolve(EXPERTS, LARGE)) == EXPERTS
-        assert list(resolve("*" * 1_000, LARGE)) == list(LARGE.tensors)
-        assert list(resolve_axolotl([".+layers.[0-9]+.+(down|up)_proj.*"], LARGE)) == EXPERTS
+        assert len(by_name(resolve(["embed[::2]"], LARGE))["embed"].edges()) == 2_000_000
+        assert labels(resolve(EXPERTS, LARGE)) == EXPERTS
+        assert labels(resolve("*" * 1_000, LARGE)) == list(LARGE.tensors)
+        assert labels(resolve_axolotl([".+layers.[0-9]+.+(down|up)_proj.*"], LARGE)) == EXPERTS
 
 
 @pytest.mark.parametrize(
@@ -306,4 +306,4 @@ def test_words_between_dots_are_not_refused(regex):
     for name in ("model", "layers", "0", "mlp", "experts", "7"):
         parent.add_module(name, parent := torch.nn.Module())
     parent.down_proj, parent.up_proj = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1)
-    assert list(resolve_axolotl([regex], Catalog.of(model))) == ["model.layers.0.mlp.experts.7.down_proj.weight"]
+    assert labels(resolve_axolotl([regex], Catalog.of(model))) == ["model.layers.0.mlp.experts.7.down_proj.weight"]

@@ -55,7 +55,7 @@ def test_a_new_head_is_reported_and_checkpointed(saved):
     assert (report["missing_keys"], report["unexpected_keys"]) == ({"score.weight"}, {"lm_head.weight"})
 
     engine = initialize(model, make_config({"trainable": ["model.norm"]}))
-    assert engine.optimizer._job.switcher.non_base == {"model.norm.weight", "score.weight"}
+    assert {tensor.name for tensor in engine.optimizer._job.index.non_base} == {"model.norm.weight", "score.weight"}
 
 
 @pytest.mark.ranks(2)

@@ -97,7 +97,11 @@ def test_selected_rows_stay_the_same_rows(saved):
 
     engine = initialize(model, make_config())
     assert trainable_names(engine) == ["model.embed_tokens.weight"]
-    assert engine.optimizer._job.switcher.non_base == {"model.embed_tokens.weight", "lm_head.weight", "lm_head.bias"}
+    assert {tensor.name for tensor in engine.optimizer._job.index.non_base} == {
+        "model.embed_tokens.weight",
+        "lm_head.weight",
+        "lm_head.bias",
+    }
     model.lm_head.weight.requires_grad_(True)
     assert engine.optimizer.refresh_trainable().joined == ("lm_head.weight[3,31]",)
 

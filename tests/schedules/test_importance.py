@@ -14,7 +14,7 @@ from torch import nn
 import deepspeed_ext as dsx
 from deepspeed_ext.config.block import parse_schedule
 from deepspeed_ext.schedules import ScheduleState, bind
-from deepspeed_ext.selection import Catalog, resolve
+from deepspeed_ext.selection import Catalog, by_name, labels, resolve, whole
 from tests.support import runs
 from tests.support.engines import FP16, initialize, make_config, our_warnings, raises_everywhere, trainable_names
 from tests.support.importance import ImportanceRules, schedule_state
@@ -30,16 +30,16 @@ def stack(*sizes):
     return nn.Sequential(*(nn.Linear(size, 1, bias=False) for size in sizes))
 
 
-def bound(model, state=None, **keys):
-    catalog = Catalog.of(model)
-    everything = {name: tensor.all_rows for name, tensor in catalog.tensors.items()}
-    return bind(parse_schedule({"type": "importance", "every": 1, **keys}), model, catalog, everything, state)
+def bound(model, state=None, catalog=None, **keys):
+    catalog = catalog or Catalog.of(model)
+    return bind(parse_schedule({"type": "importance", "every": 1, **keys}), model, catalog, whole(catalog), state)
 
 
 def draws(schedule, steps, norms):
     for step in range(steps):
-        yield list(schedule.at(step).selected)
-        schedule.observe(step, norms)
+        selected = schedule.at(step).selected
+        yield list(by_name(selected))
+        schedule.observe(step, {tensor: norms[tensor.name] for tensor in selected})
 
 
 @pytest.mark.parametrize(("temperature", "odds"), [(1, [1, 2, 5]), (0.5, [1, 4, 25]), (1e9, [1, 1, 1])])
@@ -73,30 +73,34 @@ def test_a_draw_fills_the_budget_and_tries_new_blocks_first(sizes, spare, seed):
 
 def test_rows_that_blocks_share_count_once():
     schedule = bound(nn.Embedding(10, 2), fraction=0.6, blocks=["weight[:4]", "weight[2:6]", "weight[7:]"])
-    phases = []
-    for step in range(40):
-        phases.append(str(schedule.at(step).selected["weight"]))
-        schedule.observe(step, {"weight": 1.0})
-    assert set(phases) == {"[0:6]", "[7:10]"}
+    phases = {labels(schedule.at(step).selected)[0] for step, _ in enumerate(draws(schedule, 40, {"weight": 1.0}))}
+    assert phases == {"weight[0:6]", "weight[7:10]"}
 
 
 def test_a_restored_draw_stands_as_far_as_the_budget_allows():
     def drawn(fraction):
-        state = ScheduleState({}, ["1.weight", "3.weight"], drawn_at=10)
-        return set(bound(stack(*[4] * 8), state, every=10, fraction=fraction).at(15).selected)
+        catalog, state = Catalog.of(model := stack(*[4] * 8)), ScheduleState()
+        state.restore({"averages": {}, "drawn": ["1.weight", "3.weight"], "drawn_at": 10}, catalog.tensors)
+        return set(labels(bound(model, state, catalog, every=10, fraction=fraction).at(15).selected))
 
     assert drawn(2 / 8) == {"1.weight", "3.weight"}
     assert drawn(1 / 8) < drawn(2 / 8) < drawn(3 / 8) and len(drawn(1 / 8)) == 1
 
 
 def test_a_score_goes_with_what_a_block_holds():
-    model, state = nn.Embedding(10, 1), ScheduleState()
-    list(draws(bound(model, state, fraction=0.5, blocks=["weight[:4]", "weight[4:8]"]), 2, {"weight": 2.0}))
+    catalog, state = Catalog.of(model := nn.Embedding(10, 1)), ScheduleState()
+    list(draws(bound(model, state, catalog, fraction=0.5, blocks=["weight[:4]", "weight[4:8]"]), 2, {"weight": 2.0}))
     for seed in range(8):
-        other = bound(model, state, fraction=0.5, blocks=["weight[6:]", "weight[:4]"], seed=seed)
+        other = bound(model, state, catalog, fraction=0.5, blocks=["weight[6:]", "weight[:4]"], seed=seed)
         assert other.at(2).label == "weight[6:]"
-    state = ScheduleState({"a.weight b.weight#12": 1.0}, ["a.weight"]).renamed({"a.weight": "c", "b.weight": "d"})
-    assert state == ScheduleState({"c d#12": 1.0}, ["c"])
+
+
+def test_a_saved_score_follows_its_tensors_to_their_present_names():
+    c, d = Catalog.of(nn.ParameterDict({"c": torch.ones(2), "d": torch.ones(2)}))
+    state, digest = ScheduleState(), "#0123456789abcdef"
+    averages = {f"a.weight my b.weight{digest}": 1.0, "a.weight gone": 2.0}
+    state.restore({"averages": averages, "drawn": ["a.weight"], "drawn_at": 4}, {"a.weight": c, "my b.weight": d})
+    assert state.record() == {"averages": {f"c d{digest}": 1.0}, "drawn": ["c"], "drawn_at": 4}
 
 
 def test_the_matrices_of_an_adapter_are_one_block():
@@ -111,7 +115,7 @@ def test_a_block_that_can_never_be_drawn_is_named():
     with our_warnings() as messages:
         schedule = bound(stack(4, 4, 12), fraction=0.5)
     assert len(messages) == 1 and "so 2.weight will never train. With a fraction of 0.6," in messages[0]
-    assert schedule.may_train() == {"0.weight", "1.weight"}
+    assert {tensor.name for tensor in schedule.may_train()} == {"0.weight", "1.weight"}
 
 
 def test_a_matrix_that_is_larger_than_the_budget_trains_by_its_rows():
@@ -278,7 +282,7 @@ def run_elsewhere(folder, stage, load):
     else:
         runs.step(engine, 7)
         engine.save_checkpoint(folder)
-    averages, sets = dict(schedule_state(engine).averages), []
+    averages, sets = dict(schedule_state(engine)["averages"]), []
     for _ in range(9):
         runs.step(engine)
         sets.append(trainable_names(engine))

@@ -12,9 +12,8 @@ import deepspeed_ext as dsx
 from deepspeed_ext.cli import main
 from deepspeed_ext.config.block import parse_schedule
 from deepspeed_ext.model.restrictions import RecordedSelection
-from deepspeed_ext.selection import Catalog
-from deepspeed_ext.switching.plan import Planner
-from deepspeed_ext.switching.running_schedule import RunningSchedule
+from deepspeed_ext.schedules import bind
+from deepspeed_ext.selection import labels, subtract
 from tests.schedules.test_schedules import bound, llava
 from tests.support.engines import device, initialize, make_config, our_warnings, train_step, trainable_names, weights
 from tests.support.models import WIDTH, Block, Net, build
@@ -27,7 +26,7 @@ BERT = {"num_hidden_layers": 2}
 
 
 def always(model, settings=BADAM):
-    return Catalog.of(model).labels(bound(settings, model).always)
+    return labels(bound(settings, model).always)
 
 
 def llama_classifier():
@@ -137,9 +136,9 @@ def test_a_head_that_fills_the_budget_is_named():
 def test_what_never_trains(settings, names):
     model = Regressor()
     model.norm.bias.requires_grad_(False)
-    planner = Planner(model, torch.optim.SGD(model.parameters()))
-    running = RunningSchedule(parse_schedule(settings), RecordedSelection.of(model).read(), planner)
-    assert planner.catalog.labels(running.never_trains()) == names
+    flags = RecordedSelection(model)
+    schedule = bind(parse_schedule(settings), model, flags.catalog, flags.read())
+    assert labels(subtract(flags.read(), schedule.reach())) == names
 
 
 def test_plan_shows_the_head(tmp_path, capsys):

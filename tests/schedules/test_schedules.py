@@ -13,7 +13,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.config.block import parse_schedule
 from deepspeed_ext.schedules import bind
 from deepspeed_ext.schedules.layers import find_layers
-from deepspeed_ext.selection import Catalog, resolve
+from deepspeed_ext.selection import Catalog, labels, resolve
 from tests.support.models import Net
 from tests.support.transformers import FAMILIES
 
@@ -34,7 +34,7 @@ def test_badam_in_order():
     assert [block for (block,) in draws(ascending, 8)] == [0, 0, 1, 1, 2, 2, 0, 0]
     descending = bound({"type": "badam", "every": 1, "order": "descending", "always": ["head.bias"]})
     assert draws(descending, 4) == [(2,), (1,), (0,), (2,)]
-    assert {name.rpartition(".")[0] for name in descending.at(0).selected} == {
+    assert {name.rpartition(".")[0] for name in labels(descending.at(0).selected)} == {
         *("layers.2.norm", "layers.2.linear", "head")
     }
 
@@ -85,7 +85,7 @@ def test_lisa_draws_by_weight_and_keeps_the_rest():
     counts = Counter(draws(schedule, 2000))
     assert counts.keys() == {(0,), (2,)}
     assert counts[0,] / 2000 == pytest.approx(0.75, abs=0.03)
-    outside = [name for name in schedule.at(0).selected if not name.startswith("layers")]
+    outside = [name for name in labels(schedule.at(0).selected) if not name.startswith("layers")]
     assert outside == ["embed.weight", "head.weight", "head.bias"]
     assert set(draws(bound({"type": "lisa", "every": 1}), 50)) == {(0, 1), (0, 2), (1, 2)}
 
@@ -93,7 +93,9 @@ def test_lisa_draws_by_weight_and_keeps_the_rest():
 def test_stages():
     stages = [{"step": 0, "trainable": "gain"}, {"step": 2, "trainable": ["head.bias[3:]"]}]
     schedule = bound({"type": "stages", "stages": stages})
-    assert [list(schedule.at(step).selected) for step in (0, 1, 2, 10**9)] == [["gain"]] * 2 + [["head.bias"]] * 2
+    assert [labels(schedule.at(step).selected) for step in (0, 1, 2, 10**9)] == [["gain"]] * 2 + [
+        ["head.bias[3:13]"]
+    ] * 2
 
 
 def numbered(path, count):
@@ -136,7 +138,7 @@ def test_auto_rotates_a_peft_model_s_adapters():
     model = get_peft_model(FAMILIES["llama"](), LoraConfig(target_modules=["q_proj"], layers_to_transform=[0, 2]))
     schedule = bound({"type": "lisa", "every": 1, "layers": 1}, model)
     assert [part.label for part in schedule.parts()] == [f"base_model.model.model.layers.{i}" for i in (0, 2)]
-    assert len(schedule.may_train()) == 4 and all("lora_" in name for name in schedule.may_train())
+    assert len(schedule.may_train()) == 4 and all("lora_" in tensor.name for tensor in schedule.may_train())
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 import pytest
 
 import deepspeed_ext as dsx
-from deepspeed_ext.selection import resolve_axolotl
+from deepspeed_ext.selection import labels, resolve_axolotl
 from tests.selection.test_patterns import CATALOG
 from tests.support.engines import initialize, make_config, trainable_names
 from tests.support.models import build
 
 
 def select(source):
-    return CATALOG.labels(resolve_axolotl(source, CATALOG))
+    return labels(resolve_axolotl(source, CATALOG))
 
 
 @pytest.mark.parametrize(

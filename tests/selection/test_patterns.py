@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import deepspeed_ext as dsx
-from deepspeed_ext.selection import Catalog, resolve
+from deepspeed_ext.selection import Catalog, labels, resolve
 
 
 def language_model():
@@ -22,7 +22,7 @@ CATALOG = Catalog.of(language_model())
 
 
 def select(selection):
-    return CATALOG.labels(resolve(selection, CATALOG))
+    return labels(resolve(selection, CATALOG))
 
 
 @pytest.mark.parametrize(
@@ -107,16 +107,16 @@ def test_names_without_the_parts_that_wrappers_add():
     inner = "base_model.model.layers.1.mlp."
     for wrapped, prefix in [(model, inner), (torch.compile(model), f"_orig_mod.{inner}")]:
         catalog = Catalog.of(wrapped)
-        assert list(resolve(["layers.1.mlp.weight"], catalog)) == [f"{prefix}base_layer.weight"]
+        assert labels(resolve(["layers.1.mlp.weight"], catalog)) == [f"{prefix}base_layer.weight"]
         adapters = resolve(["layers.1.*lora_*"], catalog)
-        assert list(adapters) == [f"{prefix}lora_A.default.weight", f"{prefix}lora_B.default.weight"]
-        assert [name for name, tensor in catalog.tensors.items() if not tensor.peft_base] == list(adapters)
+        assert labels(adapters) == [f"{prefix}lora_A.default.weight", f"{prefix}lora_B.default.weight"]
+        assert [name for name, tensor in catalog.tensors.items() if not tensor.peft_base] == labels(adapters)
 
 
 def test_packed_quantized_weights_are_passed_over():
     model = nn.Linear(4, 4)
     model.weight.quant_state = object()  # as bitsandbytes marks them
-    assert list(resolve("*", Catalog.of(model))) == ["bias"]
+    assert labels(resolve("*", Catalog.of(model))) == ["bias"]
 
 
 @pytest.mark.parametrize(

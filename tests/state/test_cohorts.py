@@ -5,14 +5,15 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from deepspeed_ext.backends.replicated.shard import WholeShard
 from deepspeed_ext.distributed.shard_math import Partition
-from deepspeed_ext.selection import Catalog, intersect, resolve, subtract
+from deepspeed_ext.selection import Catalog, describe, intersect, resolve, subtract
 from deepspeed_ext.state import cohort_store
+from deepspeed_ext.state.rules import rule_for
 from deepspeed_ext.state.trainable_state import StateOptions, TrainableState
 from tests.support.engines import adamw
 from tests.support.models import build, seeded
 from tests.support.reference import Reference
-from tests.support.whole_weights import WholeShard
 
 pytestmark = pytest.mark.every_stage
 
@@ -24,14 +25,14 @@ def tables():
 class Rank:
     def __init__(self, model, rank=0, world_size=1, **options):
         self.catalog = Catalog.of(model)
-        shards = [WholeShard(self.catalog.tensors[name], model[name], Partition(rank, world_size)) for name in model]
         self.state = TrainableState(
-            adamw([{"params": []}]), StateOptions(device=torch.device("cpu"), **options), shards
+            rule_for(adamw([{"params": []}])), StateOptions(device=torch.device("cpu"), **options)
         )
+        self.state.follow_model(self.catalog, lambda tensor: WholeShard(tensor, Partition(rank, world_size), None))
 
     def select(self, patterns, on_freeze="keep"):
         state, target = self.state, resolve(patterns, self.catalog)
-        thawing, frozen = subtract(target, state.active), state.store.frozen_rows()
+        thawing, frozen = subtract(target, state.active), state.store.frozen_parts()
         state.freeze(subtract(state.active, target), on_freeze)
         state.thaw(intersect(thawing, frozen), subtract(thawing, frozen), dict.fromkeys(target, 0), late=False)
         state.activate(target)
@@ -41,14 +42,12 @@ class Rank:
     def step(self, gradients):
         for shard in self.state.slots.by_shard:
             self.state.slots.write(shard, gradients[shard.name].flatten()[shard.start : shard.stop])
-        squared_norm = self.state.squared_norms(torch.device("cpu")).sum()
+        squared_norm = self.state.squared_norms().sum()
         self.state.updater.update(1.0)
         return squared_norm
 
     def cohorts(self):
-        described = (
-            (self.catalog.describe({s.name: r for s, r in c.rows.items()}), c) for c in self.state.store.cohorts
-        )
+        described = ((describe({s.info: r for s, r in c.parts.items()}), c) for c in self.state.store.cohorts)
         return sorted((rows, cohort.steps) for rows, cohort in described)
 
 
@@ -91,8 +90,12 @@ def test_merging_does_not_size_a_cohort_that_shares_no_tensor(monkeypatch):
     for patterns in (["a"], ["b[0]"], ["b[:2]"]):
         rank.select(patterns)
     rank.select(["c"])
-    rank.state.store.join(rank.state.by_shard(resolve(["b[3]"], rank.catalog)), {"b": 0}, late=False)
-    rank.state.store.join(rank.state.by_shard(resolve(["b[4]"], rank.catalog)), {"b": 0}, late=False)
+    rank.state.store.join(
+        rank.state.by_shard(resolve(["b[3]"], rank.catalog)), {rank.catalog.tensors["b"]: 0}, late=False
+    )
+    rank.state.store.join(
+        rank.state.by_shard(resolve(["b[4]"], rank.catalog)), {rank.catalog.tensors["b"]: 0}, late=False
+    )
     sized, size = [], cohort_store._size
     monkeypatch.setattr(cohort_store, "_size", lambda rows: sized.extend(shard.name for shard in rows) or size(rows))
     rank.state.store.merge_fragments()

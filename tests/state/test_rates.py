@@ -15,7 +15,7 @@ from transformers.optimization import Adafactor
 
 import deepspeed_ext as dsx
 from deepspeed_ext.config.block import parse_block
-from deepspeed_ext.selection import Catalog, Factors, TensorInfo
+from deepspeed_ext.selection import Catalog, Factors, Part, TensorInfo
 from tests.support import runs
 from tests.support.engines import adamw, device, initialize, make_config, raises_everywhere, train_step, weights
 from tests.support.models import Net, build
@@ -205,13 +205,12 @@ def test_a_resume_takes_the_factors_of_its_own_config(tmp_path):
 
 
 def test_factors_follow_a_change_of_size():
-    def catalog(rows):
-        return Catalog([TensorInfo(("table",), (rows, 2))])
-
-    factors = Factors({"table[6:]": 2.0, "table[1,7]": 3.0}, catalog(8))
+    table = TensorInfo(torch.empty(0), ("table",), (8, 2))
+    factors = Factors({"table[6:]": 2.0, "table[1,7]": 3.0}, Catalog([table]))
     for rows, expected in [(10, [1, 3, 1, 1, 1, 1, 2, 3, 2, 2]), (7, [1, 3, 1, 1, 1, 1, 2]), (3, [1, 3, 1])]:
-        factors.follow(catalog(rows))
-        assert [factors.of_row("table", row) for row in range(rows)] == expected
+        table.shape = (rows, 2)
+        factors.follow(Catalog([table]))
+        assert [factors.of(table, Part.of_rows(table.shape, [(row, row + 1)])) for row in range(rows)] == expected
 
 
 @pytest.mark.parametrize(

@@ -366,7 +366,7 @@ class Run:
         assert set(self.engine.basic_optimizer.state) <= {cohort.param for cohort in cohorts}
 
     def check_records(self):
-        layers = self.engine.optimizer._job.switcher.history.record()["layers"]
+        layers = self.engine.optimizer._job.index.history.record()["layers"]
         trained = {name: self.reference.trained[param] for name, param in self.reference.params.items()}
         assert {name: steps for layer in layers for name, steps in layer["tensors"].items()} == +Counter(trained)
         self.importance.check(self.twin)

@@ -58,9 +58,7 @@ def attempt_switch(twin, patterns, on_freeze, nth, rank=-1):
     assert [(t.name, t.rows) for t in dsx.summary(twin.engine).trainable] == [(t.name, t.rows) for t in before]
     _, lost, _ = thaw.call_args.args if "as it was before" in str(error) else ({}, {}, {})
     assert ("had already been dropped" in str(error)) == bool(lost)
-    twin.reference.restart(
-        {(name, row) for name, rows in lost.items() for a, b in rows.intervals() for row in range(a, b)}
-    )
+    twin.reference.restart({(tensor.name, row) for tensor, part in lost.items() for row in part.row_indices().tolist()})
     return error
 
 

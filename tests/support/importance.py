@@ -8,7 +8,7 @@ from tests.support.engines import trainable_names
 
 
 def schedule_state(engine):
-    return engine.optimizer._job.switcher.schedule_state
+    return engine.optimizer._job.schedule_state.record()
 
 
 class ImportanceRules:
@@ -37,4 +37,4 @@ class ImportanceRules:
 
     def check(self, twin):
         expected = {name: self.averages[p] for name, p in twin.reference.params.items() if p in self.averages}
-        assert schedule_state(twin.engine).averages == pytest.approx(expected, rel=1e-4, abs=1e-7)
+        assert schedule_state(twin.engine)["averages"] == pytest.approx(expected, rel=1e-4, abs=1e-7)

@@ -128,7 +128,7 @@ def local_state(engine):
             "shards": {name: without_padding(param) for name, param in module.named_parameters()},
             "flags": {name: param.requires_grad for name, param in module.named_parameters()},
             "other": {key: value for key, value in module.state_dict().items() if key in ("seen", "_extra_state")},
-            "trainable": list(state.active.items()),
+            "trainable": [(tensor.name, part) for tensor, part in state.active.items()],
             "cohorts": [
                 [
                     status,
@@ -136,16 +136,16 @@ def local_state(engine):
                     c.steps,
                     c.warming_up,
                     c.rested,
-                    [(s.name, rows) for s, rows in c.rows.items()],
+                    [(s.name, rows) for s, rows in c.parts.items()],
                     c.master,
-                    dict(c.state),
+                    c.state.entries,
                 ]
                 for c, status in state.store.cohorts.items()
             ],
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in zero.optimizer.param_groups],
             "scheduler": engine.lr_scheduler and engine.lr_scheduler.state_dict(),
-            "history": zero._job.switcher.history.record(),
-            "schedule": vars(zero._job.switcher.schedule_state),
+            "history": zero._job.index.history.record(),
+            "schedule": zero._job.schedule_state.record(),
             "scaler": vars(zero.loss_scaler),
             "counters": [engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps],
         }

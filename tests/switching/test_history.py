@@ -61,5 +61,5 @@ def test_counts_follow_their_tensors_to_new_names():
     del engine.module.layers[0]
     engine.module.head = nn.Sequential(engine.module.head)
     train_step(engine)
-    layers = engine.optimizer._job.switcher.history.record()["layers"]
+    layers = engine.optimizer._job.index.history.record()["layers"]
     assert {layer["name"]: layer["steps"] for layer in layers if layer["steps"]} == {"layers.0": 3, "head.0": 2}

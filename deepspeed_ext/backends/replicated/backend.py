@@ -17,23 +17,22 @@ from ...distributed.shard_math import Partition
 from ...errors import RankMismatchError, name_some, warn
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
-from ...selection import TensorInfo
+from ...selection import (
+    TensorInfo,
+)
 from ...state.checksums import Checksums, content_digest
-from ...state.cohort import RowsByShard
+from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots
 from ...state.shard import Shard
 from ...state.trainable_state import StateOptions
 from ...training.job import TrainingJob
 from ..row_backward import RowBackward
 from .backward import Backward
-from .buckets import Entry
+from .buckets import Entry, capped
 from .reduction import Reduction, ReductionOptions
 from .shard import WholeShard
 from .stage0 import Stage0Reduction
 from .weight_gather import WeightGather
-
-# In elements. A few buckets are alive at once, and DeepSpeed's default of 5e8 would make each a gigabyte.
-_LARGEST_BUCKET = 2**26
 
 
 class WholeBackend:
@@ -63,7 +62,7 @@ class WholeBackend:
         engine, config, self._job = self._engine, self._config, job
         options = ReductionOptions(
             group=self.group,
-            bucket_size=min(int(config.reduce_bucket_size), _LARGEST_BUCKET),
+            bucket_size=capped(config.reduce_bucket_size),
             reduce_scatter=config.reduce_scatter,
             overlap=config.overlap_comm,
             divisor=compat.divisor_of_engine(engine),
@@ -92,18 +91,18 @@ class WholeBackend:
     def backward_communicates(self) -> bool:
         return self.backward.reduces
 
-    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
+    def shard(self, info: TensorInfo) -> Shard:
         partition = Partition.of(self.group)
         # A master in the same dtype and place is quicker copied than checked.
-        copied = param.dtype == self.state_options.master_dtype and not self.state_options.offloaded
-        return WholeShard(info, param, partition, None if copied else self._checksums)
+        copied = info.param.dtype == self.state_options.master_dtype and not self.state_options.offloaded
+        return WholeShard(info, partition, None if copied else self._checksums)
 
     def suspend(self) -> None:
         get_accelerator().synchronize()
 
     def reduce_into(self, slots: GradientSlots) -> None:
         active = self._job.state.active
-        self.reduction.follow([Entry(shard, active[shard.name]) for shard in slots.by_shard])
+        self.reduction.follow([Entry(shard, active[shard.info]) for shard in slots.by_shard])
         self._checksums.keep_only(slots.by_shard)
         if self._row_backward:
             self._row_backward.follow()
@@ -205,11 +204,11 @@ class WholeBackend:
 
     def _prepare_gather(self, entries: Iterable[Entry]) -> WeightGather:
         self._bring_weights_back()
-        return WeightGather(entries, self.group, min(int(self._config.allgather_bucket_size), _LARGEST_BUCKET))
+        return WeightGather(entries, self.group, capped(self._config.allgather_bucket_size))
 
-    def publish_weights(self, rows: RowsByShard) -> None:
+    def publish_weights(self, parts: PartsByShard) -> None:
         with self._job.coordinator.vote("gathering weights"):
-            gather = self._prepare_gather(Entry(shard, picked) for shard, picked in rows.items())
+            gather = self._prepare_gather(Entry(shard, part) for shard, part in parts.items())
         gather.run()
 
     def share_edit(self, params: list[nn.Parameter], rank: int) -> None:
@@ -223,7 +222,7 @@ class WholeBackend:
 
     @contextmanager
     def first_ranks_weights(self) -> Iterator[None]:
-        params = {name: shard.param for name, shard in self._job.state.shards.items() if not is_alone(self.group)}
+        params = {tensor.name: tensor.param for tensor in self._job.index.catalog if not is_alone(self.group)}
         with self._job.coordinator.vote("comparing weights"):
             digests = [content_digest(param) for param in params.values()]
         differing = list(compress(params, differ_by_rank(self.group, [int(text, 16) >> 2 for text in digests])))

@@ -9,38 +9,41 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...selection import Rows
-from ...state.gradient_slots import is_packed
+from ...selection import (
+    Part,
+)
+from ...state.gradient_slots import is_packed, sent_part
 from ...state.shard import Shard
 
 
-class Entry:
-    """What is sent of one tensor: all of it, or its packed rows if those are at most half."""
+def capped(bucket_size: float) -> int:
+    """In elements. A few buckets are alive at once, and DeepSpeed's default of 5e8 would make each a gigabyte."""
+    return min(int(bucket_size), 2**26)
 
-    def __init__(self, shard: Shard, rows: Rows) -> None:
-        self.shard, self.param, self.rows = shard, shard.param, rows
-        self.packed = is_packed(shard.info, rows)
-        self.table = None if rows == shard.info.all_rows else shard.table_in_whole(rows)
-        """Where the rows lie in the whole tensor, unless they are all of it."""
-        sent = rows if self.packed else shard.info.all_rows
-        self.numel = len(sent) * shard.info.row_size
-        self.own_table = shard.table(sent)
-        start = shard.elements_before(sent)
-        self.own = slice(start, start + self.own_table.numel)
-        """This rank's part of what is sent."""
+
+class Entry:
+    """What is sent of one tensor: all of it, or its packed part if that is at most half."""
+
+    def __init__(self, shard: Shard, part: Part) -> None:
+        self.shard, self.param, self.part = shard, shard.param, part
+        self.packed = is_packed(part)
+        self.table = None if part.is_whole else ops.RunTable(part.runs())
+        """Where the part lies in the whole tensor, unless it is all of it."""
+        sent = sent_part(part)
+        self.numel, self.own_table, self.own = sent.numel, shard.table(sent), shard.stretch_of(sent)
 
     def trainable_part(self, whole: torch.Tensor) -> torch.Tensor:
         """Both tensors are flat."""
         if self.table is None:
             return whole
-        ops.gather(whole, self.table, rows := whole.new_empty(self.table.numel))
-        return rows
+        ops.gather(whole, self.table, packed := whole.new_empty(self.table.numel))
+        return packed
 
-    def padded(self, rows: torch.Tensor) -> torch.Tensor:
-        """The reverse, with zeros for the frozen rows."""
+    def padded(self, packed: torch.Tensor) -> torch.Tensor:
+        """The reverse, with zeros for the frozen elements."""
         if self.table is None:
-            return rows
-        ops.scatter(rows, self.table, whole := rows.new_zeros(self.shard.info.numel))
+            return packed
+        ops.scatter(packed, self.table, whole := packed.new_zeros(self.shard.info.numel))
         return whole
 
 
@@ -49,7 +52,7 @@ class Bucket:
     """A matrix in which each entry has some columns.
 
     If it is ``by_rank``, row r holds rank r's shards, as a reduce-scatter and an all-gather need. Otherwise it has one
-    row and is all-reduced. That suits packed rows, of which the ranks hold very unequal parts.
+    row and is all-reduced. That suits packed parts, of which the ranks hold very unequal shares.
     """
 
     dtype: torch.dtype

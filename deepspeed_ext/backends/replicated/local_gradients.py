@@ -10,7 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import compat
 from ...runtime.window import GradientWindow
-from ...selection import Rows
+from ...selection import (
+    Part,
+)
 from ..parameter_hooks import hook_parameter
 from .buckets import Entry
 
@@ -35,8 +37,8 @@ class LocalGradients:
         self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
 
     @property
-    def rows(self) -> dict[nn.Parameter, Rows]:
-        return {param: entry.rows for param, entry in self.entries.items() if entry.packed}
+    def parts(self) -> dict[nn.Parameter, Part]:
+        return {param: entry.part for param, entry in self.entries.items() if entry.packed}
 
     def watch(self, entries: Iterable[Entry]) -> None:
         """Hook exactly these. What stays keeps its gradient."""

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from ...distributed.shard_math import Partition
-from ...selection import TensorInfo
+from ...selection import (
+    TensorInfo,
+)
 from ...state.checksums import Checksums
 from ...state.shard import Shard
 
@@ -17,11 +19,9 @@ from ...state.shard import Shard
 class WholeShard(Shard):
     """Edits are noticed by content, since scripts write to whole weights through ``.data``, which leaves no trace."""
 
-    def __init__(
-        self, info: TensorInfo, param: nn.Parameter, partition: Partition, checksums: Checksums[Shard] | None
-    ) -> None:
+    def __init__(self, info: TensorInfo, partition: Partition, checksums: Checksums[Shard] | None) -> None:
         """With no ``checksums``, the weights always count as edited."""
-        super().__init__(info, param, partition)
+        super().__init__(info, partition)
         self._checksums = checksums
 
     @property

@@ -16,8 +16,10 @@ from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
-from ...selection import TensorInfo
-from ...state.cohort import RowsByShard
+from ...selection import (
+    TensorInfo,
+)
+from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots
 from ...state.shard import Shard
 from ...state.trainable_state import StateOptions
@@ -75,8 +77,8 @@ class Stage3Backend:
     def kept_weights(self) -> dict[nn.Parameter, int]:
         return self.gatherer.kept
 
-    def shard(self, info: TensorInfo, param: nn.Parameter) -> Shard:
-        return Stage3Shard(info, param, Partition.of(compat.group_of_parameter(param)))
+    def shard(self, info: TensorInfo) -> Shard:
+        return Stage3Shard(info, Partition.of(compat.group_of_parameter(info.param)))
 
     def suspend(self) -> None:
         get_accelerator().synchronize()
@@ -189,9 +191,9 @@ class Stage3Backend:
     def trust_weights(self) -> None:
         self.gatherer.trust_copies()
 
-    def publish_weights(self, rows: RowsByShard) -> None:
+    def publish_weights(self, parts: PartsByShard) -> None:
         get_accelerator().synchronize()  # the all-gather stream does not wait for the one that wrote the shards
-        self.gatherer.forget(shard.param for shard in rows)
+        self.gatherer.forget(shard.param for shard in parts)
 
     def first_ranks_weights(self) -> AbstractContextManager[None]:
         return nullcontext()

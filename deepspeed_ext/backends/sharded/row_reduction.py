@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 from ... import compat, ops
-from ...selection import Rows
+from ...selection import (
+    Part,
+)
 from ...state.gradient_slots import GradientSlots
 from ...state.shard import Shard
 from .collective_log import CollectiveLog
 
 
-class _Layout(NamedTuple):
+class _PackedPart(NamedTuple):
     shard: Shard
-    rows: Rows
+    part: Part
     table: ops.RunTable
-    """Where the rows lie in the whole tensor."""
-    offset: int
-    """Where this rank's part begins among the packed rows."""
+    """Where the part lies in the whole tensor."""
+    own: slice
+    """This rank's elements among the packed ones."""
 
 
 class RowReduction:
@@ -38,7 +40,7 @@ class RowReduction:
         self._zero = zero
         self._log = log
         self._slots: GradientSlots | None = None
-        self._layouts: dict[nn.Parameter, _Layout] = {}
+        self._layouts: dict[nn.Parameter, _PackedPart] = {}
         self._bucket: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._elements = 0
 
@@ -46,14 +48,14 @@ class RowReduction:
         return param in self._layouts
 
     @property
-    def rows(self) -> dict[nn.Parameter, Rows]:
-        return {param: layout.rows for param, layout in self._layouts.items()}
+    def parts(self) -> dict[nn.Parameter, Part]:
+        return {param: layout.part for param, layout in self._layouts.items()}
 
     def follow(self, slots: GradientSlots | None) -> None:
         self._slots, self._layouts = slots, {}
         for shard, piece in slots.packed.items() if slots else ():
-            table, offset = shard.table_in_whole(piece.rows), shard.elements_before(piece.rows)
-            self._layouts[shard.param] = _Layout(shard, piece.rows, table, offset)
+            table, own = ops.RunTable(piece.part.runs()), shard.stretch_of(piece.part)
+            self._layouts[shard.param] = _PackedPart(shard, piece.part, table, own)
 
     def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None:
         packed = rows.detach().to(param.dtype).reshape(-1)
@@ -93,5 +95,5 @@ class RowReduction:
 
     def _store(self, param: nn.Parameter, reduced: torch.Tensor) -> None:
         assert self._slots
-        shard, _, _, offset = self._layouts[param]
-        self._slots.add(shard, reduced[offset : offset + len(self._slots[shard])])
+        shard, _, _, own = self._layouts[param]
+        self._slots.add(shard, reduced[own])

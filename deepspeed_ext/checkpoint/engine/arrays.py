@@ -8,7 +8,10 @@ import numpy as np
 import torch
 
 from ... import ops
-from ...selection import Rows
+from ...ops.masters import newest_values
+from ...selection import (
+    Part,
+)
 from ...state.runs import cut_runs
 from ...state.shard import Shard
 from ..format.array import Array
@@ -19,7 +22,7 @@ Chunks = Iterable[tuple[int, torch.Tensor]]
 """Consecutive parts of an array, each with its offset."""
 
 
-class PackedRows:
+class PackedRuns:
     """The runs of a flat tensor, addressed as if they lay end to end."""
 
     def __init__(self, flat: torch.Tensor, table: ops.RunTable) -> None:
@@ -47,34 +50,34 @@ class PackedRows:
         return ops.RunTable(cut_runs(self._runs, self._ends, start, stop))
 
 
-def weight_array(shard: Shard, rows: Rows, dtype: torch.dtype) -> Array:
-    if rows == shard.info.all_rows and dtype == shard.weights.dtype:
-        return Array.of(array_key(WEIGHT, shard.name, rows), shard.weights[: shard.stop - shard.start])
-    table = shard.table(rows)
-    packed = PackedRows(shard.weights, table)
+def weight_array(shard: Shard, part: Part, dtype: torch.dtype) -> Array:
+    if part.is_whole and dtype == shard.weights.dtype:
+        return Array.of(array_key(WEIGHT, shard.name, part), shard.weights[: shard.stop - shard.start])
+    table = shard.table(part)
+    packed = PackedRuns(shard.weights, table)
 
     def fetch(start: int, stop: int) -> torch.Tensor:
         return convert(packed.get(start, stop), dtype, shard.name)
 
-    return Array(array_key(WEIGHT, shard.name, rows), dtype, table.numel, shard.weights.device, fetch)
+    return Array(array_key(WEIGHT, shard.name, part), dtype, table.numel, shard.weights.device, fetch)
 
 
-def edited_master_array(shard: Shard, rows: Rows, master: torch.Tensor) -> Array:
+def edited_master_array(shard: Shard, part: Part, master: torch.Tensor) -> Array:
     """The master as it would be after taking over the edits to its weights. The master itself is left as it is."""
-    packed = PackedRows(shard.weights, shard.table(rows))
+    packed = PackedRuns(shard.weights, shard.table(part))
 
     def fetch(start: int, stop: int) -> torch.Tensor:
         own, weights = master[start:stop], packed.get(start, stop).to(master.device)
-        return weights if weights.dtype == own.dtype else torch.where(own.to(weights.dtype) == weights, own, weights)
+        return weights if weights.dtype == own.dtype else newest_values(own, weights)
 
-    return Array(array_key(MASTER, shard.name, rows), master.dtype, len(master), master.device, fetch)
+    return Array(array_key(MASTER, shard.name, part), master.dtype, len(master), master.device, fetch)
 
 
-def round_again(shard: Shard, rows: Rows, masters: PackedRows, saved_dtype: torch.dtype) -> None:
+def round_again(shard: Shard, part: Part, masters: PackedRuns, saved_dtype: torch.dtype) -> None:
     """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
     if saved_dtype in (shard.weights.dtype, torch.float32) or not masters.count:
         return
-    packed = PackedRows(shard.weights, shard.table(rows))
+    packed = PackedRuns(shard.weights, shard.table(part))
     master = masters.get(0, masters.count)
     weights = packed.get(0, masters.count).to(master.device)
     unedited = master.to(saved_dtype).to(weights.dtype) == weights

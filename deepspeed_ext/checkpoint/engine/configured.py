@@ -5,10 +5,15 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
+from weakref import WeakValueDictionary
 
 from ...distributed.comparing import digest
-from ...selection import RowsByName
-from ...switching.baseline import carried_over
+from ...selection import (
+    Part,
+    Selected,
+    TensorInfo,
+    by_name,
+)
 from ...switching.startup import configured_selection
 from ...training.job import TrainingJob
 
@@ -19,13 +24,14 @@ class Configured:
     """What the config selected at start-up."""
 
     def __init__(self, job: TrainingJob) -> None:
-        self._job, self._tensors = job, dict(job.switcher.catalog.tensors)
+        self._job = job
         # It is resolved now, since it may be in a file that is gone by the first save. Start-up has warned already.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self.rows = configured_selection(job.config, job.switcher.catalog)
-            """None if the config has no selection."""
-        self._ids = {name: id(job.state.shards[name].param) for name in self.rows or ()}
+            selected = configured_selection(job.config, job.index.catalog)
+        self.parts = None if selected is None else by_name(selected)
+        """By the names of that time, as a checkpoint records it. None if the config has no selection."""
+        self._tensors = WeakValueDictionary({tensor.name: tensor for tensor in selected or ()})
         patterns = job.config.trainable or job.config.unfrozen_parameters
         is_text = isinstance(patterns, list | tuple) or (isinstance(patterns, str) and not os.path.isfile(patterns))
         self.patterns = digest((job.config.selection_keys, patterns)) if is_text else None
@@ -33,19 +39,20 @@ class Configured:
         if job.config.schedule is not None:
             self.patterns = _SCHEDULE
 
-    def instead_of(self, rows: RowsByName | None, patterns: object, names: Mapping[str, str]) -> RowsByName | None:
+    def instead_of(
+        self, saved: Mapping[str, Part] | None, patterns: object, tensors: Mapping[str, TensorInfo]
+    ) -> Selected | None:
         """What to train after loading a checkpoint that has these records, or None if its own set is to go on.
 
-        ``names`` gives the model's name for each of the checkpoint's. Call it before the load changes the set.
+        ``tensors`` leads from the checkpoint's names to the model. Call it before the load changes the set.
         """
-        switcher = self._job.switcher
-        then = None if rows is None else {names.get(name, name): picked for name, picked in rows.items()}
-        same_rows = then == self.rows and patterns != _SCHEDULE
-        if switcher.has_schedule or same_rows or (self.patterns is not None and patterns == self.patterns):
+        then = {tensors[key].name if key in tensors else key: part.edges() for key, part in (saved or {}).items()}
+        same_parts = then == {name: part.edges() for name, part in (self.parts or {}).items()}
+        same_patterns = self.patterns is not None and patterns == self.patterns
+        if self._job.switcher.source.is_schedule or same_patterns or (same_parts and patterns != _SCHEDULE):
             return None
-        if self.rows is None:
+        if self.parts is None:
             return dict(self._job.state.active) or None
-        shards = self._job.state.shards
-        by_id = {id(shard.param): name for name, shard in shards.items()}
-        renamed = {old: new for old, key in self._ids.items() if (new := old if old in shards else by_id.get(key))}
-        return carried_over(self.rows, self._tensors, renamed, switcher.catalog) or None
+        catalog = self._job.index.catalog
+        found = ((catalog.tensors.get(name) or self._tensors.get(name), part) for name, part in self.parts.items())
+        return catalog.carried_over({tensor: part for tensor, part in found if tensor}) or None

@@ -9,7 +9,7 @@ from ...errors import CheckpointError
 from ...model.provenance import made_by_libraries
 from ...runtime.coordinator import Coordinator
 from ...training.job import TrainingJob
-from ..storage.earlier import History
+from ..storage.earlier import SaveHistory
 from .base_weights import BaseWeightTracker
 from .configured import Configured
 from .unchanged import KnownChecksums
@@ -23,7 +23,7 @@ class SaveContext:
         self.vote = Coordinator(self.group).vote
         self.rank = dist.get_rank(self.group)
         self.world_size = dist.get_world_size(self.group)
-        self.history = History()
+        self.history = SaveHistory()
         self.checksums = KnownChecksums()
 
 
@@ -33,16 +33,14 @@ class CheckpointContext(SaveContext):
     def __init__(self, job: TrainingJob) -> None:
         super().__init__(job.engine)
         self.job = job
-        self.first_groups = len(job.state.optimizer.param_groups)
-        """How many param groups there were at ``initialize``."""
         self.configured = Configured(job)
         self.base = BaseWeightTracker()
-        job.switcher.mark_non_base(made_by_libraries(job.engine.module))
-        for name in job.state.shards.keys() - job.switcher.non_base:
-            self.base.begin(job.state.shards[name])
+        job.index.mark_non_base(map(job.index.catalog.tensors.__getitem__, made_by_libraries(job.engine.module)))
+        for tensor in job.state.shards.keys() - job.index.non_base:
+            self.base.begin(job.state.shards[tensor])
 
     def check_partitioning(self) -> None:
         """The format has no room for a parameter that is sharded in another way than the others."""
-        for name, shard in self.job.state.shards.items():
+        for shard in self.job.state.shards.values():
             if (shard.partition.rank, shard.partition.world_size) != (self.rank, self.world_size):
-                raise CheckpointError(f"{name} is partitioned over other ranks than the engine's data-parallel group")
+                raise CheckpointError(f"{shard.name} is partitioned over other ranks than the data-parallel group")

@@ -37,22 +37,22 @@ def restore_counters(engine: compat.Engine, saved: Counters) -> None:
     engine.micro_steps = saved.micro_steps if same_window else saved.global_steps * window
 
 
-def around_optimizer(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+def around_optimizer(job: TrainingJob) -> dict[str, Any]:
     """The optimizer's state that belongs to no cohort. It may hold any object."""
     optimizer = job.state.optimizer
     return {
         "param_groups": [group_options(group) for group in optimizer.param_groups],
-        "first_groups": first_groups,
+        "first_groups": job.index.first_groups,
         "optimizer": own_state(optimizer) if has_own_state(optimizer) else None,
         "scalars_on_host": _scalars_on_host(job),
         "loss_scaler": compat.loss_scaler_state(job.backend.zero.loss_scaler),
-        "adapter_flags": remembered_flags({name: shard.param for name, shard in job.state.shards.items()}),
+        "adapter_flags": remembered_flags({tensor.name: tensor.param for tensor in job.index.catalog}),
     }
 
 
-def capture(job: TrainingJob, first_groups: int) -> dict[str, Any]:
+def capture(job: TrainingJob) -> dict[str, Any]:
     """All that a checkpoint holds of the engine, as plain data."""
-    model, state = job.engine.module, around_optimizer(job, first_groups)
+    model, state = job.engine.module, around_optimizer(job)
     for name in ("param_groups", "optimizer"):
         state[name] = to_plain(state[name], name, job.state.optimizer, model)
     for name, member in compat.stateful_members(job.engine).items():
@@ -69,7 +69,7 @@ def _scalars_on_host(job: TrainingJob) -> dict[str, bool]:
     """Where the optimizer keeps each of its scalars. Only a run that trains on a device can tell."""
     if job.state.memory.device.type == "cpu":
         return {}
-    entries = (entry for cohort in job.state.store.cohorts for entry in cohort.state.items())
+    entries = (entry for cohort in job.state.store.cohorts for entry in cohort.state.other.items())
     return {key: value.is_cpu for key, value in entries if torch.is_tensor(value) and not value.dim()}
 
 

@@ -17,7 +17,10 @@ from ...distributed.shard_math import Partition
 from ...model import adapters
 from ...model.provenance import mark_created
 from ...runtime.coordinator import Coordinator
-from ...selection import Catalog
+from ...selection import (
+    Catalog,
+    TensorInfo,
+)
 from ...state.shard import Shard
 from ...unsharded.model_access import ModelAccess
 from ..format import schema
@@ -37,24 +40,20 @@ from .weights import LoadOptions, WeightLoad
 _contexts: WeakKeyDictionary[compat.Engine, SaveContext] = WeakKeyDictionary()
 
 
-class _Weights(Shard):
+class _FrozenShard(Shard):
     @property
     def weights(self) -> torch.Tensor:
         flat = compat.local_weights(self.param).detach().view(-1)
         return flat if compat.is_sharded(self.param) else flat[self.start : self.stop]
 
 
-def _shards(model: torch.nn.Module, of_whole: Partition) -> dict[str, Shard]:
-    """``of_whole`` says which part this rank takes of a parameter that is not sharded."""
-    tensors = Catalog.of(model).tensors
-    return {
-        name: _Weights(
-            tensors[name],
-            param,
-            Partition.of(compat.group_of_parameter(param)) if compat.is_sharded(param) else of_whole,
-        )
-        for name, param in model.named_parameters()
-    }
+def _shards(model: torch.nn.Module, of_whole: Partition) -> dict[TensorInfo, Shard]:
+    """``of_whole`` says which stretch this rank takes of a parameter that is not sharded."""
+
+    def partition(param: torch.Tensor) -> Partition:
+        return Partition.of(compat.group_of_parameter(param)) if compat.is_sharded(param) else of_whole
+
+    return {tensor: _FrozenShard(tensor, partition(tensor.param)) for tensor in Catalog.of(model)}
 
 
 def save_weights(engine: compat.Engine, options: SaveOptions) -> None:
@@ -74,7 +73,7 @@ class _FrozenModel:
         ModelAccess(model, engine.optimizer).check_shards("save_checkpoint")
         get_accelerator().synchronize()
         self._shards = _shards(model, Partition(context.rank, context.world_size, context.group)).values()
-        self._weights = [weight_array(s, s.info.all_rows, s.weights.dtype) for s in self._shards if s.info.all_rows]
+        self._weights = [weight_array(s, s.info.whole, s.weights.dtype) for s in self._shards if s.info.whole]
         self._values = {
             "engine": self._small.encode({}, "the engine's state"),
             "client": options.encode_client_state(self._small, model),

@@ -14,11 +14,13 @@ from ...distributed.comparing import ToCompare
 from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
-from ...schedules import ScheduleState
-from ...selection import Rows
+from ...selection import (
+    Part,
+    whole,
+)
 from ...state.runs import pack
-from ...switching.new_state import NewState
-from ...switching.switcher import Choice
+from ...switching.replacement import NewState
+from ...training import calls
 from ..export.adapter_files import trained_parameters
 from ..format import schema
 from ..format.schema import MASTER, WEIGHT
@@ -26,7 +28,7 @@ from ..from_deepspeed.source import DeepSpeedCheckpoint
 from ..storage.directory import StrPath
 from ..storage.reader import Reader, Source
 from . import engine_state
-from .arrays import PackedRows, round_again
+from .arrays import PackedRuns, round_again
 from .context import CheckpointContext
 from .locating import OPERATION, locate, partly_loaded
 from .open_window import WindowLoad, micro_steps_to_resume
@@ -74,7 +76,7 @@ def load(
             loading.apply_weights()
         with partly_loaded(path):
             loading.apply_optimizer_state(bool(damaged))
-            job.backend.publish_weights({shard: shard.info.all_rows for shard in job.state.shards.values()})
+            job.backend.publish_weights(job.state.by_shard(whole(job.index.catalog)))
         with context.vote(OPERATION), partly_loaded(path):
             loading.apply_the_rest()
         if loading.window:
@@ -85,8 +87,8 @@ def load(
     for message in loading.warnings():
         warn(message)
     if selected := loading.newly_configured:
-        job.switcher.select(lambda: Choice(selected), None, None)
-    job.switcher.report_load(path)
+        calls.select(job, lambda: (selected, None))
+    job.reporter.after_load(path, job.switcher.source, job.state.active)
     return str(loading.source.entry_point(loading.rank)), loading.weights.client_state
 
 
@@ -112,11 +114,11 @@ class _Load:
         if options.optimizer:
             self.optimizer = OptimizerLoad(context, source, self.shards, self.rank, self._same_shards)
             records = manifest.configured, self._engine_state.get("configured_patterns")
-            self.newly_configured = context.configured.instead_of(*records, self._match.names)
+            self.newly_configured = context.configured.instead_of(*records, self._match.tensors)
             """What trains after the load, if the user has changed the config's selection."""
         else:
             masters = self._masters_to_keep().items()
-            job.switcher.prepare_for(*({self.shards[name].name: rows} for name, pieces in masters for rows in pieces))
+            job.sequence.prepare(*({self.shards[name].info: rows} for name, pieces in masters for rows in pieces))
         self.window = None
         if manifest.window and self.optimizer and not self.newly_configured:
             micro_steps = micro_steps_to_resume(manifest, job.engine.gradient_accumulation_steps())
@@ -130,7 +132,7 @@ class _Load:
         return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
 
     def verify(self, fingerprints: list[int]) -> None:
-        self.weights.verify(fingerprints, self.job.switcher.non_base)
+        self.weights.verify(fingerprints, self.job.index.non_base)
         if self.optimizer:
             self.optimizer.verify()
             return
@@ -153,11 +155,13 @@ class _Load:
     @torch.no_grad()
     def apply_optimizer_state(self, damaged: bool) -> None:
         """It communicates, and raises on every rank or on none."""
-        switcher = self.job.switcher
+        job, index = self.job, self.job.index
         if self.optimizer:
             self.optimizer.replace_state()
         elif damaged:
-            switcher.replace_state(NewState(discarded=self.job.state.shards, trainable=switcher.last_trainable))
+            # The failure may have left the ranks with different sets, so the flags decide.
+            flagged = {tensor: part for tensor, part in index.flags.read().items() if tensor in index.groups}
+            job.switcher.replace_state(NewState(discarded=job.state.shards, trainable=flagged))
             warn("the optimizer's state was half changed and this load has none, so it starts fresh")
 
     @torch.no_grad()
@@ -175,12 +179,10 @@ class _Load:
                 engine_state.load_member(job, name, saved)
         if options.progress:
             engine_state.restore_counters(job.engine, self.manifest.counters)
-            names = {name: shard.name for name, shard in self.shards.items()}
-            job.switcher.restore_progress(
-                self.manifest.history.model_dump() if self.manifest.history else None,
-                ScheduleState(**dict(self.manifest.importance)),
-                names,
-            )
+            history, tensors = self.manifest.history, self._match.tensors
+            job.index.history.restore(history.model_dump() if history else None, tensors)
+            job.schedule_state.restore(self.manifest.importance.model_dump(), tensors)
+            job.switcher.source.restart()
             if self.optimizer is None:
                 job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
         job.optimizer_step.forget_norms()
@@ -204,7 +206,7 @@ class _Load:
         messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self.optimizer else []
         return messages
 
-    def _masters_to_keep(self) -> dict[str, list[Rows]]:
+    def _masters_to_keep(self) -> dict[str, list[Part]]:
         """The saved masters of tensors for which the engine has state of its own."""
         own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
@@ -226,7 +228,7 @@ class _Load:
                 continue
             values = shard.weights.to("cpu", store.master_dtype, copy=True)
             for rows in saved_masters.get(name, ()):
-                packed = PackedRows(values, shard.table(rows))
+                packed = PackedRuns(values, shard.table(rows))
                 packed.fill(self._read(MASTER, name, rows))
                 round_again(shard, rows, packed, self.source.parameters[name].dtype)
             for cohort, piece in owners[shard]:
@@ -242,7 +244,7 @@ class _Load:
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
             if saved.reached:
-                job.switcher.mark_non_base([shard.name])
+                job.index.mark_non_base([shard.info])
             if not saved.base:
                 self.context.base.forget(shard)
                 mark_created(job.engine.module, [shard.name])
@@ -253,5 +255,5 @@ class _Load:
         """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
         if not self._same_shards or len(saved.parts) != 1 or self.manifest.block_size != schema.BLOCK_SIZE:
             return None
-        entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.all_rows))
+        entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.whole))
         return None if entry is None else entry.checksums

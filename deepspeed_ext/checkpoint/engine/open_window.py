@@ -16,13 +16,14 @@ from deepspeed.accelerator import get_accelerator
 from ... import ops
 from ...distributed.collectives import gather_objects
 from ...distributed.shard_math import shard_of
+from ...selection import TensorInfo
 from ...state.shard import Shard
 from ...training.job import TrainingJob
 from ..format import schema
 from ..format.array import Array
 from ..format.schema import GRADIENT, array_key
 from ..storage.reader import Source
-from .arrays import PackedRows
+from .arrays import PackedRuns
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
     is_whole = not any(torn or progress != everyone[0][1] for torn, progress in everyone)
     if not is_whole or (held := backend.held_gradients()) is None:
         return SavedWindow(done, is_lost=True)
-    reduced = {name: _reduced_array(job, name) for name in state.active if state.shards[name].param in held.reduced}
+    reduced = {tensor.name: _reduced_array(job, tensor) for tensor in state.active if tensor.param in held.reduced}
     record = schema.Window(
         micro_steps=done,
         stepped=window.is_between_micro_batches,
@@ -66,11 +67,11 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
     return SavedWindow(done, record, list(reduced.values()), local)
 
 
-def _reduced_array(job: TrainingJob, name: str) -> Array:
-    shard, rows, slots = job.state.shards[name], job.state.active[name], job.state.slots
+def _reduced_array(job: TrainingJob, tensor: TensorInfo) -> Array:
+    shard, part, slots = job.state.shards[tensor], job.state.active[tensor], job.state.slots
     slot = slots[shard]
-    packed = PackedRows(slot, ops.RunTable([(0, len(slot))]) if shard in slots.packed else shard.table(rows))
-    return Array(array_key(GRADIENT, name, rows), slot.dtype, packed.count, slot.device, packed.get)
+    packed = PackedRuns(slot, ops.RunTable([(0, len(slot))]) if shard in slots.packed else shard.table(part))
+    return Array(array_key(GRADIENT, tensor.name, part), slot.dtype, packed.count, slot.device, packed.get)
 
 
 def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) -> int | None:
@@ -98,10 +99,10 @@ class WindowLoad:
         )
         self._reduced: dict[str, torch.Tensor] = {}
         for name, dtype in self._record.reduced.items():
-            shard, rows = shards[name], self._trainable[name]
+            shard, part = shards[name], self._trainable[name]
             self._reduced[name] = values = torch.zeros(shard.size, dtype=dtype, device="cpu")
-            chunks = source.read(GRADIENT, source.parameters[name], rows, shard.start, shard.stop)
-            PackedRows(values, shard.table(rows)).fill(chunks)
+            chunks = source.read(GRADIENT, source.parameters[name], part, shard.start, shard.stop)
+            PackedRuns(values, shard.table(part)).fill(chunks)
         self._local: dict[str, torch.Tensor] = {}
         for saving_rank in range(rank, source.manifest.world_size, world_size):
             with schema.decoding(source.entry_point(saving_rank)):
@@ -130,9 +131,9 @@ class WindowLoad:
 
     def _add_local(self, gradients: Mapping[str, torch.Tensor]) -> None:
         for name, gradient in gradients.items():
-            size = len(self._trainable[name]) * self._shards[name].info.row_size
+            size = self._trainable[name].numel
             if not (self._record.divisor and torch.is_tensor(gradient) and gradient.shape == (size,)):
-                raise ValueError(f"the gradient of {name} does not fit its trainable rows")
+                raise ValueError(f"the gradient of {name} does not fit its trainable part")
             self._local[name] = self._local[name].float() + gradient if name in self._local else gradient
 
     def _reduce(self, name: str, operation: str) -> torch.Tensor:
@@ -142,7 +143,7 @@ class WindowLoad:
         with self._job.coordinator.vote(operation):
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
             if name in self._local:
-                ops.scatter(self._local[name].float(), shard.table_in_whole(self._trainable[name]), whole)
+                ops.scatter(self._local[name].float(), ops.RunTable(self._trainable[name].runs()), whole)
             whole = whole.to(get_accelerator().current_device_name())
         dist.all_reduce(whole, group=group)
         return shard_of(whole, shard.partition.rank, shard.partition.world_size).cpu() / (self._record.divisor or 1)

@@ -9,19 +9,20 @@ import torch
 
 from ... import compat, ops
 from ...errors import name_some
-from ...selection import Rows, RowsByName
+from ...selection import (
+    Part,
+    Selected,
+)
 from ...state.cohort import Cohort
-from ...state.cohort_store import Status
+from ...state.cohort_store import NewCohort, Status
 from ...state.shard import Shard
-from ...state.trainable_state import NewCohort
-from ...switching.new_state import NewState, SavedSelection
-from ...switching.plan import check_row_support
+from ...switching.replacement import NewState
 from ...training.adapter_flags import restore_remembered_flags
 from ..format import schema
 from ..format.schema import MASTER, moment_field
 from ..storage.matching import WEIGHTS_ONLY, misfit
 from ..storage.reader import SavedState, Source
-from .arrays import Chunks, PackedRows, fill, round_again
+from .arrays import Chunks, PackedRuns, fill, round_again
 from .context import CheckpointContext
 from .optimizer_state import OptimizerFit
 from .step_trial import Sample, StepTrial
@@ -50,11 +51,11 @@ class OptimizerLoad:
             problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
             raise misfit(source, problem)
         for cohort in manifest.cohorts:
-            check_row_support(optimizer, self._job.switcher.catalog, self._renamed(cohort.rows))
-        self._job.switcher.prepare_for(*(self._renamed(cohort.rows) for cohort in manifest.cohorts))
+            self._job.state.rule.check_selection(self._in_model(cohort.rows))
+        self._job.sequence.prepare(*(self._in_model(cohort.rows) for cohort in manifest.cohorts))
         with schema.decoding(source.entry_point(saving_rank)):
             self.fit = OptimizerFit(
-                source, self._engine_state, optimizer, context.first_groups, self._job.engine.module
+                source, self._engine_state, optimizer, self._job.index.first_groups, self._job.engine.module
             )
         self._states = [self._state_of(number) for number in range(len(manifest.cohorts))]
 
@@ -82,7 +83,32 @@ class OptimizerLoad:
     @torch.no_grad()
     def replace_state(self) -> None:
         """It follows ``fit.restore_groups``. It communicates, and raises on every rank or on none."""
-        self._job.switcher.replace_state(self._new_state())
+        job, manifest = self._job, self._source.manifest
+        trainable = self._in_model(manifest.trainable)
+        cohorts = [
+            NewCohort(
+                self._in_model(saved.rows),
+                saved.group,
+                Status[saved.status.upper()],
+                saved.steps,
+                partial(self._fill_cohort, saved, saved_state),
+                saved.warming_up,
+                saved.rested if saved.status == "kept" else None,
+            )
+            for saved, saved_state in zip(manifest.cohorts, self._states, strict=True)
+        ]
+        job.switcher.replace_state(NewState(discarded=job.state.shards, cohorts=cohorts, trainable=trainable))
+        records = {shard.info: self._source.parameters[name] for name, shard in self._shards.items()}
+        job.index.restore(
+            # The flags differ from the set while a freeze is waiting for the next forward.
+            flagged={tensor for tensor, saved in records.items() if saved.requires_grad} or trainable,
+            restrictions={tensor: saved.restriction for tensor, saved in records.items() if saved.restriction}
+            | trainable,
+            groups={tensor: saved.group for tensor, saved in records.items() if saved.group is not None},
+        )
+        job.switcher.source.follow_load(self._in_model(manifest.schedule_baseline), trainable)
+        job.reporter.advisor.expect_gradients(trainable)
+        job.window.close()
 
     def restore_the_rest(self) -> None:
         compat.restore_loss_scaler(self._job.backend.zero.loss_scaler, self._engine_state.get("loss_scaler"))
@@ -104,34 +130,7 @@ class OptimizerLoad:
             return SavedState({}, {})
         return self.fit.with_objects(states[0] if self._same_shards else self.fit.merge(states, members))
 
-    def _new_state(self) -> NewState:
-        manifest = self._source.manifest
-        parameters = [(self._source.parameters[name], shard) for name, shard in self._shards.items()]
-        trainable = self._renamed(manifest.trainable)
-        cohorts = [
-            NewCohort(
-                self._renamed(saved.rows),
-                saved.group,
-                Status[saved.status.upper()],
-                saved.steps,
-                partial(self._fill_cohort, saved, saved_state),
-                saved.warming_up,
-                saved.rested if saved.status == "kept" else None,
-            )
-            for saved, saved_state in zip(manifest.cohorts, self._states, strict=True)
-        ]
-        baseline = {name: rows for name, rows in manifest.schedule_baseline.items() if name in self._shards}
-        selection = SavedSelection(
-            flagged={shard.name for saved, shard in parameters if saved.requires_grad} or set(trainable),
-            restrictions={shard.name: saved.restriction for saved, shard in parameters if saved.restriction}
-            | trainable,
-            groups={shard.name: saved.group for saved, shard in parameters if saved.group is not None},
-            first_groups=self._context.first_groups,
-            schedule_baseline=self._renamed(baseline),
-        )
-        return NewState(discarded=self._job.state.shards, cohorts=cohorts, selection=selection, trainable=trainable)
-
-    def _fill_cohort(self, saved: schema.Cohort, saved_state: SavedState, cohort: Cohort) -> None:
+    def _fill_cohort(self, saved: schema.CohortRecord, saved_state: SavedState, cohort: Cohort) -> None:
         master = cohort.master
         moments = {
             key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
@@ -142,14 +141,14 @@ class OptimizerLoad:
             piece = cohort.pieces[self._shards[name]]
             for field, flat in fields.items():
                 fill(piece.of(flat), self._read(field, name, picked))
-            masters = PackedRows(master, ops.RunTable([(piece.offset, piece.table.numel)]))
+            masters = PackedRuns(master, ops.RunTable([(piece.offset, piece.table.numel)]))
             round_again(piece.shard, picked, masters, self._source.parameters[name].dtype)
         other = self.fit.place(saved_state.other, saved.group, master, self._job.state.memory.device)
-        cohort.state.update(other, **moments)
+        cohort.update_state(other | moments)
 
-    def _read(self, field: str, name: str, rows: Rows) -> Chunks:
+    def _read(self, field: str, name: str, rows: Part) -> Chunks:
         shard = self._shards[name]
         return self._source.read(field, self._source.parameters[name], rows, shard.start, shard.stop)
 
-    def _renamed(self, selected: RowsByName) -> RowsByName:
-        return {self._shards[name].name: rows for name, rows in selected.items()}
+    def _in_model(self, parts: Mapping[str, Part]) -> Selected:
+        return {self._shards[name].info: part for name, part in parts.items() if name in self._shards}

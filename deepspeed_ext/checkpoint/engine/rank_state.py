@@ -11,9 +11,14 @@ from torch.autograd.graph import increment_version
 
 from ...distributed.comparing import digest
 from ...errors import CheckpointError
-from ...selection import Rows, RowsByName
+from ...selection import (
+    Part,
+    by_name,
+    union,
+    unite,
+)
 from ...state.cohort import lay_out
-from ...switching.switcher import Choice
+from ...training import calls
 from ..format import schema
 from ..format.object_state import as_data
 from ..format.schema import MASTER, array_key, moment_field
@@ -31,12 +36,12 @@ _LABEL = Path("the state dict")
 
 def state_dict(context: CheckpointContext) -> dict[str, Any]:
     """It refers to the live tensors, as torch's does, and does not communicate."""
-    job, switcher = context.job, context.job.switcher
+    job, index = context.job, context.job.index
     job.condition.require_sound()
-    cohorts, engine = job.state.store.cohorts, engine_state.around_optimizer(job, context.first_groups)
-    configured = context.configured.rows
+    cohorts, engine = job.state.store.cohorts, engine_state.around_optimizer(job)
+    configured = context.configured.parts
     return {
-        "state": {number: dict(cohort.state) for number, cohort in enumerate(cohorts)},
+        "state": {number: cohort.state.entries for number, cohort in enumerate(cohorts)},
         # With no members, an optimizer that has no engine yet refuses the state, which initialize would discard.
         "param_groups": [{**group, "params": []} for group in engine.pop("param_groups")],
         _KEY: {
@@ -46,15 +51,19 @@ def state_dict(context: CheckpointContext) -> dict[str, Any]:
             "engine": engine,
             "masters": [cohort.master for cohort in cohorts],
             "cohorts": [record.model_dump() for record in cohort_records(job.state.store)],
-            "shapes": {name: list(shard.info.shape) for name, shard in job.state.shards.items()},
-            "flagged": [name for name, shard in job.state.shards.items() if shard.param.requires_grad],
-            "restrictions": {name: list(rows.edges) for name, rows in switcher.restrictions.items()},
-            "groups": dict(switcher.groups),
-            "schedule_baseline": {name: list(rows.edges) for name, rows in switcher.schedule_baseline.items()},
-            "configured": configured and {name: list(rows.edges) for name, rows in configured.items()},
+            "shapes": {tensor.name: list(tensor.shape) for tensor in index.catalog},
+            "flagged": [tensor.name for tensor in index.catalog if tensor.param.requires_grad],
+            "restrictions": _edges(by_name(index.flags.restrictions)),
+            "groups": by_name(index.groups),
+            "schedule_baseline": _edges(by_name(job.switcher.source.baseline)),
+            "configured": configured and _edges(configured),
             "configured_patterns": context.configured.patterns,
         },
     }
+
+
+def _edges(parts: Mapping[str, Part]) -> dict[str, list[int]]:
+    return {name: part.edges() for name, part in parts.items()}
 
 
 def load_state_dict(context: CheckpointContext, state: object, sets_weights: bool) -> None:
@@ -67,7 +76,7 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
         job.condition.require_sound()
         job.window.require_closed("load the optimizer's state")
         source = _StateDict(context, state)
-        shards = {name: job.state.shards[name] for name in source.parameters}
+        shards = {name: source.shards[name] for name in source.parameters}
         cohorts = digest([cohort.model_dump() for cohort in source.manifest.cohorts])
         loading = OptimizerLoad(context, source, shards, context.rank, same_shards=True)
         selected = context.configured.instead_of(source.manifest.configured, source.configured_patterns, {})
@@ -88,13 +97,13 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
             if sets_weights:
                 for cohort in job.state.store.cohorts:
                     cohort.write_weights()
-                job.backend.publish_weights(job.state.by_shard(job.state.active | job.state.store.frozen_rows()))
+                job.backend.publish_weights(job.state.by_shard(unite(job.state.active, job.state.store.frozen_parts())))
             # The next step compares the masters with the weights, which the script may yet load.
-            increment_version([job.state.shards[name].weights for name in job.state.active])
+            increment_version([shard.weights for shard in job.state.by_shard(job.state.active)])
     job.backend.after_load()
     if selected:
-        job.switcher.select(lambda: Choice(selected), None, None)
-    job.switcher.report_load("the optimizer's state")
+        calls.select(job, lambda: (selected, None))
+    job.reporter.after_load("the optimizer's state", job.switcher.source, job.state.active)
 
 
 class _StateDict(Source):
@@ -107,6 +116,7 @@ class _StateDict(Source):
                 "from a checkpoint, also one of plain DeepSpeed, use engine.load_checkpoint"
             )
         self._job, own = context.job, state[_KEY]
+        self.shards = by_name(self._job.state.shards)
         self._arrays: dict[str, torch.Tensor] = {}
         with schema.decoding(_LABEL):
             if (own["rank"], own["world_size"]) != (context.rank, context.world_size):
@@ -135,18 +145,15 @@ class _StateDict(Source):
         yield self._arrays[key][stretch.start : stretch.stop]
 
     def _describe(self, own: Mapping[str, Any]) -> schema.Manifest:
-        shards, flagged = self._job.state.shards, set(own["flagged"])
-        cohorts = [schema.Cohort.model_validate(record) for record in own["cohorts"]]
+        shards, flagged = self.shards, set(own["flagged"])
+        cohorts = [schema.CohortRecord.model_validate(record) for record in own["cohorts"]]
         for name in (name for cohort in cohorts for name in cohort.rows):
             if name not in shards or list(shards[name].info.shape) != own["shapes"][name]:
                 raise CheckpointError(
                     f"the state dict has state for {name} {own['shapes'][name]}, which the model lacks"
                 )
-        trainable: RowsByName = {}
-        for cohort in cohorts:
-            for name, rows in cohort.rows.items() if cohort.status == "active" else ():
-                trainable[name] = trainable.get(name, rows) | rows
-        restrictions = {name: Rows(tuple(edges)) for name, edges in own["restrictions"].items()}
+        trainable = union(cohort.rows for cohort in cohorts if cohort.status == "active")
+        restrictions = {name: Part.of_edges(edges) for name, edges in own["restrictions"].items()}
         parameters = [
             whole_parameter(
                 shard, requires_grad=name in flagged, restriction=restrictions.get(name), group=own["groups"].get(name)
@@ -161,22 +168,21 @@ class _StateDict(Source):
             counters=engine_state.counters_of(self._job.engine),
             optimizer=own["optimizer"],
             parameters=parameters,
-            trainable=self._job.switcher.catalog.ordered(trainable),
+            trainable={name: trainable[name] for name in shards if name in trainable},
             configured=own["configured"],
             cohorts=cohorts,
             schedule_baseline=own["schedule_baseline"],
         )
 
-    def _add_cohort(self, cohort: schema.Cohort, master: torch.Tensor, state: Mapping[str, Any]) -> SavedState:
-        pieces, size = lay_out(self._job.state.by_shard(cohort.rows))
+    def _add_cohort(self, cohort: schema.CohortRecord, master: torch.Tensor, state: Mapping[str, Any]) -> SavedState:
+        pieces, size = lay_out({self.shards[name]: part for name, part in cohort.rows.items()})
         if master.shape != (size,):
             raise ValueError(f"a master has the shape {list(master.shape)}, and should have {size} elements")
         # The load hands the memory of the present masters to new cohorts, perhaps before it has read this one.
         if any(master.data_ptr() == live.master.data_ptr() for live in self._job.state.store.cohorts):
             master = master.clone()
-        moments = {key: value for key, value in state.items() if torch.is_tensor(value) and value.shape == master.shape}
+        moments, other = self._job.state.rule.classify(state, master)
         for field, flat in {MASTER: master, **{moment_field(key): value for key, value in moments.items()}}.items():
             for shard, piece in pieces.items():
-                self._arrays[array_key(field, shard.name, piece.rows)] = piece.of(flat)
-        other = {key: value for key, value in state.items() if key not in moments}
+                self._arrays[array_key(field, shard.name, piece.part)] = piece.of(flat)
         return SavedState({key: value.dtype for key, value in moments.items()}, as_data(other))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,11 @@ from ...distributed.collectives import sum_unsigned
 from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError, warn
 from ...model import adapters
-from ...selection import NO_ROWS, Rows
+from ...selection import (
+    Part,
+    TensorInfo,
+    by_name,
+)
 from ...state.cohort import Cohort
 from ...state.cohort_store import CohortStore, Status
 from ...state.shard import Shard
@@ -75,18 +79,18 @@ def encode_module_state(encoder: Encoder, model: torch.nn.Module) -> Any:
 def whole_parameter(shard: Shard, **flags: Any) -> schema.Parameter:
     """The record of a parameter whose weights are one array in their own dtype."""
     info, dtype = shard.info, shard.weights.dtype
-    parts = ((info.all_rows, dtype),) if info.all_rows else ()
+    parts = ((info.whole, dtype),) if info.whole else ()
     return _parameter(info.names, info.shape, dtype, parts, **flags)
 
 
-def cohort_records(store: CohortStore) -> list[schema.Cohort]:
+def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
     return [
-        schema.Cohort(
+        schema.CohortRecord(
             status=status.name.lower(),  # type: ignore[arg-type]
             group=cohort.group,
             steps=cohort.steps,
             dtype=cohort.master.dtype,
-            rows={shard.name: rows for shard, rows in cohort.rows.items()},
+            rows={shard.name: rows for shard, rows in cohort.parts.items()},
             warming_up=cohort.warming_up,
             rested=cohort.rested,
         )
@@ -107,11 +111,11 @@ def _parameter(
     names: tuple[str, ...],
     shape: tuple[int, ...],
     dtype: torch.dtype,
-    parts: tuple[tuple[Rows, torch.dtype], ...],
+    parts: tuple[tuple[Part, torch.dtype], ...],
     **flags: Any,
 ) -> schema.Parameter:
     """Most records are the same at every save, and checking them would take rank 0 longer than writing its files."""
-    stored = [schema.Part(rows=rows, dtype=each) for rows, each in parts]
+    stored = [schema.StoredPart(rows=rows, dtype=each) for rows, each in parts]
     return schema.Parameter(names=list(names), shape=list(shape), dtype=dtype, parts=stored, **flags)
 
 
@@ -129,7 +133,7 @@ class Snapshot:
         self._edited = self._edited_shards()
 
         self._buffers, self._small = Encoder("buffer"), Encoder("value")
-        engine = engine_state.capture(job, context.first_groups) | {"configured_patterns": context.configured.patterns}
+        engine = engine_state.capture(job) | {"configured_patterns": context.configured.patterns}
         self._values = {
             "engine": self._small.encode(engine, "the engine's state"),
             "client": options.encode_client_state(self._small, job.engine.module),
@@ -137,12 +141,12 @@ class Snapshot:
         if window.record:
             self._values["gradients"] = self._small.encode(window.local, "the gradients")
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
-        self._with_frozen_state = self._store.frozen_rows().keys()
+        self._with_frozen_state = self._store.frozen_parts().keys()
         # Whatever takes time for every tensor of the model waits until the disk has something to do.
-        self._weights = {name: self._weight_arrays(job.state.shards[name]) for name in job.state.active}
+        self._weights = {tensor: self._weight_arrays(job.state.shards[tensor]) for tensor in job.state.active}
         self._aliases: dict[str, str] = {}
         self._frozen_state: list[Array] = []
-        self._base: dict[str, int] = {}
+        self._base: dict[TensorInfo, int] = {}
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
 
     def to_compare(self) -> ToCompare:
@@ -154,7 +158,7 @@ class Snapshot:
         }
 
     def write_what_trains(self, writer: RankWriter) -> None:
-        weights = [self._weights[name][rows] for name, rows in self._job.state.active.items()]
+        weights = [self._weights[tensor][part] for tensor, part in self._job.state.active.items()]
         self._context.checksums.fill_in(weights)
         writer.write_changed(
             "optimizer", [*self._state_arrays(active=True), *self._window.reduced, *self._small.arrays]
@@ -165,48 +169,54 @@ class Snapshot:
         """Read what is frozen, to find what has changed nonetheless and what is still the base model's."""
         context, job = self._context, self._job
         self._values["module"] = encode_module_state(self._buffers, job.engine.module)
-        self._weights = {n: self._weights.get(n) or self._weight_arrays(shard) for n, shard in job.state.shards.items()}
-        never_base = job.switcher.non_base | adapters.adapter_names(job.engine.module)
-        exact = {name: self._as_it_is(shard) for name, shard in job.state.shards.items() if name not in never_base}
+        self._weights = {t: self._weights.get(t) or self._weight_arrays(shard) for t, shard in job.state.shards.items()}
+        of_adapters = adapters.adapter_names(job.engine.module)
+        never_base = job.index.non_base | {tensor for tensor in job.index.catalog if tensor.name in of_adapters}
+        exact = {
+            tensor: self._as_it_is(shard) for tensor, shard in job.state.shards.items() if tensor not in never_base
+        }
         frozen = [array for _, array in self._frozen_weights()]
         context.checksums.fill_in(dict.fromkeys([*frozen, *exact.values(), *self._buffers.arrays]))
         self._frozen_state = self._state_arrays(active=False)
         context.checksums.end_save()
-        for name, array in exact.items():
-            if context.base.holds(shard := job.state.shards[name], array):
-                self._base[name] = context.base.fingerprint(shard) if self._options.exclude_base else 0
+        for tensor, array in exact.items():
+            if context.base.holds(shard := job.state.shards[tensor], array):
+                self._base[tensor] = context.base.fingerprint(shard) if self._options.exclude_base else 0
 
     def settle_base(self) -> None:
         """A tensor is the base model's if every shard of it is. Call it on every rank."""
-        names = list(self._weights)
+        tensors = list(self._weights)
         sums = sum_unsigned(
-            self._context.group, [n for name in names for n in (name not in self._base, self._base.get(name, 0))]
+            self._context.group,
+            [n for tensor in tensors for n in (tensor not in self._base, self._base.get(tensor, 0))],
         )
-        totals = zip(names, sums[::2], sums[1::2], strict=True)
-        self._base = {name: fingerprint for name, changed, fingerprint in totals if not changed}
+        totals = zip(tensors, sums[::2], sums[1::2], strict=True)
+        self._base = {tensor: fingerprint for tensor, changed, fingerprint in totals if not changed}
 
     def write_the_rest(self, writer: RankWriter) -> str:
-        weights = [array for name, array in self._frozen_weights() if not self._omits(name)]
+        weights = [array for tensor, array in self._frozen_weights() if not self._omits(tensor)]
         writer.write_the_rest([*weights, *self._frozen_state, *self._buffers.arrays])
         return writer.finish(self._aliases, self._states, self._values)
 
     def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest:
-        context, job, switcher = self._context, self._job, self._job.switcher
-        restrictions = switcher.restrictions
+        context, job, index = self._context, self._job, self._job.index
+        restrictions = index.flags.restrictions
         parameters = [
             _parameter(
                 tuple(shard.info.names),
                 tuple(shard.info.shape),
                 shard.weights.dtype,
-                () if self._omits(name) else tuple((rows, array.dtype) for rows, array in self._weights[name].items()),
-                fingerprint=fingerprint_text(self._base[name]) if self._omits(name) else None,
-                base=name in self._base,
-                reached=name in switcher.non_base,
+                ()
+                if self._omits(tensor)
+                else tuple((part, array.dtype) for part, array in self._weights[tensor].items()),
+                fingerprint=fingerprint_text(self._base[tensor]) if self._omits(tensor) else None,
+                base=tensor in self._base,
+                reached=tensor in index.non_base,
                 requires_grad=shard.param.requires_grad,
-                restriction=restrictions.get(name),
-                group=switcher.groups.get(name),
+                restriction=restrictions.get(tensor),
+                group=index.groups.get(tensor),
             )
-            for name, shard in job.state.shards.items()
+            for tensor, shard in job.state.shards.items()
         ]
         return schema.Manifest(
             data=RANKS,
@@ -218,34 +228,34 @@ class Snapshot:
             window=self._window.record,
             optimizer=type(job.state.optimizer).__name__,
             parameters=parameters,
-            trainable=job.state.active,
-            configured=context.configured.rows,
+            trainable=by_name(job.state.active),
+            configured=context.configured.parts,
             cohorts=cohort_records(self._store),
             active_adapters=adapters.active_adapters(job.engine.module),
             hugging_face=describe_for_export(job.engine.module),
-            schedule_baseline=switcher.schedule_baseline,
-            history=schema.History(**switcher.history.record()),
-            importance=schema.Importance(**asdict(switcher.schedule_state)),
+            schedule_baseline=by_name(job.switcher.source.baseline),
+            history=schema.HistoryRecord(**index.history.record()),
+            importance=schema.ImportanceRecord(**job.schedule_state.record()),
         )
 
     def _edited_shards(self) -> set[Shard]:
         """Those whose active masters may be behind their weights. The script may undo the edit after the save."""
-        shards = [self._job.state.shards[name] for name in self._job.state.active]
+        shards = [self._job.state.shards[tensor] for tensor in self._job.state.active]
         same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
         others = [shard for shard in shards if shard not in same_dtype]
         return same_dtype | (others[0].edited_among(others) if others else set())
 
-    def _omits(self, name: str) -> bool:
-        return self._options.exclude_base and name in self._base
+    def _omits(self, tensor: TensorInfo) -> bool:
+        return self._options.exclude_base and tensor in self._base
 
-    def _frozen_weights(self) -> Iterator[tuple[str, Array]]:
+    def _frozen_weights(self) -> Iterator[tuple[TensorInfo, Array]]:
         active = self._job.state.active
-        for name, parts in self._weights.items():
-            yield from ((name, array) for rows, array in parts.items() if rows != active.get(name))
+        for tensor, parts in self._weights.items():
+            yield from ((tensor, array) for part, array in parts.items() if part != active.get(tensor))
 
     def _as_it_is(self, shard: Shard) -> Array:
         """The whole shard in its own dtype. Usually that is the array that is saved, which is then read only once."""
-        array = self._weights[shard.name].get(shard.info.all_rows)
+        array = self._weights[shard.info].get(shard.info.whole)
         if array is not None and array.dtype == shard.weights.dtype:
             return array
         return Array.of(shard.name, shard.weights[: shard.stop - shard.start])
@@ -256,12 +266,12 @@ class Snapshot:
         for cohort, status in self._store.cohorts.items():
             if (status is Status.ACTIVE) != active:
                 continue
-            fields = {MASTER: cohort.master} | {moment_field(key): flat for key, flat in cohort.moments().items()}
+            fields = {MASTER: cohort.master} | {moment_field(key): flat for key, flat in cohort.state.moments.items()}
             for shard, piece in cohort.pieces.items():
-                own = [Array.of(array_key(f, shard.name, piece.rows), piece.of(flat)) for f, flat in fields.items()]
+                own = [Array.of(array_key(f, shard.name, piece.part), piece.of(flat)) for f, flat in fields.items()]
                 if active and shard in self._edited:
-                    own[0] = edited_master_array(shard, piece.rows, piece.of(cohort.master))
-                masters[own[0]] = self._weights[shard.name].get(piece.rows)
+                    own[0] = edited_master_array(shard, piece.part, piece.of(cohort.master))
+                masters[own[0]] = self._weights[shard.info].get(piece.part)
                 arrays += own
         self._context.checksums.fill_in(arrays)
         for master, weight in masters.items():
@@ -270,23 +280,22 @@ class Snapshot:
                 self._aliases[master.key] = weight.key
         return [array for array in arrays if array.key not in self._aliases]
 
-    def _weight_arrays(self, shard: Shard) -> dict[Rows, Array]:
+    def _weight_arrays(self, shard: Shard) -> dict[Part, Array]:
         job, dtype = self._job, shard.weights.dtype
         if dtype not in STORABLE:
             raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
-        active = job.state.active.get(shard.name, NO_ROWS)
+        active = job.state.active.get(shard.info)
         narrow = job.config.checkpoint.frozen_dtype
-        frozen = shard.info.all_rows - active if active else shard.info.all_rows
+        frozen = shard.info.whole - active
         # A thaw would take a narrowed weight for an edit, and rebuild the kept master from it.
-        narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.name not in self._with_frozen_state
+        narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.info not in self._with_frozen_state
         parts = ((frozen, FLOAT_NAMES[str(narrow)] if narrows else dtype), (active, dtype))
-        return {rows: weight_array(shard, rows, stored) for rows, stored in parts if rows}
+        return {part: weight_array(shard, part, stored) for part, stored in parts if part}
 
     def _cohort_state(self, cohort: Cohort) -> schema.CohortState | None:
         if not cohort.master.numel():
             return None
-        moments = cohort.moments()
-        other = {key: value for key, value in cohort.state.items() if key not in moments}
+        moments, other = cohort.state
         where = "the optimizer's state"
         return schema.CohortState(
             moments={key: moment.dtype for key, moment in moments.items()},

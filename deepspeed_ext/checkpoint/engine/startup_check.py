@@ -31,11 +31,11 @@ def check_once_scheduler_exists(context: CheckpointContext) -> None:
 
 def _check(context: CheckpointContext) -> None:
     job, model = context.job, context.job.engine.module
-    for name, shard in job.state.shards.items():
+    for shard in job.state.shards.values():
         if shard.weights.dtype not in STORABLE:
-            raise UnsupportedError(f"{name} has the dtype {shard.weights.dtype}, which a checkpoint cannot hold")
+            raise UnsupportedError(f"{shard.name} has the dtype {shard.weights.dtype}, which a checkpoint cannot hold")
     _try_to_save("the model's state_dict()", lambda: plain_other_state(model, other_state(model)))
-    _try_to_save("the engine's state", lambda: engine_state.capture(job, context.first_groups))
+    _try_to_save("the engine's state", lambda: engine_state.capture(job))
 
 
 def _try_to_save(where: str, capture: Callable[[], object]) -> None:

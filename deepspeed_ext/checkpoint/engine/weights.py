@@ -10,7 +10,10 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ...errors import CheckpointError, name_some, warn
-from ...selection import Catalog, Rows
+from ...selection import (
+    Part,
+    TensorInfo,
+)
 from ...state.shard import Shard
 from ..format.buffers import load_other_state, with_objects
 from ..format.dtypes import convert
@@ -19,7 +22,7 @@ from ..format.object_state import from_plain
 from ..format.schema import WEIGHT
 from ..storage.matching import match_other_state, match_parameters, misfit, wrong_base
 from ..storage.reader import Source
-from .arrays import Chunks, PackedRows
+from .arrays import Chunks, PackedRuns
 from .base_weights import shard_fingerprint
 
 _OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to false"
@@ -46,14 +49,14 @@ class WeightLoad:
         source: Source,
         saving_rank: int,
         model: nn.Module,
-        shards: Mapping[str, Shard],
+        shards: Mapping[TensorInfo, Shard],
         options: LoadOptions,
         check_base: bool,
     ) -> None:
         """It checks that the checkpoint fits the model. The buffers come from ``saving_rank``."""
         self._source, self._model, self._custom_load_fn = source, model, options.custom_load_fn
-        self.match = match = match_parameters(source, Catalog(shard.info for shard in shards.values()))
-        self.shards = {name: shards[own] for name, own in match.names.items()}
+        self.match = match = match_parameters(source, shards)
+        self.shards = {name: shards[own] for name, own in match.tensors.items()}
         self._module_state = with_objects(model, source.value(saving_rank, "module"))
         self.client_state = from_plain(source.value(saving_rank, "client"), "client_state", model=model)
         if options.custom_load_fn is None:
@@ -72,11 +75,11 @@ class WeightLoad:
         self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self.checked]
         """This rank's shares, for the omitted weights."""
 
-    def verify(self, fingerprints: list[int], non_base: Container[str] = ()) -> None:
+    def verify(self, fingerprints: list[int], non_base: Container[TensorInfo] = ()) -> None:
         """Read all that ``write`` will. Reading twice costs less than a copy would, which may not fit in memory."""
         pairs = zip(self.checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
-            if trained := [p.name for p in wrong if self.shards[p.name].name in non_base]:
+            if trained := [p.name for p in wrong if self.shards[p.name].info in non_base]:
                 raise CheckpointError(
                     f"{self._source.path} leaves out {name_some(trained)}, which this run has since trained or "
                     "changed. Load it into a fresh copy of the base model"
@@ -91,7 +94,7 @@ class WeightLoad:
     def write(self) -> None:
         for name, shard in self.shards.items():
             for part in self._source.parameters[name].parts:
-                PackedRows(shard.weights, shard.table(part.rows)).fill(self.read(WEIGHT, name, part.rows))
+                PackedRuns(shard.weights, shard.table(part.rows)).fill(self.read(WEIGHT, name, part.rows))
 
     @torch.no_grad()
     def write_other_state(self) -> None:
@@ -107,6 +110,6 @@ class WeightLoad:
         if self.match.unexpected or (self.match.missing and not self._source.lacks_frozen):
             warn(f"{self._source.path} was loaded in part: {self.match.describe()}")
 
-    def read(self, field: str, name: str, rows: Rows) -> Chunks:
+    def read(self, field: str, name: str, part: Part) -> Chunks:
         shard = self.shards[name]
-        return self._source.read(field, self._source.parameters[name], rows, shard.start, shard.stop)
+        return self._source.read(field, self._source.parameters[name], part, shard.start, shard.stop)

@@ -10,7 +10,9 @@ from torch import nn
 from ...compat import is_sharded
 from ...errors import CheckpointError
 from ...model.provenance import mark_created, mark_trained, note_block
-from ...selection import Catalog
+from ...selection import (
+    Catalog,
+)
 from ..format.buffers import load_other_state
 from ..format.dtypes import requested_dtype
 from ..format.fingerprint import is_omitted_weight
@@ -67,7 +69,7 @@ def load_state_dict_from_zero_checkpoint(
     if strict and (match.missing or match.unexpected):
         raise misfit(reader, match.describe())
 
-    found = {name: params[own_name] for name, own_name in match.names.items()}
+    found = {name: tensor.param for name, tensor in match.tensors.items()}
     omitted = [parameter for parameter in reader.manifest.parameters if parameter.omitted]
     if wrong := [p for p in omitted if p.name not in found or not is_omitted_weight(p, found[p.name])]:
         raise wrong_base(reader, wrong)
@@ -79,9 +81,9 @@ def load_state_dict_from_zero_checkpoint(
     with torch.no_grad():
         for parameter, param in stored:
             param.copy_(weights.tensor(parameter, param.dtype))
-    mark_created(model, [match.names[parameter.name] for parameter, _ in stored if not parameter.base])
+    mark_created(model, [match.tensors[parameter.name].name for parameter, _ in stored if not parameter.base])
     trained = trained_parameters(reader.manifest)
-    mark_trained(model, [match.names[parameter.name] for parameter, _ in stored if parameter.name in trained])
+    mark_trained(model, [match.tensors[parameter.name].name for parameter, _ in stored if parameter.name in trained])
     note_block(model, True)
     load_other_state(model, saved)
     return model

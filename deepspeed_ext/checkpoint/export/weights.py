@@ -9,7 +9,10 @@ from functools import partial
 import torch
 
 from ...errors import CheckpointError
-from ...selection import Rows
+from ...ops.masters import newest_values
+from ...selection import (
+    Part,
+)
 from ..format.dtypes import convert
 from ..format.schema import MASTER, WEIGHT, Parameter
 from ..storage.matching import wrong_base
@@ -24,7 +27,7 @@ class Weights:
     def __init__(self, reader: Reader, base: BaseWeights | None = None) -> None:
         self.reader = reader
         self.base = base
-        self._mastered: dict[str, list[Rows]] = defaultdict(list)
+        self._mastered: dict[str, list[Part]] = defaultdict(list)
         for cohort in reader.manifest.cohorts:
             for name, rows in cohort.rows.items():
                 self._mastered[name].append(rows)
@@ -76,26 +79,21 @@ class Weights:
         result = convert(whole, dtype, parameter.name)
         for rows in mastered:
             for where, master in self._chunks(MASTER, parameter, rows):
-                # A weight that is not its rounded master was edited later, as can happen while its state is kept.
-                weights = whole[where]
-                newest = torch.where(master.to(whole.dtype) == weights, master, weights)
-                result[where] = convert(newest, dtype, parameter.name)
+                result[where] = convert(newest_values(master, whole[where]), dtype, parameter.name)
         return result.view(parameter.shape)
 
     def _chunks(
-        self, field: str, parameter: Parameter, rows: Rows
+        self, field: str, parameter: Parameter, part: Part
     ) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
         """Yields an array in chunks, each with its flat positions in the tensor."""
-        size = parameter.row_size
-        starts, stops = torch.tensor(rows.edges, device="cpu").view(-1, 2).T * size
-        ends = (stops - starts).cumsum(0)
-        for offset, chunk in self.reader.read(field, parameter, rows, 0, parameter.numel):
+        starts, lengths = torch.from_numpy(part.runs()).T
+        ends = lengths.cumsum(0)
+        for offset, chunk in self.reader.read(field, parameter, part, 0, parameter.numel):
             if len(ends) == 1:
-                first = rows.edges[0] * size + offset
-                yield slice(first, first + len(chunk)), chunk
+                yield slice(first := int(starts[0]) + offset, first + len(chunk)), chunk
             else:
                 packed = torch.arange(offset, offset + len(chunk), device="cpu")
-                yield packed + (stops - ends)[torch.bucketize(packed, ends, right=True)], chunk
+                yield packed + (starts + lengths - ends)[torch.bucketize(packed, ends, right=True)], chunk
 
     def _from_base(self, parameter: Parameter) -> torch.Tensor:
         if self.base is None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,7 +20,10 @@ from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainVal
 
 from ...errors import CheckpointError
 from ...messages import clip
-from ...selection import NO_ROWS, Rows
+from ...selection import (
+    Part,
+    union,
+)
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
@@ -47,13 +50,13 @@ def moment_field(key: str) -> str:
     return f"state.{key}"
 
 
-def array_key(field: str, name: str, rows: Rows) -> str:
+def array_key(field: str, name: str, part: Part) -> str:
     """Returns an array's key. The arrays of one field have no row in common, so the first row tells them apart."""
-    return f"{field}/{rows.edges[0]}/{name}"
+    return f"{field}/{part.first_row}/{name}"
 
 
-def _parse_rows(value: object) -> Rows:
-    if isinstance(value, Rows):
+def _parse_part(value: object) -> Part:
+    if isinstance(value, Part):
         return value
     if (
         not isinstance(value, list)
@@ -63,7 +66,7 @@ def _parse_rows(value: object) -> Rows:
         or any(low >= high for low, high in itertools.pairwise([-1, *value, _MAX_COUNT]))
     ):
         raise ValueError("rows are the ascending starts and stops of at least one interval")
-    return Rows(tuple(value))
+    return Part.of_edges(value)
 
 
 def _shallow(config: dict[str, Any]) -> dict[str, Any]:
@@ -83,11 +86,11 @@ def printable(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(printable)]
-Config = Annotated[dict[str, Any], AfterValidator(_shallow)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
-SomeRows = Annotated[Rows, PlainValidator(_parse_rows), PlainSerializer(lambda rows: list(rows.edges))]
+SomePart = Annotated[Part, PlainValidator(_parse_part), PlainSerializer(Part.edges)]
 TOKEN = "[0-9a-f]{16}"
 # These names become paths, so their patterns must not let them point to any other file.
 DataName = Annotated[str, Field(pattern=rf"^(ranks|data-{TOKEN})$")]
@@ -96,10 +99,10 @@ FileName = Annotated[str, Field(pattern=rf"^[a-z]+-([0-9a-f]{{32}}|{TOKEN}-[0-9]
 AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
-class Part(BaseModel):
+class StoredPart(BaseModel):
     """The rows whose weights are stored as one array. Frozen rows are a separate part, so they need no rewriting."""
 
-    rows: SomeRows
+    rows: SomePart
     dtype: DType
 
 
@@ -109,14 +112,14 @@ class Parameter(BaseModel):
     names: list[Name] = Field(min_length=1)
     shape: list[Count] = Field(max_length=_MAX_DIMENSIONS)
     dtype: DType
-    parts: list[Part] = []
+    parts: list[StoredPart] = []
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
     """It is set only if the weights are omitted."""
     base: bool = False
     reached: bool = False
     """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
     requires_grad: bool = False
-    restriction: SomeRows | None = None
+    restriction: SomePart | None = None
     group: Count | None = None
 
     @property
@@ -128,12 +131,14 @@ class Parameter(BaseModel):
         return math.prod(self.shape)
 
     @property
-    def row_size(self) -> int:
-        return math.prod(self.shape[1:])
+    def whole(self) -> Part:
+        return Part.whole(self.shape)
 
-    @property
-    def all_rows(self) -> Rows:
-        return Rows.span(0, self.shape[0] if self.shape else 1)
+    def fit(self, part: Part) -> Part:
+        """A file holds a part without its shape, which it gets here."""
+        if (part := part.with_shape(self.shape)) - self.whole:
+            raise ValueError(f"some rows lie outside {self.name}")
+        return part
 
     @property
     def omitted(self) -> bool:
@@ -143,21 +148,21 @@ class Parameter(BaseModel):
     def _is_consistent(self) -> Parameter:
         if math.prod(max(size, 1) for size in self.shape) >= _MAX_COUNT:
             raise ValueError(f"{self.name} has an impossible shape")
-        if _disjoint_union(self.name, (part.rows for part in self.parts)) != (
-            NO_ROWS if self.omitted else self.all_rows
-        ):
+        for part in self.parts:
+            part.rows = self.fit(part.rows)
+        self.restriction = self.restriction and self.fit(self.restriction)
+        stored = _disjoint_union(self.name, [part.rows for part in self.parts])
+        if stored != (self.whole if self.whole and not self.omitted else None):
             raise ValueError(f"the parts of {self.name} do not make up the tensor")
         for part in self.parts:
             if part.dtype != self.dtype and not {part.dtype, self.dtype} <= _WIDE_FLOATS:
                 raise ValueError(f"{self.name} is {dtype_name(self.dtype)}, and is stored as {dtype_name(part.dtype)}")
         if len(self.parts) > 1 and self.dtype not in _WIDE_FLOATS:
             raise ValueError(f"{self.name} cannot train, and so has one part")
-        if self.restriction is not None and self.restriction - self.all_rows:
-            raise ValueError(f"the restriction of {self.name} is outside the tensor")
         return self
 
 
-class Cohort(BaseModel):
+class CohortRecord(BaseModel):
     """The manifest's record of a cohort: a set of rows that share a param group and an optimizer step count."""
 
     status: Literal["active", "kept", "parked"]
@@ -165,7 +170,7 @@ class Cohort(BaseModel):
     steps: Count
     dtype: DType
     """The dtype of the master weights."""
-    rows: dict[str, SomeRows] = Field(min_length=1)
+    rows: dict[str, SomePart] = Field(min_length=1)
     warming_up: bool = False
     rested: Count | None = None
 
@@ -178,14 +183,14 @@ class Layer(BaseModel):
     tensors: dict[Name, Count]
 
 
-class History(BaseModel):
+class HistoryRecord(BaseModel):
     """What trained in the last ``steps`` steps that were applied: all of them, unless a load had no record."""
 
     steps: Count
     layers: list[Layer] = Field(max_length=_MAX_ITEMS)
 
 
-class Importance(BaseModel):
+class ImportanceRecord(BaseModel):
     """The state of the ``importance`` schedule."""
 
     averages: dict[str, Annotated[float, Field(ge=0, lt=1e200)]] = {}
@@ -225,13 +230,13 @@ class Window(BaseModel):
 class HuggingFace(BaseModel):
     """Holds what ``export`` needs to write a folder for ``from_pretrained``."""
 
-    config: Config
-    generation_config: Config | None = None
+    config: JsonObject
+    generation_config: JsonObject | None = None
     tied: list[str] = []
     """Names that ``from_pretrained`` ties by itself."""
     prefix: str = ""
     """The prefix that PEFT added to the parameter names."""
-    adapters: dict[AdapterName, Config] = {}
+    adapters: dict[AdapterName, JsonObject] = {}
     """PEFT configs, the active one first."""
     name_or_path: str | None = None
     """Where the model was loaded from, and so where its tokenizer may be."""
@@ -246,7 +251,7 @@ class HuggingFace(BaseModel):
     library: Literal["transformers", "diffusers"] = "transformers"
     unsaved: list[str] = []
     """Names that ``save_pretrained`` leaves out."""
-    conversions: list[Config] | None = None
+    conversions: list[JsonObject] | None = None
     """How transformers renames, fuses and splits the tensors of this model's files. None means in its usual way."""
 
 
@@ -267,14 +272,15 @@ class Manifest(BaseModel):
     counters: Counters
     optimizer: Name | None
     parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
-    trainable: dict[str, SomeRows]
-    configured: dict[str, SomeRows] | None = None
-    cohorts: list[Cohort] = Field(max_length=_MAX_ITEMS)
+    trainable: dict[str, SomePart]
+    configured: dict[str, SomePart] | None = None
+    """What the config selected at start-up, by the names of that time. These parts have no shapes."""
+    cohorts: list[CohortRecord] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
-    schedule_baseline: dict[str, SomeRows] = {}
-    history: History | None = None
-    importance: Importance = Importance()
+    schedule_baseline: dict[str, SomePart] = {}
+    history: HistoryRecord | None = None
+    importance: ImportanceRecord = ImportanceRecord()
     window: Window | None = None
 
     @model_validator(mode="after")
@@ -284,25 +290,27 @@ class Manifest(BaseModel):
             raise ValueError("a name belongs to two parameters")
         if len(self.indexes) != self.world_size or len(self.hosts or self.indexes) != self.world_size:
             raise ValueError("there is not one index, and one host, for each rank")
-        for parameter in self.parameters:
-            if self.schedule_baseline.get(parameter.name, NO_ROWS) - parameter.all_rows:
-                raise ValueError(f"the schedule's baseline has rows outside {parameter.name}")
+        known = {parameter.name: parameter for parameter in self.parameters}
+        for parts in (self.schedule_baseline, self.trainable, *(cohort.rows for cohort in self.cohorts)):
+            parts.update({name: known[name].fit(part) for name, part in parts.items() if name in known})
         if self.window and not self.window.reduced.keys() <= self.trainable.keys():
             raise ValueError("a frozen parameter has a gradient")
         stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
-        members: dict[str, list[Cohort]] = {name: [] for name in self.trainable}
+        members: dict[str, list[CohortRecord]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:
             for name in cohort.rows:
                 members.setdefault(name, []).append(cohort)
         for name, cohorts in members.items():
-            if name not in stored or _disjoint_union(name, (c.rows[name] for c in cohorts)) - stored[name].all_rows:
+            if name not in stored:
                 raise ValueError(f"{name} has optimizer state for rows without weights")
             if not {stored[name].dtype, *(cohort.dtype for cohort in cohorts)} <= _WIDE_FLOATS:
                 raise ValueError(
                     f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
                 )
-            active = _disjoint_union(name, (c.rows[name] for c in cohorts if c.status == "active"))
-            if active != self.trainable.get(name, NO_ROWS):
+            _disjoint_union(name, [c.rows[name] for c in cohorts])
+            if _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"]) != self.trainable.get(
+                name
+            ):
                 raise ValueError(f"the active cohorts of {name} are not its trainable rows")
         return self
 
@@ -315,7 +323,7 @@ class File(BaseModel):
     header_checksum: Checksum
 
 
-class Entry(BaseModel):
+class ArrayEntry(BaseModel):
     """The location and the checksums of this rank's slice of an array."""
 
     file: FileName
@@ -337,7 +345,7 @@ class Index(BaseModel):
     """The content of one rank's index: its files, arrays, optimizer state and values."""
 
     files: dict[FileName, File]
-    arrays: dict[str, Entry]
+    arrays: dict[str, ArrayEntry]
     cohorts: list[CohortState | None]
     """These follow the manifest's order. An entry is None if the rank has no element of that cohort."""
     values: dict[str, Any]
@@ -421,11 +429,8 @@ def decoding(path: Path) -> Iterator[None]:
         raise damaged(path, str(error)) from None
 
 
-def _disjoint_union(name: str, sets: Iterable[Rows]) -> Rows:
-    listed = list(sets)
-    if len(listed) == 1:
-        return listed[0]
-    union = Rows.of(interval for rows in listed for interval in rows.intervals())
-    if len(union) != sum(map(len, listed)):
+def _disjoint_union(name: str, parts: list[Part]) -> Part | None:
+    united = union({name: part} for part in parts).get(name)
+    if len(parts) > 1 and united and united.numel != sum(part.numel for part in parts):
         raise ValueError(f"some rows of {name} are listed twice")
-    return union
+    return united

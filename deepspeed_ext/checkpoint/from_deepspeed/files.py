@@ -11,7 +11,9 @@ import torch
 
 from ...compat import loss_scaler_state
 from ...errors import CheckpointError
-from ...selection import Rows, TensorInfo
+from ...selection import (
+    Part,
+)
 from ..format import schema
 from ..format.schema import MASTER, WEIGHT, array_key, moment_field
 from ..storage.reader import SavedState, Stretch
@@ -72,7 +74,7 @@ class Stage3Files(SavedRank):
             for name, shape in (model.get("frozen_param_shapes") or {}).items():
                 self.weights[name] = (shape, model["frozen_param_fragments"][name].dtype)
                 if shape.numel():
-                    self._arrays[array_key(WEIGHT, name, all_rows(shape))] = model["frozen_param_fragments"][name]
+                    self._arrays[array_key(WEIGHT, name, Part.whole(shape))] = model["frozen_param_fragments"][name]
             self.frozen_by_flag = set(self.weights)
             buffers = set(model["buffer_names"])
             self.module_state = {k: v for k, v in model["module"].items() if k in buffers or k.endswith("_extra_state")}
@@ -98,7 +100,7 @@ class Stage3Files(SavedRank):
         for field, flat in {WEIGHT: master, **fields}.items():  # DeepSpeed stores no weights for what trains
             for (name, shape), part in zip(shapes.items(), flat.detach().split(sizes), strict=True):
                 if shape.numel():
-                    self._arrays[array_key(field, name, all_rows(shape))] = part
+                    self._arrays[array_key(field, name, Part.whole(shape))] = part
 
 
 def split_state(
@@ -120,7 +122,3 @@ def optimizer_file(folder: Path, rank: int) -> Path:
     plain = folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
     present = [file for file in (plain, plain.with_name(f"bf16_{plain.name}")) if file.exists()]
     return max(present, key=lambda file: file.stat().st_mtime_ns, default=plain)
-
-
-def all_rows(shape: torch.Size) -> Rows:
-    return TensorInfo(("",), tuple(shape)).all_rows

@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 from ...compat import CHECKPOINT_KEYS, Engine
 from ...errors import CheckpointError, name_some
+from ...selection import Part, by_name
 from ...state.inner_optimizer import group_options, has_own_state
-from ...state.optimizer_traits import is_elementwise
 from ...training.job import TrainingJob
 from ..format import schema
 from ..format.object_state import as_data
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Source, Stretch
-from .files import SavedRank, Stage3Files, all_rows, stage3_model_file
+from .files import SavedRank, Stage3Files, stage3_model_file
 from .whole_files import WholeFiles, whole_model_file
 
 
@@ -31,7 +31,7 @@ class DeepSpeedCheckpoint(Source):
         self._engine, self._job, self._with_optimizer = engine, job, with_optimizer
         self._own_groups = job.state.optimizer.param_groups if job else []
         self._ranks: dict[int, SavedRank] = {}
-        listed, rank = job.switcher.listed if job else {}, dist.get_rank(engine.seq_data_parallel_group)
+        listed, rank = job.index.listed if job else {}, dist.get_rank(engine.seq_data_parallel_group)
         self._whole = WholeFiles(path, engine.module, listed, with_optimizer) if _holds_whole_weights(path) else None
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
         first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
@@ -106,10 +106,12 @@ class DeepSpeedCheckpoint(Source):
                 parameters[name] = _parameter(name, *files.weights[name], group)
                 parameters[name].requires_grad = name not in files.frozen_by_flag
             steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
-            rows = {name: all_rows(shape) for name, shape in shapes.items() if shape.numel()}
-            together = rows and (job is None or is_elementwise(job.state.optimizer))
+            rows = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
+            together = rows and (job is None or job.state.rule.can_split)
             for members in [rows] if together else [{name: rows[name]} for name in rows]:
-                cohorts.append(schema.Cohort(status="active", group=group, steps=steps, dtype=dtype, rows=members))
+                cohorts.append(
+                    schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=members)
+                )
                 self._sub_groups.append(number)
         found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
         in_order = (name for name, _ in self._engine.module.named_parameters())
@@ -137,7 +139,7 @@ class DeepSpeedCheckpoint(Source):
         count = len(files.param_groups)
         if self._job is None or count >= len(self._own_groups):
             return None
-        known = self._job.switcher.groups
+        known = by_name(self._job.index.groups)
         pairs = {(group, known[name]) for group, shapes, *_ in files.sub_groups for name in shapes if name in known}
         mapping = dict(pairs)
         return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
@@ -185,12 +187,12 @@ def _identity(files: SavedRank) -> tuple[Any, ...]:
 
 def _parameter(name: str, shape: torch.Size, dtype: torch.dtype, group: int | None = None) -> schema.Parameter:
     """``group`` is None for a frozen one, which may be the base model's for all that the files tell."""
-    rows, trains = all_rows(shape), group is not None
+    rows, trains = Part.whole(shape), group is not None
     return schema.Parameter(
         names=[name],
         shape=list(shape),
         dtype=dtype,
-        parts=[schema.Part(rows=rows, dtype=dtype)] if rows else [],
+        parts=[schema.StoredPart(rows=rows, dtype=dtype)] if rows else [],
         base=not trains,
         reached=trains,
         group=group,

@@ -13,13 +13,14 @@ from torch import nn
 from ...compat import loss_scaler_state, stage0_loss_scaler_state
 from ...distributed.shard_math import shard_size
 from ...errors import CheckpointError
-from ...switching.plan import Listed
+from ...model.index import Listed
+from ...selection import Part
 from ..format import schema
 from ..format.buffers import other_state
 from ..format.schema import WEIGHT, array_key
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Stretch
-from .files import CHUNK, SavedRank, SubGroup, all_rows, optimizer_file, split_state
+from .files import CHUNK, SavedRank, SubGroup, optimizer_file, split_state
 from .pickles import unpickle
 
 
@@ -76,7 +77,7 @@ class WholeFiles(SavedRank):
             raise CheckpointError(f"{self.path} has optimizer state for {name}, and not its weights; {WEIGHTS_ONLY}")
         shape = self.weights[name][0]
         if shape.numel():
-            key = array_key(field, name, all_rows(shape))
+            key = array_key(field, name, Part.whole(shape))
             self._fragments[key].append(values.detach().reshape(-1))
             self._sizes[key] = shape.numel()
 

@@ -62,7 +62,7 @@ def find_damage(reader: Reader) -> list[str]:
 
 def summarize(reader: Reader) -> dict[str, Any]:
     """Describes the checkpoint as plain data, from the manifest and the sizes of the files that are present."""
-    manifest, parameters = reader.manifest, reader.parameters
+    manifest = reader.manifest
     with io_errors("read", reader.path):
         sizes = [path.lstat() for path in (reader.path / manifest.data).glob("*/*")]
     return {
@@ -74,7 +74,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
         "bytes": sum(status.st_size for status in sizes),
         "shared_bytes": sum(status.st_size for status in sizes if status.st_nlink > 1),
         "elements": sum(parameter.numel for parameter in manifest.parameters),
-        "trainable_elements": sum(len(rows) * parameters[name].row_size for name, rows in manifest.trainable.items()),
+        "trainable_elements": sum(part.numel for part in manifest.trainable.values()),
         "omitted_elements": sum(parameter.numel for parameter in manifest.parameters if parameter.omitted),
         "parameters": [
             {
@@ -90,7 +90,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
         "state": [
             {
                 "name": name,
-                "rows": None if rows == parameters[name].all_rows else str(rows),
+                "rows": None if rows.is_whole else str(rows),
                 "status": cohort.status,
                 "group": cohort.group,
                 "steps": cohort.steps,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...errors import CheckpointError
 from ..format.array import Array
-from ..format.schema import BLOCK_SIZE, MASTER, WEIGHT, Entry, Index, checksum, decoding
+from ..format.schema import BLOCK_SIZE, MASTER, WEIGHT, ArrayEntry, Index, checksum, decoding
 from . import files
 
 _REMEMBERED = 4
@@ -39,13 +39,13 @@ class EarlierSave:
             return Index.model_validate(json.loads(files.read_small(self.path)))
         return Index(files={}, arrays={}, cohorts=[], values={})
 
-    def find(self, array: Array) -> Entry | None:
+    def find(self, array: Array) -> ArrayEntry | None:
         entry = self.index.arrays.get(array.key)
         if entry is None or (entry.dtype, entry.count) != (array.dtype, array.count) or self._is_alias(array, entry):
             return None
         return entry if entry.checksums == array.checksums else None
 
-    def is_intact(self, name: str, path: Path, entries: Iterable[Entry]) -> bool:
+    def is_intact(self, name: str, path: Path, entries: Iterable[ArrayEntry]) -> bool:
         """Whether the file ``name``, which is now at ``path``, holds these arrays. If so, it is durable too."""
         stated = self.index.files[name]
         blocks = [(0, stated.header_size, stated.header_checksum)]
@@ -66,13 +66,13 @@ class EarlierSave:
                 return size == stated.size
         return False
 
-    def _is_alias(self, array: Array, entry: Entry) -> bool:
+    def _is_alias(self, array: Array, entry: ArrayEntry) -> bool:
         """A master that was stored as its weight's bytes is not in the file under its own key."""
         field, _, rest = array.key.partition("/")
         return field == MASTER and self.index.arrays.get(f"{WEIGHT}/{rest}") == entry
 
 
-class History:
+class SaveHistory:
     """Remembers the last few checkpoints that this rank has saved or loaded, wherever they are."""
 
     def __init__(self) -> None:

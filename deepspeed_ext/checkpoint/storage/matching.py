@@ -11,7 +11,9 @@ from torch import nn
 
 from ...errors import CheckpointError, name_some
 from ...messages import clip
-from ...selection import Catalog
+from ...selection import (
+    TensorInfo,
+)
 from ..format.buffers import other_state, try_other_state
 from ..format.schema import Parameter
 from .reader import Source
@@ -23,8 +25,8 @@ WEIGHTS_ONLY = "pass load_optimizer_states=False to load the weights without it"
 class Match:
     """Holds the result of pairing the checkpoint's names with the model's."""
 
-    names: dict[str, str] = field(default_factory=dict)
-    """The model's name for each of the checkpoint's parameters that it has."""
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    """The model's tensor for each of the checkpoint's parameters that it has."""
     missing: list[str] = field(default_factory=list)
     """The names that only the model has."""
     unexpected: list[str] = field(default_factory=list)
@@ -49,11 +51,11 @@ def wrong_base(source: Source, parameters: list[Parameter], advice: str = "") ->
     )
 
 
-def match_parameters(source: Source, catalog: Catalog) -> Match:
+def match_parameters(source: Source, tensors: Iterable[TensorInfo]) -> Match:
     """Pairs the parameters. Raises for what no caller can accept: different shapes or ties, or no name in common."""
     saved = {name: parameter for parameter in source.manifest.parameters for name in parameter.names}
     match, reshaped = Match(), []
-    for tensor in catalog.tensors.values():
+    for tensor in tensors:
         found = {saved[name].name: saved[name] for name in tensor.names if name in saved}
         if not found:
             match.missing.append(tensor.name)
@@ -61,13 +63,13 @@ def match_parameters(source: Source, catalog: Catalog) -> Match:
         if len(found) > 1:
             raise misfit(source, f"{name_some(found)} are tied in the model and not in the checkpoint")
         (parameter,) = found.values()
-        if parameter.name in match.names:
+        if parameter.name in match.tensors:
             raise misfit(source, f"{name_some(parameter.names)} are tied in the checkpoint and not in the model")
         if tuple(parameter.shape) != tensor.shape:
             reshaped.append(_shapes(tensor.name, parameter.shape, tensor.shape))
-        match.names[parameter.name] = tensor.name
-    match.unexpected = [name for name in source.parameters if name not in match.names]
-    if reshaped or not match.names:
+        match.tensors[parameter.name] = tensor
+    match.unexpected = [name for name in source.parameters if name not in match.tensors]
+    if reshaped or not match.tensors:
         raise misfit(source, name_some(reshaped, limit=4) or match.describe())
     return match
 

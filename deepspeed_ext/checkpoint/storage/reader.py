@@ -9,18 +9,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from ...errors import CheckpointError
-from ...selection import Rows
+from ...selection import (
+    Part,
+)
 from ..format import values
 from ..format.dtypes import as_bytes, dtype_name
 from ..format.schema import (
     GRADIENT,
     MASTER,
     WEIGHT,
-    Entry,
+    ArrayEntry,
     Index,
     Manifest,
     Parameter,
@@ -67,14 +68,14 @@ class Source(ABC):
         self.manifest = manifest
         self.parameters = {parameter.name: parameter for parameter in manifest.parameters}
 
-    def stretches(self, parameter: Parameter, rows: Rows, start: int, stop: int) -> list[Stretch]:
-        """Locates the stored elements of ``rows`` that lie between two flat positions of the tensor."""
+    def stretches(self, parameter: Parameter, part: Part, start: int, stop: int) -> list[Stretch]:
+        """Locates the stored elements of ``part`` that lie between two flat positions of the tensor."""
         if start >= stop:
             return []
         shard_size = -(-parameter.numel // self.manifest.world_size)
         ranks = range(start // shard_size, -(-stop // shard_size))
         positions = [start, stop, *range(ranks.start * shard_size, (ranks.stop + 1) * shard_size, shard_size)]
-        low, high, *edges = _elements_before(rows, parameter.row_size, positions)
+        low, high, *edges = part.count_before(positions)
         found = [
             Stretch(rank, max(low, first) - first, min(high, last) - first, last - first)
             for rank, first, last in zip(ranks, edges, edges[1:], strict=False)
@@ -82,14 +83,14 @@ class Source(ABC):
         return [stretch for stretch in found if stretch.start < stretch.stop]
 
     def read(
-        self, field: str, parameter: Parameter, rows: Rows, start: int, stop: int
+        self, field: str, parameter: Parameter, part: Part, start: int, stop: int
     ) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields the elements that ``stretches`` locates in chunks, each with its offset among those elements.
 
         A chunk is valid only until the next one is read.
         """
-        key, offset = array_key(field, parameter.name, rows), 0
-        for stretch in self.stretches(parameter, rows, start, stop):
+        key, offset = array_key(field, parameter.name, part), 0
+        for stretch in self.stretches(parameter, part, start, stop):
             for chunk in self._chunks(key, stretch):
                 yield offset, chunk
                 offset += len(chunk)
@@ -176,16 +177,16 @@ class Reader(Source):
     def entry_point(self, rank: int) -> Path:
         return self.path / MANIFEST
 
-    def entry(self, rank: int, key: str, count: int | None = None) -> Entry:
+    def entry(self, rank: int, key: str, count: int | None = None) -> ArrayEntry:
         entry = self.index(rank).arrays.get(key)
         if entry is None or count not in (None, entry.count):
             raise damaged(self.index_path(rank), f"it lacks the array {key}, or has it in another size")
         return entry
 
-    def check_present(self, field: str, parameter: Parameter, rows: Rows) -> None:
+    def check_present(self, field: str, parameter: Parameter, part: Part) -> None:
         """Checks that an array is on disk in its stated size. Call it before allocating memory of that size."""
-        for stretch in self.stretches(parameter, rows, 0, parameter.numel):
-            entry = self.entry(stretch.rank, array_key(field, parameter.name, rows), stretch.total)
+        for stretch in self.stretches(parameter, part, 0, parameter.numel):
+            entry = self.entry(stretch.rank, array_key(field, parameter.name, part), stretch.total)
             self._check_file(stretch.rank, entry.file)
 
     def blocks(self, rank: int, key: str, start: int, stop: int) -> Iterator[torch.Tensor]:
@@ -254,14 +255,3 @@ class Reader(Source):
             if not isinstance(value, dict):
                 raise ValueError(f"{what} is not a dict")
             return value
-
-
-def _elements_before(rows: Rows, row_size: int, positions: list[int]) -> list[int]:
-    """Counts, for each flat position of a tensor, the elements of ``rows`` that come before it."""
-    if len(rows.edges) == 2:
-        low, high = (edge * row_size for edge in rows.edges)
-        return [min(max(position, low), high) - low for position in positions]
-    starts, stops = np.array(rows.edges, dtype=np.int64).reshape(-1, 2).T * row_size
-    lengths = stops - starts
-    run = np.maximum(np.searchsorted(starts, positions, side="right") - 1, 0)
-    return ((np.cumsum(lengths) - lengths)[run] + np.clip(positions - starts[run], 0, lengths[run])).tolist()

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..format.array import Array
 from ..format.safetensors_header import lay_out
-from ..format.schema import CohortState, Entry, File, Index, checksum, to_json
+from ..format.schema import ArrayEntry, CohortState, File, Index, checksum, to_json
 from . import files
 from .compaction import MOST_FILES, Use, files_to_keep
 from .directory import data_file_name, index_name
@@ -32,7 +32,7 @@ class RankWriter:
         self._earlier = [save for save in earlier if save.path.parent != folder or save.path == present]
         self._numbers = itertools.count()
         self._files: dict[str, File] = {}
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, ArrayEntry] = {}
         self._waiting: list[Array] = []
         self._adopted: dict[_EarlierFile, str] = {}
         self._damaged: set[_EarlierFile] = set()
@@ -75,15 +75,15 @@ class RankWriter:
         index = Index.model_construct(files=self._files, arrays=self._entries, cohorts=[], values={})
         return EarlierSave(self._folder / index_name(self._token), index, stamps)
 
-    def _find(self, array: Array) -> tuple[_EarlierFile, Entry] | None:
+    def _find(self, array: Array) -> tuple[_EarlierFile, ArrayEntry] | None:
         for save in self._earlier:
             if (entry := save.find(array)) and (save, entry.file) not in self._damaged:
                 return (save, entry.file), entry
         return None
 
-    def _adopt_files_for(self, arrays: list[Array]) -> dict[_EarlierFile, dict[str, Entry]] | None:
+    def _adopt_files_for(self, arrays: list[Array]) -> dict[_EarlierFile, dict[str, ArrayEntry]] | None:
         """Returns the files to keep with their arrays, or None if one has proved useless and the choice is void."""
-        held: dict[_EarlierFile, dict[str, Entry]] = defaultdict(dict)
+        held: dict[_EarlierFile, dict[str, ArrayEntry]] = defaultdict(dict)
         needed: dict[_EarlierFile | None, int] = defaultdict(int)
         for array in arrays:
             file, entry = self._find(array) or (None, None)
@@ -95,7 +95,7 @@ class RankWriter:
         kept = {file: held[file] for file in files_to_keep(uses, needed[None], MOST_FILES - len(self._files))}
         return kept if all(self._adopt(file, entries.values()) for file, entries in kept.items()) else None
 
-    def _adopt(self, file: _EarlierFile, entries: Iterable[Entry]) -> bool:
+    def _adopt(self, file: _EarlierFile, entries: Iterable[ArrayEntry]) -> bool:
         save, old_name = file
         if file not in self._adopted:
             name = old_name if save.path.parent == self._folder else self._new_name(old_name.partition("-")[0])
@@ -122,7 +122,7 @@ class RankWriter:
         size = len(header) + sum(array.nbytes for array in by_key.values())
         self._files[name] = File(size=size, header_size=len(header), header_checksum=checksum(header))
         for key, array in by_key.items():
-            self._entries[key] = Entry(
+            self._entries[key] = ArrayEntry(
                 file=name, offset=offsets[key], dtype=array.dtype, count=array.count, checksums=array.checksums
             )
 

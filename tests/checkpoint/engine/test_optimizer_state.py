@@ -57,7 +57,11 @@ def test_the_state_dict_is_no_copy_and_can_be_loaded_as_it_is(optimizer):
     engine, unbroken = (initialize(layers(), make_config(zero={"sub_group_size": 10}), elementwise) for _ in range(2))
     train(engine, 3)
     state = engine.basic_optimizer.state_dict()
-    held = {value.data_ptr() for cohort in engine.optimizer._job.state.store.cohorts for value in cohort.state.values()}
+    held = {
+        value.data_ptr()
+        for cohort in engine.optimizer._job.state.store.cohorts
+        for value in cohort.state.entries.values()
+    }
     assert {value.data_ptr() for entry in state["state"].values() for value in entry.values()} == held != set()
     assert state["param_groups"][0]["lr"] == 1e-2
     engine.basic_optimizer.load_state_dict(state)

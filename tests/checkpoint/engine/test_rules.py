@@ -8,13 +8,13 @@ from torch import nn
 
 import deepspeed_ext as dsx
 from deepspeed_ext import ops
-from deepspeed_ext.checkpoint.engine.arrays import PackedRows, weight_array
+from deepspeed_ext.backends.replicated.shard import WholeShard
+from deepspeed_ext.checkpoint.engine.arrays import PackedRuns, weight_array
 from deepspeed_ext.checkpoint.engine.base_weights import BaseWeightTracker
 from deepspeed_ext.checkpoint.engine.optimizer_state import OptimizerFit
 from deepspeed_ext.checkpoint.storage.reader import SavedState
 from deepspeed_ext.distributed.shard_math import Partition
 from deepspeed_ext.selection import Catalog
-from tests.support.whole_weights import WholeShard
 
 pytestmark = pytest.mark.every_stage
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.every_stage
 @pytest.mark.parametrize("chunk", [1, 2, 4, 6])
 def test_packed_rows_are_read_and_written_in_chunks_of_any_size(chunk):
     flat = torch.zeros(10)
-    packed, values = PackedRows(flat, ops.RunTable([(1, 2), (4, 3), (9, 1)])), torch.arange(1.0, 7)
+    packed, values = PackedRuns(flat, ops.RunTable([(1, 2), (4, 3), (9, 1)])), torch.arange(1.0, 7)
     packed.fill((start, values[start : start + chunk]) for start in range(0, 6, chunk))
     assert flat.tolist() == [0, 1, 2, 0, 3, 4, 5, 0, 0, 6]
     assert torch.cat([packed.get(start, min(start + chunk, 6)) for start in range(0, 6, chunk)]).equal(values)
@@ -30,13 +30,13 @@ def test_packed_rows_are_read_and_written_in_chunks_of_any_size(chunk):
 
 def test_an_edit_that_leaves_no_trace_ends_the_base_weights_of_its_rank_only():
     model, tracker = nn.Linear(4, 4), BaseWeightTracker()
-    shard = WholeShard(Catalog.of(model).tensors["weight"], model.weight, Partition(0, 2))
+    shard = WholeShard(Catalog.of(model).tensors["weight"], Partition(0, 2), None)
     tracker.begin(shard)
     model.weight.data[3] += 1
-    assert tracker.holds(shard, weight_array(shard, shard.info.all_rows, torch.float32))
+    assert tracker.holds(shard, weight_array(shard, shard.info.whole, torch.float32))
     model.weight.data[0] += 1
     BaseWeightTracker().begin(shard)  # a later engine does not take the edit for its base
-    assert not tracker.holds(shard, weight_array(shard, shard.info.all_rows, torch.float32))
+    assert not tracker.holds(shard, weight_array(shard, shard.info.whole, torch.float32))
 
 
 def fit(saved_class, optimizer, groups=None):

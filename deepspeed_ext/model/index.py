@@ -1,0 +1,148 @@
+"""The model as its engine knows it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..errors import SwitchError
+from ..selection import Catalog, Selected, TensorInfo, whole
+from .changes import ModelChanges, ModelWatcher
+from .history import TrainingHistory
+from .param_groups import GroupChanges, GroupOf, GroupWatcher, members_of
+from .provenance import created_tensors, mark_created, mark_trained
+from .restrictions import RecordedSelection
+from .unlisted import Unlisted
+
+
+class Listed(NamedTuple):
+    """How the script gave a parameter to its optimizer."""
+
+    group: int
+    requires_grad: bool
+
+
+class ModelIndex:
+    """Owns the model's tensors by identity, with their names, shapes, param groups and flags. It never communicates."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Call it while the optimizer's groups still list their parameters. It changes nothing until ``start``."""
+        self.model, self._optimizer = model, optimizer
+        self.catalog = Catalog.of(model)
+        self.flags = RecordedSelection(model, self.catalog)
+        self.groups = members_of(optimizer, self.catalog)
+        """The param group of each tensor that the optimizer has ever had."""
+        self.first_groups = len(optimizer.param_groups)
+        self.listed = {tensor.name: Listed(group, tensor.param.requires_grad) for tensor, group in self.groups.items()}
+        """The optimizer's parameters at ``initialize``, in its order. Plain DeepSpeed's checkpoints go by that."""
+        self.non_base = created_tensors(model, self.catalog)
+        """The tensors that may differ from the base model's: ever trainable, in the schedule, rewritten or new."""
+        self.history = TrainingHistory(model, self.catalog)
+
+    def start(self, unlisted: Iterable[TensorInfo]) -> None:
+        """Call it once the model is partitioned. ``unlisted`` require a gradient and are not to train."""
+        self._unlisted = Unlisted(self.model, (tensor.param for tensor in unlisted))
+        self._model_watcher, self._group_watcher = ModelWatcher(self.model), GroupWatcher(self._optimizer)
+        self.flags.write({}, only=[tensor for tensor in self.catalog if not tensor.can_train])
+
+    def stop(self) -> None:
+        """Gives the flags and the parameters back, since another engine may be built from the same optimizer."""
+        self._unlisted.give_back(self._unlisted.params)
+        groups = self._optimizer.param_groups
+        listed = {param for group in groups for param in group["params"]}
+        for tensor, index in self.groups.items():
+            if tensor.param not in listed and index < len(groups):
+                groups[index]["params"].append(tensor.param)
+
+    @property
+    def modules(self) -> Sequence[nn.Module]:
+        return self._model_watcher.modules
+
+    @property
+    def unlisted(self) -> Selected:
+        return whole(tensor for tensor in self.catalog if tensor.param in self._unlisted.params)
+
+    # What trains
+
+    def group_for(self, tensor: TensorInfo, group_of: GroupOf | None) -> int:
+        if tensor in self.groups:
+            return self.groups[tensor]
+        groups, chosen = self._optimizer.param_groups, group_of(tensor.name, tensor.param) if group_of else None
+        if chosen is not None:
+            if isinstance(chosen, bool) or not hasattr(chosen, "__index__") or not 0 <= chosen < len(groups):
+                raise SwitchError(
+                    f"group_of gave {chosen!r:.80} for {tensor.name}; the groups are 0 to {len(groups) - 1}"
+                )
+            return operator.index(chosen)
+        undecayed = (index for index, group in enumerate(groups) if not group.get("weight_decay"))
+        return 0 if len(tensor.shape) > 1 else next(undecayed, 0)
+
+    def record_selection(self, selected: Selected, scope: Collection[TensorInfo] | None = None) -> None:
+        """Writes a selection to the flags. With a ``scope``, the tensors outside it stay as they are."""
+        self.flags.write(selected, scope)
+        self._unlisted.forget(tensor.param for tensor in (self.catalog if scope is None else scope))
+
+    def record_switch(self, target: Selected, joining: Mapping[TensorInfo, int]) -> None:
+        """``joining`` has the param group of each tensor that has got fresh state."""
+        self.groups |= joining
+        self._unlisted.forget(tensor.param for tensor in target)
+        self.mark_non_base(joining)
+        mark_trained(self.model, (tensor.name for tensor in joining))
+
+    def restore(
+        self, flagged: Collection[TensorInfo], restrictions: Selected, groups: Mapping[TensorInfo, int]
+    ) -> None:
+        """For a load. Membership of a param group that was added in mid-run ends, unless ``groups`` has it."""
+        self.flags.restore(flagged, restrictions)
+        count = min(len(self._optimizer.param_groups), self.first_groups)
+        self.groups = {tensor: index for tensor, index in self.groups.items() if index < count} | dict(groups)
+        self._group_watcher.accept()
+
+    def mark_non_base(self, tensors: Iterable[TensorInfo]) -> None:
+        new = set(tensors) - self.non_base
+        self.non_base |= new
+        mark_created(self.model, (tensor.name for tensor in new))
+
+    # Changes that the script makes
+
+    def model_changed(self) -> bool:
+        return self._model_watcher.changed()
+
+    def model_changes(self) -> ModelChanges:
+        return self._model_watcher.changes()
+
+    def reread(self) -> None:
+        """Reads the model again. A parameter that stays keeps its ``TensorInfo``, whatever its name and shape."""
+        known, groups_by_name = self.catalog.of_param, {tensor.name: group for tensor, group in self.groups.items()}
+        fresh = Catalog.of(self.model)
+        for tensor in fresh:
+            vars(known.get(tensor.param, tensor)).update(vars(tensor))
+        self.catalog = catalog = Catalog(known.get(tensor.param, tensor) for tensor in fresh)
+        # A replacement takes over the group of the parameter whose name it has.
+        inherited = {catalog.tensors[name]: group for name, group in groups_by_name.items() if name in catalog.tensors}
+        self.groups = inherited | {tensor: group for tensor, group in self.groups.items() if tensor in catalog}
+        self.non_base = set(filter(catalog.__contains__, self.non_base))
+        self.flags = RecordedSelection(self.model, catalog)
+        self.history.follow_model(catalog)
+        self._model_watcher.accept()
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """The ranks compare their groups in the next vote on a switch."""
+        self._optimizer.add_param_group(group)
+        self._unlisted.give_back(self._optimizer.param_groups[-1]["params"])
+        self._group_watcher.take_last_group()
+
+    def groups_changed(self) -> bool:
+        return self._group_watcher.changed()
+
+    def group_changes(self) -> GroupChanges:
+        return self._group_watcher.changes(self.catalog)
+
+    def accept_groups(self, changes: GroupChanges) -> None:
+        self.groups |= changes.members
+        self._unlisted.give_back(tensor.param for tensor in changes.members)
+        self._group_watcher.accept()

@@ -1,0 +1,80 @@
+"""Tells the user what trains: in the log, in DeepSpeed's monitor and by warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ..compat import Engine
+from ..logger import logger
+from ..model.index import ModelIndex
+from ..schedules import Phase
+from ..selection import Selected, TensorInfo, by_name, describe, elements
+from . import monitor
+from .advice import Advisor
+from .sources import SelectionSource
+
+# Flags may take turns at every step. After a burst of this many lines, there is one in this many steps.
+_BURST = _PERIOD = 10
+
+
+class Reporter:
+    """Rank 0 writes a line for each switch. If lines are left out, the last switch gets its own a few steps late."""
+
+    def __init__(self, engine: Engine, index: ModelIndex) -> None:
+        self._engine, self._index = engine, index
+        self.advisor = Advisor()
+        self.switches, self.switch_seconds = 0, 0.0
+        self._events = monitor.StepEvents(engine)
+        self._credit = _BURST * _PERIOD
+        self._waiting: list[str] = []
+        self._last_step: tuple[float, dict[str, float]] = (0.0, {})
+
+    def after_start(self, phase: Phase, seconds: float, note: str) -> None:
+        self._announce(phase, note)
+        monitor.send_selection(self._engine, phase, seconds)
+
+    def after_load(self, path: object, source: SelectionSource, active: Selected) -> None:
+        """A schedule may be about to switch, and the line tells of the next step."""
+        phase = Phase(describe(active, limit=3), active)
+        # A function need not be defined after the last step. If there is another, its forward will raise.
+        with suppress(Exception):
+            phase = source.phase(self._engine.global_steps, active)
+        self._announce(phase, f" after loading {path}")
+        if phase.selected == active:  # otherwise the coming switch reports
+            monitor.send_selection(self._engine, phase)
+
+    def after_switch(self, step: int, phase: Phase, seconds: float) -> None:
+        self.switches += 1
+        self.switch_seconds += seconds
+        monitor.send_selection(self._engine, phase, seconds)
+        self._waiting.append(self._line(step, phase, f"; the switch took {seconds * 1e3:.1f} ms"))
+        self._write_if_due()
+
+    def after_step(self, active: Selected, norms: Mapping[TensorInfo, float]) -> None:
+        self._last_step = self._index.catalog.share(active), by_name(norms)
+        self._credit = min(self._credit + 1, _BURST * _PERIOD)
+        self._write_if_due()
+
+    def send_step_events(self) -> None:
+        """Call it once the engine has counted the step's samples, so that these events line up with its own."""
+        self._events.send(*self._last_step)
+
+    def _announce(self, phase: Phase, note: str) -> None:
+        self._waiting = [self._line(self._engine.global_steps, phase, note)]
+        self._write()
+
+    def _line(self, step: int, phase: Phase, note: str) -> str:
+        size = f"{elements(phase.selected):,} elements, {self._index.catalog.share(phase.selected):.2%} of the model"
+        return f"step {step}: training {phase.label} ({size}){note}"
+
+    def _write_if_due(self) -> None:
+        if self._waiting and self._credit >= _PERIOD:
+            self._credit -= _PERIOD
+            self._write()
+
+    def _write(self) -> None:
+        *skipped, line = self._waiting
+        self._waiting = []
+        if self._engine.global_rank == 0:
+            logger.info("%s%s", line, f"; {len(skipped)} earlier switches are not shown" if skipped else "")
