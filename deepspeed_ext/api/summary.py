@@ -54,7 +54,7 @@ class Summary:
     kept_bytes: int = 0
     """Masters and moments of what is frozen under ``on_freeze="keep"``."""
     parked_bytes: int = 0
-    """The same in host memory, under ``on_freeze="offload"``."""
+    """Masters and moments in host memory, under ``on_freeze="offload"``."""
     switches: int = 0
     switch_seconds: float = 0.0
     """The time that all switches since ``initialize`` took to apply, on this rank."""

@@ -50,8 +50,9 @@ class DynamicOptimizer:
         """
         self._job.window.zero_grad(ZeroGradOf.OPTIMIZER)
 
-    def _start_job(self, job: TrainingJob, startup: Startup) -> None:
-        self._job = job
+    def _start_job(self, engine: compat.Engine, backend: Any, startup: Startup) -> None:
+        self._job = job = TrainingJob(engine, backend, startup)
+        backend.serve(job)
         try:
             job.start(startup)
         except Exception:
@@ -111,7 +112,7 @@ class DynamicOptimizer:
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """It returns when the copies are complete. A call that needs the state brings it back."""
+        """Returns when the copies are complete. A call that needs the state brings it back."""
         self._job.offload_states([kind for kind in StateKind if include is None or kind.value in include], pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:

@@ -109,7 +109,7 @@ def offloads_optimizer(engine: Engine) -> bool:
 
 
 def data_types(engine: Engine) -> tuple[torch.dtype, torch.dtype]:
-    """Those of the weights, and of the sums of their gradients."""
+    """The dtype of the weights, and the dtype in which their gradients add up."""
     return internals_of_engine(engine).get_data_types()
 
 
@@ -158,7 +158,7 @@ def build_stage3_optimizer(engine: Engine, optimizer: torch.optim.Optimizer, sub
 
 
 def is_given_an_optimizer(engine: Engine) -> bool:
-    """By ``initialize`` or by the config. It can be asked before the optimizer is built."""
+    """Whether ``initialize`` or the config names an optimizer. It works before the optimizer is built."""
     return internals_of_engine(engine).client_optimizer is not None or config_of(engine).optimizer_name is not None
 
 
@@ -245,7 +245,7 @@ def reread_parameters(engine: Engine, zero: ZeroOptimizer) -> None:
 
 
 def sequence_parallel_size(engine: Engine) -> int:
-    """It can be asked before the engine has made its process groups."""
+    """Works before the engine has made its process groups."""
     from deepspeed.utils import groups
 
     with rebound(groups, "mpu", engine.mpu or groups.mpu):

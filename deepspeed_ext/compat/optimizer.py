@@ -39,14 +39,14 @@ class ZeroOptimizer(Protocol):
 
 
 def is_optimizer_wrapper(candidate: object) -> bool:
-    """Whether it is one of DeepSpeed's optimizers that keep master weights: ZeRO's, or a mixed-precision one."""
+    """Whether the object is a DeepSpeed optimizer that keeps master weights: ZeRO's, or a mixed-precision one."""
     from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 
     return isinstance(candidate, DeepSpeedOptimizer)
 
 
 def is_inference_only(optimizer: object) -> bool:
-    """Whether it is what an engine holds when it was given no optimizer: at stage 3, or at stage 0 in bf16."""
+    """Whether the object stands in for an optimizer that the engine was not given: at stage 3, or at stage 0 in bf16."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
     return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)

@@ -161,7 +161,7 @@ def is_gradient_complete(param: torch.Tensor) -> bool:
 
 
 def parameters_to_gather(context: Any) -> list[nn.Parameter]:
-    """Those of a ``GatheredParameters``."""
+    """The parameters that a ``GatheredParameters`` gathers."""
     return context.params if context.enabled else []
 
 

@@ -38,7 +38,7 @@ class AllGather:
 
     @torch.inference_mode(False)
     def wait(self, params: Iterable[nn.Parameter]) -> None:
-        """From here on, the present stream may use them."""
+        """Afterwards the present stream may use these parameters."""
         # The coordinator fetches for a module. Its trace stays invalid, so it prefetches nothing of its own.
         named = [("", param) for param in params]
         module = SimpleNamespace(ds_id=-1, named_parameters=lambda recurse: named, ds_external_parameters=tuple)
@@ -46,7 +46,7 @@ class AllGather:
         handles = [in_flight[param] for _, param in named if param in in_flight]
         self._coordinator.fetch_sub_module(module, forward=True)
         for handle in handles:
-            # Its other parameters wait on it too, which in older releases would mark these as gathered once more.
+            # The handle's other parameters wait on it too, and older releases would then mark these gathered again.
             getattr(handle, "handles", []).clear()
         for _, param in named:
             as_zero_parameter(param).ds_active_sub_modules.discard(module.ds_id)

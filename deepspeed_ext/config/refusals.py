@@ -10,23 +10,15 @@ import deepspeed
 import torch
 
 from .. import compat
-from ..compat import (
-    SUPPORTED_DEEPSPEED,
-    Config,
-    Engine,
-    config_of,
-    has_expert_parallel_layers,
-    is_sharded,
-    is_supported,
-)
+from ..compat import Config, Engine, config_of
 from ..errors import UnsupportedError
 
 
 def check_version() -> None:
-    if not is_supported():
+    if not compat.is_supported():
         raise UnsupportedError(
             f"deepspeed_ext does not support DeepSpeed {deepspeed.__version__}; "
-            f"run pip install 'deepspeed{SUPPORTED_DEEPSPEED}'"
+            f"run pip install 'deepspeed{compat.SUPPORTED_DEEPSPEED}'"
         )
 
 
@@ -58,12 +50,12 @@ def check_config(config: Config) -> None:
 
 
 def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elementwise: bool) -> None:
-    """For stages 0 to 2."""
+    """The refusals that hold at stages 0 to 2."""
     stage = int(config_of(engine).zero_config.stage)
     features = [
-        (has_expert_parallel_layers(engine), "DeepSpeed's MoE layers", "use experts that every rank has"),
+        (compat.has_expert_parallel_layers(engine), "DeepSpeed's MoE layers", "use experts that every rank has"),
         (
-            any(map(is_sharded, engine.module.parameters())),
+            any(map(compat.is_sharded, engine.module.parameters())),
             f"ZeRO stage {stage} for a model that ZeRO-3 has partitioned",
             "set the stage to 3, or build the model outside zero.Init",
         ),

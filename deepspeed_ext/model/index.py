@@ -96,7 +96,7 @@ class ModelIndex:
     def restore(
         self, flagged: Collection[TensorInfo], restrictions: Selected, groups: Mapping[TensorInfo, int]
     ) -> None:
-        """For a load. Membership of a param group that was added in mid-run ends, unless ``groups`` has it."""
+        """Takes over a checkpoint's records. Membership of a group added in mid-run ends, unless ``groups`` has it."""
         self.flags.restore(flagged, restrictions)
         count = min(len(self._optimizer.param_groups), self.first_groups)
         self.groups = {tensor: index for tensor, index in self.groups.items() if index < count} | dict(groups)

@@ -26,7 +26,7 @@ class Request:
 
 
 def leave_selection(model: nn.Module, group_of: GroupOf | None) -> None:
-    """It overrides earlier calls on the parts of this model."""
+    """Records a call of ``set_trainable``, which overrides earlier calls on submodules."""
     clear_requests(model)
     vars(model)[_REQUEST] = Request(selected=True, group_of=group_of)
 

@@ -40,7 +40,7 @@ def refuse_marked(mark: str, describe: Callable[[nn.Parameter], str]) -> None:
 
 
 def refuse_recorded(module: nn.Module, key: str, find: Finder) -> None:
-    """The same for a record on a module, which also covers the parameters that a copy, a load or an adapter brings.
+    """As ``refuse_marked``, for a record on a module. It also covers parameters that a load or an adapter brings.
 
     It holds for the module and its deep copies, as long as they have the attribute ``key``.
     """

@@ -40,7 +40,7 @@ def with_gradient_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 
 def with_gradient_output(output: Any) -> Any:
-    """The same for what a module returns: a tensor, a tuple, or a dict such as transformers' ``ModelOutput``."""
+    """Lets a module's output require a gradient. It may be a tensor, a tuple, or a dict such as ``ModelOutput``."""
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return output
     if torch.is_tensor(output):

@@ -37,14 +37,14 @@ class Unlisted:
             _refuse_other_optimizers()
 
     def forget(self, params: Iterable[nn.Parameter]) -> None:
-        """A selection or a thaw has decided about these, so they are like any others from now on."""
+        """A selection or a thaw has decided about these parameters, so they are no longer unlisted."""
         if self.params:
             self.params.difference_update(params)
             for module in [module for module in self._hooks if not self._is_in(module)]:
                 self._hooks.pop(module).remove()
 
     def give_back(self, params: Iterable[nn.Parameter]) -> None:
-        """Those of these that are unlisted get their flags again."""
+        """Turns the flags of the unlisted ones among these parameters on again."""
         own = self.params.intersection(params)
         for param in own:
             set_flag(param, True)

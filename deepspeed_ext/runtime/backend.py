@@ -76,7 +76,7 @@ class Backend(Protocol):
 
     @property
     def forward_communicates(self) -> bool:
-        """If not, ranks may make different numbers of forwards, and we communicate in one only to switch."""
+        """If false, ranks may make different numbers of forwards, and a forward communicates only to switch."""
 
     @property
     def backward_communicates(self) -> bool:
@@ -109,7 +109,7 @@ class Backend(Protocol):
         """What must be equal on all ranks after the forwards and backwards so far. It is local."""
 
     def describe_backward(self, loss: torch.Tensor) -> str:
-        """Something that is equal on ranks whose backward can run as usual. It is local."""
+        """A description that is equal on ranks whose backward can run as usual. It is local."""
 
     def around_backward(self, loss: torch.Tensor, alike: bool) -> AbstractContextManager[None]:
         """Goes around ``engine.backward``. ``alike`` is whether the descriptions are equal."""
@@ -118,7 +118,7 @@ class Backend(Protocol):
         """Forget the gradients of these trainable parameters, or of all. Only ``GradientWindow`` calls it."""
 
     def multiply_gradients(self, factor: float) -> None:
-        """Scale those that have arrived in the window's first forward."""
+        """Scales the gradients that a fused loss has added in the window's first forward."""
 
     def wait_for_gradients(self) -> None:
         """Make each slot hold the reduced gradient so far, or zeros if there is none. It is local."""
@@ -128,10 +128,10 @@ class Backend(Protocol):
         """What the ranks' sum of local gradients is divided by, or None if the backend reduces every one at once."""
 
     def held_gradients(self) -> HeldGradients | None:
-        """For a save. It changes no result of the run, and returns None if the gradients are out of reach."""
+        """The window's gradients for a save, or None if they are out of reach. No result of the run changes."""
 
     def restore_gradient(self, shard: Shard, reduced: torch.Tensor | None, local: torch.Tensor | None) -> None:
-        """For a load. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
+        """Puts back a loaded gradient. ``reduced`` is laid out like the shard, and is None on all ranks or on none."""
 
     # The step, in this order
 
@@ -154,7 +154,7 @@ class Backend(Protocol):
 
     @property
     def sent(self) -> Sent:
-        """It is local."""
+        """This rank's count of collectives. It is local."""
 
     def catch_up(self, furthest: Sent) -> None:
         """All ranks were interrupted. Make the one collective that this rank may lack, and finish what is in flight."""

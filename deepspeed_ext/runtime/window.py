@@ -46,14 +46,14 @@ class _Loaded(Enum):
 
     PART = auto()
     COMPLETE = auto()
-    """It was saved between its last backward and its step."""
+    """The window was saved between its last backward and its step."""
 
 
 class GradientWindow:
     """Owns what has arrived since the last optimizer step, its scale, and what ``zero_grad()`` does to it.
 
     The backend holds the gradients and reports their arrival. The rules for flags that change inside a window are in
-    ``auto_refresh.py``.
+    ``switching/sources.py``.
     """
 
     def __init__(self, engine: Engine, backend: Backend) -> None:
@@ -116,7 +116,7 @@ class GradientWindow:
     # What happens in a step
 
     def before_gradients(self) -> None:
-        """Call it before a pass that may add some. A resumed loop begins with a forward, and not with ``step()``."""
+        """Call it before a pass that may add gradients. A loaded window that only lacked its step is dropped."""
         if self._loaded is _Loaded.COMPLETE:
             self._begin_again()
             warn("the checkpoint was saved just before a step, which this script has not taken. That step begins again")
@@ -129,7 +129,7 @@ class GradientWindow:
         self._forward_seen = seen
 
     def begin_engine_backward(self, divides: bool) -> None:
-        """``divides`` is its ``scale_wrt_gas``. What a fused loss has added in the forward assumed the last one's."""
+        """``divides`` is ``scale_wrt_gas``. A fused loss has scaled its gradients by the previous call's value."""
         if divides != self._divides and self._has_fused_gradient and not self._had_backward:
             steps = self._engine.gradient_accumulation_steps()
             self._backend.multiply_gradients(1 / steps if divides else steps)
@@ -138,7 +138,7 @@ class GradientWindow:
         self._note_gradient()
 
     def begin_backward(self) -> None:
-        """It may only pass through the model, as through a frozen discriminator."""
+        """The backward may add no gradient, as when it passes through a frozen discriminator."""
         self._unfinished += 1
         self._had_backward = True
 

@@ -183,7 +183,7 @@ class Importance(Rotation):
                 yield block.indices[0]
 
     def _log_odds(self) -> dict[BlockKey, float]:
-        """For the blocks that have trained. As a power of the average, the odds do not depend on the loss's scale."""
+        """The odds of each block that has trained. They are a power of its average, whatever the loss's scale."""
         known = self._state.averages
         averages = {key: known[key] for key in self._keys if key in known}
         floor = _FLOOR * math.fsum(averages.values()) / max(len(averages), 1) or 1.0

@@ -140,7 +140,7 @@ def _trunk(backbone: nn.Module, holders: set[nn.Module], in_layers: set[nn.Param
 
 
 def _is_dense(module: nn.Module) -> bool:
-    """Whether it is a Linear, an MLP or a list of them."""
+    """Whether the module is a Linear, an MLP or a list of them."""
     owners = (part for part in module.modules() if list(part.parameters(recurse=False)))
     return all(isinstance(part, nn.Linear) or "Norm" in type(part).__name__ for part in owners)
 

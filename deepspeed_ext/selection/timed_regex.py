@@ -42,7 +42,7 @@ def matching_names(expression: str, names: Collection[str], limit: TimeLimit | N
             warnings.simplefilter("ignore", FutureWarning)  # about nested sets, which are legal today
             original = re.compile(expression)
         if set(expression).isdisjoint("*+?{|"):
-            # It cannot backtrack. Spectrum writes thousands of these, and ``re`` is much faster without a clock.
+            # Such a pattern cannot backtrack. Spectrum writes thousands, and ``re`` is much faster without a clock.
             return list(filter(original.match, names))
         _check_copies(expression)
         escaped = _READ_DIFFERENTLY.sub(lambda found: f"\\{found[0]}" if found["literal"] else found[0], expression)
@@ -53,7 +53,7 @@ def matching_names(expression: str, names: Collection[str], limit: TimeLimit | N
 
 
 def _check_copies(expression: str) -> None:
-    """It takes every repeated group for a nested one, which errs on the safe side."""
+    """Every repeated group counts as a nested one, which errs on the safe side."""
     of_groups = math.prod(int(count or 1) + 1 for count in _REPEAT_OF_GROUP.findall(expression))
     if of_groups * max([1, *map(int, _COUNT.findall(expression))]) > MAX_COPIES:
         raise SelectionError(

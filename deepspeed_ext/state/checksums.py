@@ -19,7 +19,7 @@ _COLUMNS = 1021
 
 
 class Checksums(Generic[K]):
-    """Owns one checksum for each key. That of a device's tensor stays on the device."""
+    """Owns one checksum for each key. The checksum of a tensor on a device stays there."""
 
     def __init__(self) -> None:
         self._recorded: dict[K, int | torch.Tensor] = {}
@@ -53,7 +53,7 @@ class Checksums(Generic[K]):
 
 
 def content_digest(tensor: torch.Tensor) -> str:
-    """It is equal on ranks whose tensors have the same bits. On a device it waits for the result."""
+    """A digest of the tensor's bits that ranks can compare. For a tensor on a device, the host waits."""
     flat = tensor.detach().reshape(-1)
     if flat.is_cpu:
         return f"{_hash(_bytes(flat)):016x}"

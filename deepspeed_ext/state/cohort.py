@@ -68,7 +68,7 @@ class Cohort:
         self.steps = 0
         """The step count. The optimizer has it too, but not on a rank where the cohort is empty."""
         self.warming_up = False
-        """Whether it joined after step 0, and has yet to reach its full rate."""
+        """Whether the cohort joined after step 0, and has yet to reach its full rate."""
         self.rested: int | None = None
         """The steps since a flag froze it, if it is to be parked after a few."""
 

@@ -163,7 +163,7 @@ class CohortStore:
                 cohort.warming_up = self.rates.warms_up(late)
 
     def split_by_rate(self) -> None:
-        """For cohorts that were made under another ``lr_scale``, or before a change to the model."""
+        """Splits the cohorts whose elements have different rates now, after a load or a change to the model."""
         for cohort, status in list(self.cohorts.items()):
             if len(by_rate := self.rates.split(cohort.parts)) > 1:
                 with self._replacing([cohort]):

@@ -42,5 +42,5 @@ class Rates:
         return late and self.warmup_steps > 1
 
     def share(self, cohort: Cohort) -> float:
-        """For the step that has just been counted."""
+        """The cohort's share of its group's rate in the step that has just been counted."""
         return self.scale(cohort) * (cohort.steps / self.warmup_steps if cohort.warming_up else 1.0)

@@ -46,7 +46,7 @@ class Shard(ABC):
 
     @classmethod
     def edited_among(cls, shards: Sequence[Shard]) -> set[Shard]:
-        """Those to which someone else has written since ``mark_seen``, as ``GatheredParameters`` does."""
+        """The shards to which someone else has written since ``mark_seen``, as ``GatheredParameters`` does."""
         return {shard for shard in shards if shard.weights._version != shard._seen_version}
 
     def mark_seen(self) -> None:

@@ -24,7 +24,7 @@ class Updater:
         self._on_host = on_host
 
     def squared_norms(self, shards: Collection[Shard]) -> torch.Tensor:
-        """That of this rank's part of each trainable tensor's gradient. It is not finite if any element is not."""
+        """The squared norm of this rank's share of each gradient. A norm is not finite if any element is not."""
         if self._on_host:
             norms = list(map(self._on_host.norms().__getitem__, shards))
         else:

@@ -44,7 +44,7 @@ class Advisor:
             )
 
     def on_unused(self, label: str, names: Iterable[str]) -> None:
-        """A loss has come that depends on none of these, which are all that train."""
+        """A loss depends on none of the named tensors, which are all that train."""
         self._given.update(f"no gradient for {name}" for name in names)
         if self._first(f"unused {label}"):
             warn(
@@ -53,7 +53,7 @@ class Advisor:
             )
 
     def on_foreign_hooks(self, names: list[str]) -> None:
-        """These train under weight decay, and have someone else's gradient hook."""
+        """The named tensors train under weight decay, and have someone else's gradient hook."""
         if names and self._first("foreign hooks"):
             warn(
                 f"{name_some(names)} have a gradient hook and weight decay. If the hook zeroes rows to freeze them, "
@@ -68,7 +68,7 @@ class Advisor:
             )
 
     def expect_gradients(self, tensors: Iterable[TensorInfo]) -> None:
-        """A load has made these trainable, and the model may not be set up to use them."""
+        """A load has made these tensors trainable, and the model may not be set up to use them."""
         self._untrained = set(tensors)
 
     def after_step(self, without_gradient: Iterable[TensorInfo]) -> None:

@@ -40,7 +40,7 @@ class FromSchedule(SelectionSource):
 
     @property
     def schedule(self) -> Schedule:
-        """It is bound on first use, inside a vote, so that an error is raised on every rank."""
+        """The schedule is bound on first use, inside a vote, so that an error is raised on every rank."""
         if self._bound is None:
             index, can_split = self._index, self._rule.can_split
             restrictions = index.flags.restrictions

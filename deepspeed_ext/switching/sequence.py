@@ -105,7 +105,7 @@ class SwitchSequence:
         raise kind(f"{failure}. {outcome}" if previous or self._condition.damage else str(failure)) from failure
 
     def replace(self, change: Callable[[], Selected]) -> None:
-        """For a load, a resize or a change to the model, from which there is no way back."""
+        """Applies a load, a resize or a change to the model. There is no way back from those."""
         try:
             self._run(change)
         except DeepSpeedExtError as error:
@@ -113,7 +113,7 @@ class SwitchSequence:
             raise type(error)(f"{error}. Load a checkpoint before you train on") from error
 
     def rearrange(self, operation: str, change: Callable[[], None]) -> None:
-        """For a change to the cohorts that leaves the set as it is, and so the slots too."""
+        """Applies a change to the cohorts that leaves the trainable set and the slots as they are."""
         with self._changing_cohorts(operation):
             get_accelerator().synchronize()
             if self._state.host_gradients:
@@ -128,7 +128,7 @@ class SwitchSequence:
 
     @torch.inference_mode(False)
     def free_everything(self) -> None:
-        """It does not communicate, since an engine may be destroyed on one rank alone."""
+        """Frees all state without communicating, since an engine may be destroyed on one rank alone."""
         self._backend.suspend()
         self._offloaded.free()
         self._state.free_gradients(keep_slots=False)
@@ -164,7 +164,7 @@ class SwitchSequence:
                 self._state.memory.trim()
 
     def _freeze_everything(self, lost: Selected) -> None:
-        """It allocates nothing, so it leaves the ranks alike however little memory there is."""
+        """The last resort. It allocates nothing, so the ranks end alike however little memory there is."""
         state = self._state
         state.freeze(lost, "drop")
         state.keep_everything()

@@ -52,7 +52,7 @@ class Startup:
     unlisted: Selected
     """What requires a gradient, and neither the optimizer nor a selection has."""
     note: str
-    """For the first line of the log, what requires a gradient and will not train."""
+    """Tells in the first line of the log which parameters require a gradient and will not train."""
 
 
 def plan_startup(

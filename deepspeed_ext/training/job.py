@@ -34,7 +34,7 @@ class TrainingJob:
     def __init__(self, engine: Engine, backend: Backend, startup: Startup) -> None:
         self.engine, self.backend, self.config, self.index = engine, backend, startup.config, startup.index
         self.schedule_state = startup.schedule_state
-        """It outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
+        """This state outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
         self.window, self.coordinator = GradientWindow(engine, backend), Coordinator(backend.group)
         self.passes, self.condition, self.reporter = Passes(), Condition(), Reporter(engine, self.index)
         self.state = state = TrainableState(
@@ -97,7 +97,7 @@ class TrainingJob:
         self.reporter.after_step(self.state.active, self.optimizer_step.norms)
         self.auto_refresh.after_step()
 
-    # These are local, and they are also called by whatever needs the state back.
+    # Moving state off the device. These methods are local.
 
     @torch.inference_mode(False)
     def offload_states(self, kinds: Collection[StateKind], pinned: bool) -> None:

@@ -29,7 +29,7 @@ from ...training.job import TrainingJob
 from ..row_backward import RowBackward
 from .backward import Backward
 from .buckets import Entry, capped
-from .reduction import Reduction, ReductionOptions
+from .reduction import ReductionOptions, RoundReduction
 from .shard import WholeShard
 from .stage0 import Stage0Reduction
 from .weight_gather import WeightGather
@@ -70,7 +70,7 @@ class WholeBackend:
             gradient_dtype=self.state_options.gradient_dtype,
             is_boundary=engine.is_gradient_accumulation_boundary,
         )
-        self.reduction = (Reduction if config.stage else Stage0Reduction)(options, job.state, job.window)
+        self.reduction = (RoundReduction if config.stage else Stage0Reduction)(options, job.state, job.window)
         self.backward = Backward(job, self.reduction, config.stage == 2 or (config.stage == 1 and config.overlap_comm))
         self._row_backward = RowBackward(engine.module, self.reduction.local, job.window) if config.stage else None
         self._params = list(engine.module.parameters())

@@ -12,7 +12,7 @@ import torch
 from ... import compat
 from ...distributed.collectives import gather_objects
 from ...training.job import TrainingJob
-from .reduction import Reduction
+from .reduction import RoundReduction
 
 _of_all_engines: WeakSet[Backward] = WeakSet()
 _serials = itertools.count(1)
@@ -21,10 +21,10 @@ _serials = itertools.count(1)
 class Backward:
     """Begins and finishes the rounds of one engine. See Note [Rounds]."""
 
-    def __init__(self, job: TrainingJob, reduction: Reduction, during_backward: bool) -> None:
+    def __init__(self, job: TrainingJob, reduction: RoundReduction, during_backward: bool) -> None:
         """Without ``during_backward`` a round follows the backward, and cannot cross the model's own collectives."""
         self.engine_name = f"number {gather_objects(job.backend.group, next(_serials))[0]}"
-        """The ranks compare it, since two engines' buckets may well have the same size."""
+        """The ranks compare this name, since two engines' buckets may well have the same size."""
         self._job = job
         self._reduction = reduction
         self._during_backward = during_backward
@@ -61,8 +61,8 @@ class Backward:
         torch.autograd.Variable._execution_engine.queue_callback(self._reduction.finish)
 
     def reduce_if_due(self) -> None:
-        """The engine asks for it after every backward, and a script may too."""
-        if self._in_autograd_grad:  # a rank may call that alone
+        """The engine calls it after every backward, and a script may too."""
+        if self._in_autograd_grad:  # a rank may call torch.autograd.grad alone
             self._in_autograd_grad = False
             return
         self._reduction.finish()

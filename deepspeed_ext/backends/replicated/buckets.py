@@ -33,14 +33,14 @@ class Entry:
         self.numel, self.own_table, self.own = sent.numel, shard.table(sent), shard.stretch_of(sent)
 
     def trainable_part(self, whole: torch.Tensor) -> torch.Tensor:
-        """Both tensors are flat."""
+        """Packs the trainable elements of a flat tensor."""
         if self.table is None:
             return whole
         ops.gather(whole, self.table, packed := whole.new_empty(self.table.numel))
         return packed
 
     def padded(self, packed: torch.Tensor) -> torch.Tensor:
-        """The reverse, with zeros for the frozen elements."""
+        """The reverse of ``trainable_part``, with zeros for the frozen elements."""
         if self.table is None:
             return packed
         ops.scatter(packed, self.table, whole := packed.new_zeros(self.shard.info.numel))

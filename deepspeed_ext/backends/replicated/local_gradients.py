@@ -20,7 +20,7 @@ from .buckets import Entry
 class LocalGradients:
     """Owns the hooks of the trainable parameters, and the sums that ``param.grad`` cannot hold.
 
-    Those are the sums of packed rows, and of a window that adds up in a wider dtype than the weights'.
+    Such sums are those of packed parts, and of a window that adds up in a wider dtype than the weights'.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class LocalGradients:
         return {param: entry.part for param, entry in self.entries.items() if entry.packed}
 
     def watch(self, entries: Iterable[Entry]) -> None:
-        """Hook exactly these. What stays keeps its gradient."""
+        """Hooks exactly these parameters. One that was hooked before keeps its gradient."""
         self.entries = {entry.param: entry for entry in entries}
         for param in self._handles.keys() - self.entries.keys():
             for handle in self._handles.pop(param):

@@ -13,7 +13,6 @@ from ... import compat
 from ...errors import UnsupportedError
 from ...state.inner_optimizer import forget_all_parameters
 from ...switching.startup import Startup
-from ...training.job import TrainingJob
 from ..optimizer import DynamicOptimizer
 from .backend import WholeBackend
 
@@ -54,9 +53,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
             group["params"] = []
         forget_all_parameters(self.optimizer)  # Adagrad allocates for the whole parameters in its constructor
         self._backend = WholeBackend(engine, self)
-        job = TrainingJob(engine, self._backend, startup)
-        self._backend.serve(job)
-        self._start_job(job, startup)
+        self._start_job(engine, self._backend, startup)
 
     def destroy(self) -> None:
         if not self._job.condition.stopped:

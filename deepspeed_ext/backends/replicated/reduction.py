@@ -40,7 +40,7 @@ class _InFlight(NamedTuple):
     work: Any
 
 
-class Reduction:
+class RoundReduction:
     """Owns the buckets, their order and the round in progress. At most one bucket is in flight.
 
     It has no stream of its own. The process group orders an asynchronous collective after the work that is queued.

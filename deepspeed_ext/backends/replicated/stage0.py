@@ -15,16 +15,16 @@ from ...runtime.window import GradientWindow
 from ...state.shard import Shard
 from ...state.trainable_state import TrainableState
 from .buckets import Entry
-from .reduction import Reduction, ReductionOptions
+from .reduction import ReductionOptions, RoundReduction
 
 
-class Stage0Reduction(Reduction):
+class Stage0Reduction(RoundReduction):
     """A round all-reduces and ends in ``param.grad``. The slots take their parts from there when they are needed."""
 
     def __init__(self, options: ReductionOptions, state: TrainableState, window: GradientWindow) -> None:
         super().__init__(options._replace(reduce_scatter=False), state, window)
         self._reduced: dict[Entry, torch.Tensor] = {}
-        """It waits for the round's end, or a late gradient would be added to it and reduced with it again."""
+        """Averages wait here until the round ends, or a late gradient would take them into another reduction."""
         self._averaged = False
         self._term = options.divisor / dist.get_world_size(options.group)
         """What makes an averaged gradient one rank's term of the sum again."""

@@ -29,7 +29,7 @@ from .collective_log import CollectiveLog
 from .gathering.gatherer import Gatherer
 from .gradient_hooks import GradientHooks
 from .new_parameters import NewParameters
-from .reduction import Reduction
+from .reduction import ShardedReduction
 from .uneven_backward import describe_graph, uneven_backward
 
 _COLLECTIVES = (
@@ -56,7 +56,7 @@ class Stage3Backend:
         self._new_parameters = NewParameters(engine, zero)
         self.log = CollectiveLog()
         self.gatherer = Gatherer(engine, zero, budget, self.log)
-        self.reduction = Reduction(zero, self.log)
+        self.reduction = ShardedReduction(zero, self.log)
         self.group = zero.dp_process_group
         self.state_options = StateOptions(
             device=torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name()),

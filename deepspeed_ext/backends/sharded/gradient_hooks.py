@@ -22,13 +22,13 @@ from ... import compat
 from ...model.requires_grad import with_gradient_input
 from ...runtime.window import GradientWindow
 from ..parameter_hooks import hook_parameter
-from .reduction import Reduction
+from .reduction import ShardedReduction
 
 
 class GradientHooks:
     """Owns the autograd hooks of the trainable parameters, and of the leaf modules that hold any."""
 
-    def __init__(self, zero: compat.Stage3Optimizer, reduction: Reduction, window: GradientWindow) -> None:
+    def __init__(self, zero: compat.Stage3Optimizer, reduction: ShardedReduction, window: GradientWindow) -> None:
         self._zero = zero
         self._reduction = reduction
         self._window = window
@@ -39,7 +39,7 @@ class GradientHooks:
         self._leaves: dict[nn.Module, _Leaf] = {}
 
     def watch(self, params: Collection[nn.Parameter]) -> None:
-        """Hook exactly these."""
+        """Hooks exactly these parameters."""
         for param in self._handles.keys() - set(params):
             for handle in self._handles.pop(param):
                 handle.remove()

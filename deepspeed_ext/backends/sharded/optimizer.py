@@ -11,7 +11,6 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from ... import compat
 from ...state.inner_optimizer import forget_all_parameters
 from ...switching.startup import Startup
-from ...training.job import TrainingJob
 from ..optimizer import DynamicOptimizer
 from .backend import Stage3Backend
 from .refused_methods import RefusedMethods
@@ -42,9 +41,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     def _start(self, engine: compat.Engine, startup: Startup) -> None:
         self._backend = Stage3Backend(engine, self, startup.config.budget)
         self._gatherer = self._backend.gatherer
-        job = TrainingJob(engine, self._backend, startup)
-        self._backend.serve(job)
-        self._start_job(job, startup)
+        self._start_job(engine, self._backend, startup)
 
     def destroy(self) -> None:
         if not self._job.condition.stopped:
@@ -54,7 +51,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
             compat.detach_stage3_optimizer(self)
 
     def _unpin_offload_buffers(self) -> None:
-        """``StateMemory`` has done so."""
+        """``StateMemory`` has unpinned them."""
 
     # Forward and backward
 
@@ -92,7 +89,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
             param.grad = None
 
     def _fill_missing_grad_partitions(self) -> None:
-        """``fill_slots`` does it in every release."""
+        """``fill_slots`` zeroes the missing gradients, on every release of DeepSpeed."""
 
     def _finalize_offload_gradient_accumulation(self) -> None:
         """The step reads from the slots whatever has not been staged."""
@@ -129,7 +126,7 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     # Gathered weights
 
     def empty_partition_cache(self) -> None:
-        """It frees the kept weights too. The next forward gathers them again."""
+        """Frees the kept weights too. The next forward gathers them again."""
         self._gatherer.forget()
 
     def _partition_all_parameters(self) -> None:

@@ -15,7 +15,7 @@ from .gathering.units import Unit
 from .row_reduction import RowReduction
 
 
-class Reduction:
+class ShardedReduction:
     """Hands whole gradients to DeepSpeed's buckets, and those of a few rows to ``RowReduction``.
 
     A bucket is never closed in the middle of a layer, so a layer takes one reduce-scatter however small the bucket is.
@@ -47,7 +47,7 @@ class Reduction:
         self.rows.follow(None)
 
     def has_gradient(self, param: nn.Parameter) -> bool:
-        """Whether one is waiting to be queued."""
+        """Whether a gradient of the parameter is waiting to be queued."""
         return param.grad is not None or param in self.rows.computed
 
     def queue(self, param: nn.Parameter) -> None:

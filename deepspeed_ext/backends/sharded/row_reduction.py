@@ -30,7 +30,7 @@ class _PackedPart(NamedTuple):
 class RowReduction:
     """Owns the packed gradients that wait to be reduced, for the tensors whose slots are packed.
 
-    They are all-reduced. The rows of new tokens all lie on the last rank, so a reduce-scatter, which needs equal parts,
+    Packed gradients are all-reduced. The rows of new tokens all lie on the last rank, so a reduce-scatter, which needs equal parts,
     would send their size once for every rank.
     """
 
@@ -63,7 +63,7 @@ class RowReduction:
 
     @torch.no_grad()
     def queue(self, param: nn.Parameter) -> None:
-        """It takes ``param.grad`` too, and frees that at once."""
+        """Puts the parameter's packed gradient into the bucket, and frees ``param.grad`` at once."""
         if param.grad is not None:
             table = self._layouts[param].table
             packed = param.grad.new_empty(table.numel)

@@ -24,7 +24,7 @@ from .gradient_hooks import GradientHooks
 
 
 def describe_graph(loss: torch.Tensor) -> str:
-    """It is the same on ranks whose backward will make the same collectives. It does not look into leaf modules."""
+    """A digest that is equal on ranks whose backward will make the same collectives. It skips leaf modules."""
     seen, waiting = set(), [loss.grad_fn]
     params: list[int] = []
     gathering: dict[Call | int, tuple[int, int | str]] = {}
@@ -60,7 +60,7 @@ def uneven_backward(
         dist.all_reduce(anywhere, group=zero.dp_process_group)
         hooks.reduce_in_order([param for param, count in zip(hooks.params, anywhere.tolist(), strict=True) if count])
 
-    # It must finish before the engine's own end of backward, which reduces what is left in the buckets.
+    # ``finish`` must run before the engine's own end of backward, which reduces what is left in the buckets.
     handle = loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(finish))
     try:
         with hooks.paused(), gatherer.asking(lambda param: requests.ask(numbers[param])):

@@ -31,7 +31,7 @@ class DryRun:
             return params
         gathers = self._gathers(trainable, kept=())
         chosen = []
-        # Of equals the later come first. Backward passes through them whatever trains, so they outlast switches.
+        # A tie goes to the later parameter. Backward passes it whatever trains, so the choice outlasts switches.
         last_use = {param: place for place, param in enumerate(p for unit in self._forward() for p in unit.own)}
         for param in sorted(params, key=lambda p: (gathers[p] - (p in trainable), last_use.get(p, 0)), reverse=True):
             if self.sizes[param] <= budget:
@@ -62,7 +62,7 @@ class DryRun:
     def _run(self, trainable: Set[nn.Parameter], staying: Set[nn.Parameter]) -> _CountingWeights:
         weights = _CountingWeights(self.sizes, staying)
         policy = Policy(weights, self.limits)
-        policy.predictor.trainable = trainable
+        policy.predictor.follow_trainable(trainable)
         root, forward = next(iter(self.units.values())), self._forward()
         for _ in range(2):  # the first teaches the policy the order
             policy.release_all()

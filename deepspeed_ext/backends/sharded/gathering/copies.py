@@ -1,4 +1,4 @@
-"""The whole copies of sharded weights, and the check that none of those that last is stale. See Note [Gathering].
+"""The whole copies of sharded weights, and the check that no lasting copy is stale. See Note [Gathering].
 
 Note [Kept copies are hidden]
     Between its uses a kept parameter looks released, and its copy is here. So ``GatheredParameters``, an adapter merge
@@ -23,7 +23,7 @@ from ..collective_log import CollectiveLog
 
 
 class Copies:
-    """The policy's ``Weights``. It owns the kept copies, and the checksums of the shards that copies were made from.
+    """The policy's ``WeightSupply``. It owns the kept copies, and the checksums of the shards that copies were made from.
 
     Three kinds of copy outlast a step: kept ones, those of persistent parameters, and hpZ's secondary shards.
     """
@@ -44,7 +44,7 @@ class Copies:
         self._asked: set[nn.Parameter] = set()
 
     def keep(self, params: Collection[nn.Parameter]) -> None:
-        """Each gets its copy when it is next gathered. Nothing may be held or idle."""
+        """Each parameter gets its copy when it is next gathered. Nothing may be held or idle."""
         for param in self._kept.keys() - set(params):
             self.forget(param)
         self.to_keep = frozenset(params)
@@ -140,13 +140,13 @@ class Copies:
         return self.stays(param) or self._transport.has_secondary_shards
 
     def stale(self, params: Iterable[nn.Parameter], shards: bool, copies: bool) -> set[nn.Parameter]:
-        """Those whose shard, or whose persistent copy, has been written to since the gather. It is local."""
+        """The parameters whose shard or persistent copy has been written to since the gather. It is local."""
         copied = list(filter(self._has_copy, params))
         stale = self._shards.changed({param: compat.local_weights(param) for param in copied if shards})
         return stale | self._persistent_copies.changed({p: p for p in copied if copies and compat.is_persistent(p)})
 
     def unusable_anywhere(self, params: Sequence[nn.Parameter], copies: bool) -> list[nn.Parameter]:
-        """Those whose copy is stale or missing on any rank. Call it on every rank, with the same parameters."""
+        """The parameters whose copy is stale or missing on any rank. Every rank must pass the same ones."""
         stale = self.stale(params, shards=True, copies=copies)
         unusable = [param in stale or not self._has_copy(param) for param in params]
         if not is_alone(self._group):

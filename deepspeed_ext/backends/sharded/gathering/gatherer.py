@@ -68,7 +68,7 @@ class Gatherer:
 
     def follow_trainable(self, params: Iterable[nn.Parameter]) -> None:
         """Choose again what to keep. What is chosen again keeps its copy. It is local."""
-        self._policy.predictor.trainable = trainable = frozenset(params)
+        self._policy.predictor.follow_trainable(trainable := frozenset(params))
         if not self._budget or not trainable:
             return
         self._sizes = {param: _whole_bytes(param) for param in self._sizes}  # there may have been a resize
@@ -86,7 +86,7 @@ class Gatherer:
         self._hooks.forget_calls()
 
     def forget(self, params: Iterable[nn.Parameter] | None = None) -> None:
-        """Drop every copy of these, or of all, since their shards change. It is local."""
+        """Drops every copy of these parameters, or of all, since their shards change. It is local."""
         if params is None:
             self.release_all()
             self._dropped_alone = True
@@ -120,7 +120,7 @@ class Gatherer:
     # A step
 
     def has_stale_copies(self) -> bool:
-        """It is local. Asking this within a forward's agreement saves the check an all-reduce of its own."""
+        """A local check. The answer travels in the forward's vote, and so needs no all-reduce of its own."""
         self._trusted = False
         return bool(
             self._budget and (self._dropped_alone or self._copies.stale(self._sizes, shards=True, copies=False))
@@ -138,7 +138,7 @@ class Gatherer:
         self.forget(self._copies.unusable_anywhere(self._frozen(), copies=True))
 
     def gather_persistent(self) -> None:
-        """As in plain DeepSpeed they can be read between steps. Here that takes one collective."""
+        """Makes the persistent parameters readable between steps, as plain DeepSpeed does, with one collective."""
         self._copies.fetch(list(self._persistent))
 
     # Other ways to gather
@@ -153,12 +153,10 @@ class Gatherer:
     @contextmanager
     def asking(self, ask: Callable[[nn.Parameter], torch.Tensor]) -> Iterator[None]:
         """Goes around a backward in which the ranks need different weights. Each gets them through ``ask``."""
-        self._hooks.predictable = False
         try:
-            with self._copies.asking(ask):
+            with self._hooks.unpredictable(), self._copies.asking(ask):
                 yield
         finally:
-            self._hooks.predictable = True
             self.release_all()
             self._policy.predictor.forget_passes()
 
@@ -175,7 +173,7 @@ class Gatherer:
         self._fetch_held(params)
 
     def _fetch_held(self, params: Iterable[nn.Parameter]) -> None:
-        """A layer that is running needs them whole again."""
+        """A layer that is running needs its parameters whole again."""
         self._copies.fetch(list(filter(self._policy.is_held, params)))
 
     def _frozen(self) -> list[nn.Parameter]:
@@ -191,7 +189,7 @@ class Gatherer:
             self._checked = set(self._sizes) if is_model and trusted else set()
             params = (*(self._sizes if is_model else unit.module.parameters()), *params)
         unchecked = [p for p in dict.fromkeys(params) if p not in self._checked and p in self._sizes]
-        # These have fresh copies, and one rank may be using them alone.
+        # Inside GatheredParameters a copy is fresh, and one rank may be using it alone.
         unchecked = [param for param in unchecked if not compat.is_inside_gathered_parameters(param)]
         self._checked.update(unchecked)
         self._dropped_alone &= len(self._checked) < len(self._sizes)

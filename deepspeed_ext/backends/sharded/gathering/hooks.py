@@ -9,7 +9,8 @@ Note [When a backward is over]
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -25,7 +26,7 @@ from torch.utils.hooks import RemovableHandle
 from .... import compat
 from .policy import Policy
 from .units import Params, Unit
-from .writes import ForwardWrites, Snapshot
+from .writes import ForwardWrites, WeightsBefore
 
 _CALL = "deepspeed_ext.call"
 
@@ -42,7 +43,7 @@ class Call:
     with_gradients: bool
     recomputed: bool
     ended: int = -1
-    snapshot: Snapshot = field(default_factory=dict)
+    snapshot: WeightsBefore = field(default_factory=dict)
 
 
 def call_of(node: Node) -> Call | None:
@@ -61,7 +62,7 @@ class GatherHooks:
         self, model: nn.Module, policy: Policy, writes: ForwardWrites, check: Callable[[Unit, Params, bool], None]
     ) -> None:
         """``check`` runs before a forward uses these parameters, and is told whether the call is the outermost."""
-        self.predictable = True
+        self._predictable = True
         """Whether all ranks' backward will need the same weights in the same order."""
         self._model = model
         self._policy = policy
@@ -77,13 +78,13 @@ class GatherHooks:
         """Recomputed forwards that have ended and still hold their weights."""
 
     def install(self, units: dict[nn.Module, Unit]) -> list[RemovableHandle]:
-        """Hook exactly these, and return all handles. A hook that is there keeps its place among the user's."""
+        """Hooks exactly these modules, and returns all handles. A hook that is there keeps its place among the user's."""
         self._units = units
         for module, handles in list(self._handles.items()):
             if module not in units or handles[0].id not in module._forward_pre_hooks:
                 for handle in self._handles.pop(module):
                     handle.remove()
-        # They are functions, which a deep copy of a module shares and does not follow into the optimizer.
+        # The hooks are functions, which a deep copy of a module shares and does not follow into the optimizer.
         begin, end = torch.compiler.disable(self._before_forward), torch.compiler.disable(self._after_forward)
 
         def before(module: nn.Module, _: object) -> None:
@@ -103,8 +104,16 @@ class GatherHooks:
             ]
         return [handle for handles in self._handles.values() for handle in handles]
 
+    @contextmanager
+    def unpredictable(self) -> Iterator[None]:
+        self._predictable = False
+        try:
+            yield
+        finally:
+            self._predictable = True
+
     def forget_calls(self) -> None:
-        """They may have been cut short by an exception."""
+        """Forgets the running calls, which an exception may have cut short."""
         for _ in self._running:
             compat.pop_running_module()
         self._running, self._in_backward, self._recomputed = [], {}, []
@@ -206,7 +215,7 @@ class GatherHooks:
         task = torch._C._current_graph_task_id()
         if task not in self._in_backward:
             if not self._in_backward:
-                self._policy.begin_backward(self.predictable)
+                self._policy.begin_backward(self._predictable)
             self._in_backward[task] = []
             torch.autograd.Variable._execution_engine.queue_callback(partial(self._after_backward, task))
         return self._in_backward[task]
@@ -215,7 +224,7 @@ class GatherHooks:
         for params in [call.params for call in self._in_backward.pop(task, [])] + self._take_recomputed():
             self._policy.let_go(params)
         if not self._in_backward:
-            self._policy.end_backward(self.predictable)
+            self._policy.end_backward(self._predictable)
 
     def _take_recomputed(self) -> list[Params]:
         calls, self._recomputed = self._recomputed, []

@@ -14,17 +14,17 @@ from .prediction import Predictor
 from .units import Params, Unit
 
 
-class Weights(Protocol):
+class WeightSupply(Protocol):
     """What makes parameters whole, and releases them."""
 
     @property
     def is_prefetching(self) -> bool: ...
 
     def stays(self, param: nn.Parameter) -> bool:
-        """Whether it is kept or persistent, so that a release frees nothing."""
+        """Whether the parameter is kept or persistent, so that a release frees nothing."""
 
     def is_missing(self, param: nn.Parameter) -> bool:
-        """Whether using it would need another all-gather."""
+        """Whether using the parameter would need another all-gather."""
 
     def prefetch(self, params: Sequence[nn.Parameter]) -> None: ...
 
@@ -38,7 +38,7 @@ class Weights(Protocol):
 class Policy:
     """Owns the record of which parameters are held and which are idle. Its calls are the same on every rank."""
 
-    def __init__(self, weights: Weights, limits: GatherLimits) -> None:
+    def __init__(self, weights: WeightSupply, limits: GatherLimits) -> None:
         self.predictor = Predictor()
         self._weights = weights
         self._limits = limits
@@ -129,7 +129,7 @@ class Policy:
         self._make_room(0, self._order.position + 1 if self._limits.reuse_distance else -1)
 
     def release(self, params: Iterable[nn.Parameter]) -> None:
-        """Release those of these that are idle."""
+        """Releases the idle ones among these parameters."""
         for param in list(params):
             if param in self._idle:
                 del self._idle[param]

@@ -15,7 +15,7 @@ from .units import Unit
 class _Pass:
     begun: list[Unit] = field(default_factory=list)
     ended: list[Unit] = field(default_factory=list)
-    """Those that ran with gradients. Backward gets to them in the reverse of this order."""
+    """The units that ran with gradients. Backward reaches them in the reverse of this order."""
     below_trainable: int = 0
     """How many of those had ended before anything trainable ran. Backward usually stops short of them."""
 
@@ -32,7 +32,10 @@ class Predictor:
         self._trainable_ran = False
         self._backward: list[Unit] = []
         self._last_backward: tuple[list[Unit], list[Unit]] = ([], [])
-        """What was predicted for it, and what ran, which includes recomputed forwards."""
+        """The order that was predicted for the last backward, and the one that ran, with its recomputed forwards."""
+
+    def follow_trainable(self, params: Set[nn.Parameter]) -> None:
+        self.trainable = params
 
     def begin_pass(self, outermost: Unit, is_model: bool, with_gradients: bool) -> tuple[list[Unit], list[Unit]]:
         """Returns the units of this forward, and those of its backward."""
@@ -62,7 +65,7 @@ class Predictor:
             self._pass.below_trainable += not self._trainable_ran
 
     def begin_backward(self) -> list[Unit]:
-        """If the same was predicted last time, what really ran then is the better guess."""
+        """If the last backward had this same prediction, the order in which it really ran is the better guess."""
         self._backward = []
         predicted, ran = self._last_backward
         return ran if predicted == self.backward() else self.backward()

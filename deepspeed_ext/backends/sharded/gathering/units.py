@@ -21,7 +21,7 @@ class Unit:
 
     module: nn.Module
     number: int
-    """It is the same on every rank."""
+    """Identifies the unit on every rank."""
     own: Params
     inside: Set[nn.Module]
     """The modules whose parameters are among ``own``, and which gather nothing while it runs."""
@@ -29,7 +29,7 @@ class Unit:
     is_layer: bool
 
     def params(self) -> Params:
-        """With those that it borrows from other modules, which DeepSpeed discovers as the model runs."""
+        """The unit's own parameters, and those of other modules that DeepSpeed has seen it use."""
         if not any(self.borrowed):
             return self.own
         return tuple(dict.fromkeys([*self.own, *(param for params in self.borrowed for param in params.values())]))

@@ -30,7 +30,7 @@ class _Before(NamedTuple):
     content: str | None
 
 
-Snapshot = dict[nn.Parameter, _Before]
+WeightsBefore = dict[nn.Parameter, _Before]
 
 
 class ForwardWrites:
@@ -42,7 +42,7 @@ class ForwardWrites:
         self._writers: set[nn.Module] = set()
         self._written: dict[nn.Parameter, str] = {}
 
-    def before(self, unit: Unit, params: Iterable[nn.Parameter]) -> Snapshot:
+    def before(self, unit: Unit, params: Iterable[nn.Parameter]) -> WeightsBefore:
         """The parameters are whole."""
         key = (unit.module, unit.module.training)
         self._calls[key] += 1
@@ -52,7 +52,7 @@ class ForwardWrites:
         plain = filter(_is_plain, params)
         return {param: _Before(param._version, content_digest(param) if compares else None) for param in plain}
 
-    def after(self, unit: Unit, params: Iterable[nn.Parameter], snapshot: Snapshot) -> None:
+    def after(self, unit: Unit, params: Iterable[nn.Parameter], snapshot: WeightsBefore) -> None:
         """``params`` includes those of other modules that the call turned out to use."""
         for param in params:
             if param not in snapshot and _is_plain(param):
