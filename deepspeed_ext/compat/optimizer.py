@@ -46,7 +46,7 @@ def is_optimizer_wrapper(candidate: object) -> bool:
 
 
 def is_inference_only(optimizer: object) -> bool:
-    """Whether the object stands in for an optimizer that the engine was not given: at stage 3, or at stage 0 in bf16."""
+    """Whether the object is the engine's stand-in for a missing optimizer: at stage 3, or at stage 0 in bf16."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
     return isinstance(optimizer, DeepSpeedZeRoOffload) or not getattr(optimizer, "using_real_optimizer", True)

@@ -34,7 +34,7 @@ class TrainingJob:
     def __init__(self, engine: Engine, backend: Backend, startup: Startup) -> None:
         self.engine, self.backend, self.config, self.index = engine, backend, startup.config, startup.index
         self.schedule_state = startup.schedule_state
-        """This state outlasts a schedule, since a script may load its checkpoint first and call ``set_schedule`` then."""
+        """This state outlasts a schedule, since a script may call ``set_schedule`` after it loads a checkpoint."""
         self.window, self.coordinator = GradientWindow(engine, backend), Coordinator(backend.group)
         self.passes, self.condition, self.reporter = Passes(), Condition(), Reporter(engine, self.index)
         self.state = state = TrainableState(

@@ -30,8 +30,8 @@ class _PackedPart(NamedTuple):
 class RowReduction:
     """Owns the packed gradients that wait to be reduced, for the tensors whose slots are packed.
 
-    Packed gradients are all-reduced. The rows of new tokens all lie on the last rank, so a reduce-scatter, which needs equal parts,
-    would send their size once for every rank.
+    Packed gradients are all-reduced. The rows of new tokens all lie on the last rank, so a reduce-scatter, which needs
+    equal parts, would send their size once for every rank.
     """
 
     def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:

@@ -23,7 +23,7 @@ from ..collective_log import CollectiveLog
 
 
 class Copies:
-    """The policy's ``WeightSupply``. It owns the kept copies, and the checksums of the shards that copies were made from.
+    """The policy's ``WeightSupply``. It owns the kept copies, and checksums of the shards that copies came from.
 
     Three kinds of copy outlast a step: kept ones, those of persistent parameters, and hpZ's secondary shards.
     """

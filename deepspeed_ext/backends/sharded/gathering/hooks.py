@@ -78,7 +78,7 @@ class GatherHooks:
         """Recomputed forwards that have ended and still hold their weights."""
 
     def install(self, units: dict[nn.Module, Unit]) -> list[RemovableHandle]:
-        """Hooks exactly these modules, and returns all handles. A hook that is there keeps its place among the user's."""
+        """Hooks exactly these modules, and returns all handles. An existing hook keeps its place in the order."""
         self._units = units
         for module, handles in list(self._handles.items()):
             if module not in units or handles[0].id not in module._forward_pre_hooks:
