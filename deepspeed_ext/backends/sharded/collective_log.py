@@ -13,7 +13,7 @@ from ...compat import id_of
 class CollectiveLog:
     """Ranks that run different modules of the same size exchange the wrong tensors, and no collective fails.
 
-    Their logs then differ for good, which the next agreement finds out at no cost.
+    Their logs then differ for good, which the next vote finds out at no cost.
     """
 
     def __init__(self) -> None:

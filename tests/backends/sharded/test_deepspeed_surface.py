@@ -7,6 +7,7 @@ it in ``deepspeed_ext/compat.py``. If only DeepSpeed's own step or checkpoints r
 import ast
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 from deepspeed.runtime import engine
@@ -105,8 +106,9 @@ def test_every_attribute_is_classified():
 
 def test_no_code_of_deepspeed_that_runs_reads_what_we_leave_unused():
     methods = {node.name: node for node in original_class().body if isinstance(node, ast.FunctionDef)}
-    # Only these two may call a private method.
-    ours = "".join(map(inspect.getsource, (compat, dsx.DynamicStage3Optimizer, DynamicOptimizer)))
+    # Only the subclass and compat may call a private method.
+    ours = "".join(map(inspect.getsource, (dsx.DynamicStage3Optimizer, DynamicOptimizer)))
+    ours += "".join(path.read_text() for path in Path(compat.__file__).parent.glob("*.py"))
     callers = ours + inspect.getsource(engine) + inspect.getsource(tensor_fragment)
     through_super = {"__init__", *re.findall(r"super\(\)\.(\w+)", ours)}
     replaced = (OUR_MEMBERS.keys() - through_super) | NEVER_CALLED
