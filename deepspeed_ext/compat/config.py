@@ -27,6 +27,7 @@ class Config(Protocol):
     tensor_parallel_config: Any
     gradient_accumulation_steps: int
     optimizer_name: str | None
+    optimizer_params: dict[str, Any] | None
     load_universal_checkpoint: bool
     torch_autocast_enabled: bool
     torch_autocast_dtype: torch.dtype | None
@@ -48,10 +49,16 @@ def zero_config_class() -> type:
     return DeepSpeedZeroConfig
 
 
-def parse_config(settings: dict[str, Any]) -> Config:
+def parse_config(settings: dict[str, Any], world_size: int) -> Config:
+    """Parses a config as a job of ``world_size`` ranks would. It needs no process group."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    return DeepSpeedConfig(settings)
+    class ConfigForWorldSize(DeepSpeedConfig):
+        def _configure_train_batch_size(self) -> None:
+            self.world_size = world_size
+            super()._configure_train_batch_size()
+
+    return ConfigForWorldSize(settings)
 
 
 def optional_setting(config: Config, path: str) -> Any:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .config import Config
-from .optimizer import ZeroOptimizer
+from .config import Config, kept_in_fp32, optional_setting
+from .optimizer import ZeroOptimizer, master_dtype
 from .rebinding import rebound
 
 ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -111,6 +111,48 @@ def offloads_optimizer(engine: Engine) -> bool:
 def data_types(engine: Engine) -> tuple[torch.dtype, torch.dtype]:
     """The dtype of the weights, and the dtype in which their gradients add up."""
     return internals_of_engine(engine).get_data_types()
+
+
+class Precision(NamedTuple):
+    """The dtypes that an engine derives from its config."""
+
+    weights: torch.dtype
+    accumulation: torch.dtype
+    masters: torch.dtype
+    moments: torch.dtype
+    communication: dict[nn.Parameter, torch.dtype]
+
+
+def cast_as_engine_would(model: nn.Module, config: Config) -> Precision:
+    """Casts the model's parameters, and asks DeepSpeed for the other dtypes. It needs no process group or device."""
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.base_optimizer import ZeROOptimizer
+    from deepspeed.runtime.torch_autocast import get_comm_dtype, init_autocast_params
+
+    class UnbuiltEngine(DeepSpeedEngine):
+        def __init__(self) -> None:
+            nn.Module.__init__(self)
+            self.__dict__.update(_config=config, module=model)
+
+        def __del__(self) -> None:
+            """There is nothing to destroy."""
+
+    engine = UnbuiltEngine()
+    weights, accumulation = engine.get_data_types()
+    listed = kept_in_fp32(model, optional_setting(config, "keep_in_fp32_modules"), weights)
+    kept = listed if listed and engine._keeps_params_in_fp32() else set()
+    if autocast := engine.torch_autocast_enabled() and config.zero_config.stage:
+        init_autocast_params(
+            engine, engine.torch_autocast_dtype(), engine.torch_autocast_lower_precision_safe_modules()
+        )
+    communication = {}
+    for param in model.parameters():
+        param.data = param.data.to(torch.float32 if param in kept else weights)
+        usual = get_comm_dtype(param) if autocast else engine.communication_data_type
+        communication[param] = torch.float32 if param in kept else usual
+    masters = master_dtype(ZeROOptimizer(), engine, offloads=False, require_cpu_adam=lambda: None)
+    moments = torch.bfloat16 if engine.bf16_optimizer_states() else torch.float32
+    return Precision(weights, accumulation, masters, moments, communication)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .optimizer import STEP_TIMER, ZeroOptimizer, communication_dtype, is_kept_in_fp32
-from .parameter import as_zero_parameter
+from .parameter import as_zero_parameter, full_shape
 from .releases import is_before
 
 if TYPE_CHECKING:
@@ -209,13 +209,23 @@ def run_as_gradient_hook(
     private.update_hook_state_and_maybe_run_epilogue(expected)
 
 
+def choose_persistent(params: Iterable[nn.Parameter], largest: int, room: int) -> set[nn.Parameter]:
+    """The parameters that DeepSpeed keeps whole, given its limits for one parameter and for all, in elements."""
+    chosen = set()
+    for param in params:
+        if (numel := full_shape(param).numel()) <= min(largest, room):
+            chosen.add(param)
+            room -= numel
+    return chosen
+
+
 def register_parameter(zero: Stage3Optimizer, param: nn.Parameter) -> None:
     """Tie a newly sharded parameter to the optimizer, and make it persistent if it is small enough."""
     private, new = internals_of(zero), as_zero_parameter(param)
     offload = private.parameter_offload
     new._z3_optimizer = zero
     room = offload.model_persistence_threshold - sum(other.ds_numel for other in private.persistent_parameters)
-    new.ds_persist = new.ds_numel <= min(offload.param_numel_persistence_threshold, room)
+    new.ds_persist = bool(choose_persistent([param], offload.param_numel_persistence_threshold, room))
     if new.ds_persist:
         private.persistent_parameters.append(new)
 

@@ -71,7 +71,7 @@ def plan_startup(
                 f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
             )
         index, rule, state = ModelIndex(engine.module, optimizer), rule_for(optimizer), ScheduleState()
-        rates, unlisted, selections = _rates(config, index.catalog, rule), Selected(), []
+        rates, unlisted, selections = checked_rates(config, index.catalog, rule), Selected(), []
         source: SelectionSource
         if spec is not None:
             source = FromSchedule(index, config, rule, spec, index.flags.read(), state)
@@ -111,7 +111,7 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
         catalog = Catalog.of(engine.module)
         if isinstance(optimizer, torch.optim.Optimizer):
             check_optimizer(optimizer)
-            _rates(config, catalog, rule_for(optimizer))
+            checked_rates(config, catalog, rule_for(optimizer))
         else:
             Factors(config.lr_scale, catalog)
         with warnings.catch_warnings():
@@ -121,7 +121,7 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
             bind(config.schedule, engine.module, catalog, {})
 
 
-def _rates(config: ExtConfig, catalog: Catalog, rule: UpdateRule) -> Rates:
+def checked_rates(config: ExtConfig, catalog: Catalog, rule: UpdateRule) -> Rates:
     rule.check_rates(rates := Rates(Factors(config.lr_scale, catalog), config.thaw_warmup_steps))
     return rates
 

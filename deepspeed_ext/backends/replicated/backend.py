@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import compress
+from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -54,7 +56,7 @@ class WholeBackend:
             offloaded=offloaded,
             pinned=offloaded and config.offload_optimizer.pin_memory,
             master_dtype=zero.master_weights_and_grads_dtype,
-            gradient_dtype=lambda param: torch.promote_types(param.dtype, accumulation),
+            gradient_dtype=partial(gradient_dtype, accumulation),
             cohort_size=int(config.sub_group_size),
         )
 
@@ -71,7 +73,7 @@ class WholeBackend:
             is_boundary=engine.is_gradient_accumulation_boundary,
         )
         self.reduction = (RoundReduction if config.stage else Stage0Reduction)(options, job.state, job.window)
-        self.backward = Backward(job, self.reduction, config.stage == 2 or (config.stage == 1 and config.overlap_comm))
+        self.backward = Backward(job, self.reduction, reduces_during_backward(config))
         self._row_backward = RowBackward(engine.module, self.reduction.local, job.window) if config.stage else None
         self._params = list(engine.module.parameters())
         compat.link_whole_parameters(self.zero, self._params)
@@ -251,6 +253,14 @@ class WholeBackend:
     def _bring_weights_back(self) -> None:
         if self._job.weights_are_offloaded:
             self._job.reload_states()
+
+
+def gradient_dtype(accumulation: torch.dtype, param: nn.Parameter) -> torch.dtype:
+    return torch.promote_types(param.dtype, accumulation)
+
+
+def reduces_during_backward(zero_config: Any) -> bool:
+    return zero_config.stage == 2 or (zero_config.stage == 1 and zero_config.overlap_comm)
 
 
 def _plain_deepspeed_discards(stage: int, weights: torch.dtype, sums: torch.dtype) -> set[ZeroGradOf]:

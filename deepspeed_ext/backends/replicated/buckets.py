@@ -15,10 +15,12 @@ from ...selection import (
 from ...state.gradient_slots import is_packed, sent_part
 from ...state.shard import Shard
 
+_MOST_ELEMENTS = 2**26
+
 
 def capped(bucket_size: float) -> int:
     """In elements. A few buckets are alive at once, and DeepSpeed's default of 5e8 would make each a gigabyte."""
-    return min(int(bucket_size), 2**26)
+    return min(int(bucket_size), _MOST_ELEMENTS)
 
 
 class Entry:
