@@ -1,16 +1,11 @@
 """Show what a config will train, when, and at what cost. No weights are loaded and no GPU is needed."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
-import math
 import sys
-from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -22,17 +17,6 @@ from deepspeed_ext.checkpoint.format.schema import MAX_RANKS
 from deepspeed_ext.config.block import parse_size
 from deepspeed_ext.config.files import read_config
 from deepspeed_ext.errors import DeepSpeedExtError, name_some
-from deepspeed_ext.selection import (
-    Selected,
-    labels,
-    resolve,
-)
-from deepspeed_ext.selection.axolotl import axolotl_matches
-from deepspeed_ext.selection.patterns import pattern_list
-
-if TYPE_CHECKING:
-    from deepspeed_ext.forecast.memory import Forecast
-    from deepspeed_ext.forecast.traffic import TrafficForecast, WholeTrafficForecast
 
 _BAR_WIDTH = 50
 _MAX_STEPS = 10_000_000
@@ -54,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device-memory", type=_size, metavar="SIZE", help="such as 80GB: name the keep_gathered budget that fits"
     )
     parser.add_argument(
-        "--activations", type=_size, metavar="SIZE", help="what to leave free for them (default: a third of the device)"
+        "--activations",
+        type=_size,
+        metavar="SIZE",
+        help="memory to leave for activations (default: a third of the device)",
     )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
@@ -74,89 +61,21 @@ def run(args: argparse.Namespace) -> int:
     if args.activations is not None and args.device_memory is None:
         raise DeepSpeedExtError("--activations needs --device-memory")
     config = read_config(args.config)
-    # Only this subcommand needs DeepSpeed. With no GPU its import logs a line, which would spoil the JSON.
+    # Only this subcommand needs DeepSpeed. DeepSpeed logs to standard output, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         from deepspeed_ext.config.refusals import check_version
 
         check_version()
-        from deepspeed_ext.forecast.checkpoints import checkpoint_cost
-        from deepspeed_ext.forecast.memory import Forecast
-        from deepspeed_ext.forecast.traffic import TrafficForecast, WholeTrafficForecast
-    try:
-        from deepspeed_ext.forecast.meta_model import build_on_meta
-    except ImportError as error:
-        raise DeepSpeedExtError(f"plan needs transformers; install the 'hf' extra ({error})") from None
-    with contextlib.redirect_stdout(sys.stderr):
-        model = build_on_meta(args.model)
-        forecast = Forecast(model, config, args.world_size, args.dtype)
-        steps = args.steps or (forecast.schedule.typical_steps() if forecast.schedule else 1)
-        traffic = (
-            TrafficForecast(model, forecast, steps) if forecast.stage == 3 else WholeTrafficForecast(forecast, steps)
+        from deepspeed_ext.forecast.report import report_on_model
+
+        plan, blocks = report_on_model(
+            args.model, config, args.world_size, args.dtype, args.steps, args.device_memory, args.activations
         )
-    plan = {
-        "model": args.model,
-        "world_size": args.world_size,
-        "stage": forecast.stage,
-        "dtype": forecast.dtype,
-        "steps": steps,
-        "total_elements": forecast.elements(forecast.everything),
-        "selections": [
-            {"name": name, "parameters": labels(selected), "elements": forecast.elements(selected)}
-            for name, selected in _selections(forecast)
-        ],
-        "timeline": [
-            {"start": span.start, "stop": span.stop, "label": phase.label, "blocks": list(phase.indices)}
-            | {"elements": forecast.elements(phase.selected)}
-            for span, phase in forecast.timeline(steps)
-        ],
-        "depends_on_gradients": forecast.depends_on_gradients,
-        "peak_bytes": asdict(forecast.peak(steps)),
-        "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
-        "micro_batches": forecast.micro_batches,
-        "checkpoints": asdict(checkpoint_cost(forecast, steps)),
-        **_budgets(forecast, traffic, args),
-    }
     if args.json:
         print(json.dumps(plan))
     else:
-        _show(plan, [part.label for part in forecast.schedule.parts() if part.indices] if forecast.schedule else [])
+        _show(plan, blocks)
     return 0
-
-
-def _budgets(
-    forecast: Forecast, traffic: TrafficForecast | WholeTrafficForecast, args: argparse.Namespace
-) -> dict[str, Any]:
-    budgets: dict[str, float] = {"this config": forecast.block.budget}
-    budgets |= {"none": 0, "half": traffic.keepable // 2, "all": math.inf} if forecast.stage == 3 else {}
-    result: dict[str, Any] = {}
-    if args.device_memory is not None:
-        activations = args.device_memory // 3 if args.activations is None else args.activations
-        needed = traffic.needed_on_device()
-        room = args.device_memory - activations - needed
-        fitting = None if room < 0 else "all" if room >= traffic.keepable else room
-        result["device"] = {
-            "memory": args.device_memory,
-            "activations": activations,
-            "needed": needed,
-            "budget": fitting,
-        }
-        budgets |= {"fits the device": room} if room >= 0 and forecast.stage == 3 else {}
-    costs = {budget: asdict(traffic.cost(budget)) for budget in set(budgets.values())}
-    return {"budgets": {name: costs[budget] for name, budget in budgets.items()}, **result}
-
-
-def _selections(forecast: Forecast) -> Iterator[tuple[str, Selected]]:
-    block, catalog = forecast.block, forecast.catalog
-    if forecast.schedule:
-        yield from ((part.label, part.selected) for part in forecast.schedule.parts())
-    elif block.unfrozen_parameters is not None:
-        yield from axolotl_matches(block.unfrozen_parameters, catalog)
-    elif block.trainable is not None:
-        for pattern in pattern_list(block.trainable):
-            rows = block.trainable[pattern] if isinstance(block.trainable, dict) else None
-            yield pattern, resolve({pattern.strip().removeprefix("!"): rows}, catalog)
-    else:
-        yield "everything", forecast.everything
 
 
 def _show(plan: dict[str, Any], blocks: list[str]) -> None:

@@ -1,39 +1,36 @@
-"""Forecasts the files and bytes of a run's checkpoints, by making a save's choices on sizes alone."""
+"""Forecasts the files and bytes of a run's checkpoints, by running a save's compaction on sizes alone."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from ..checkpoint.format.dtypes import FLOAT_NAMES
 from ..checkpoint.storage.compaction import MOST_FILES, Use, files_to_keep
-from ..forecast.memory import Forecast
-from ..selection import (
-    Selected,
-    subtract,
-    unite,
-    whole,
-)
+from ..selection import Selected, TensorInfo, subtract, unite, whole
+from .memory import Forecast
 
 _MOST_SAVES = 1000
 
 _Arrays = dict[Hashable, int]
-"""The bytes of each array on all ranks together, by a key that changes when its content does."""
+"""The bytes of each array on all ranks together, by a key that changes with the array's content."""
 
 
 @dataclass(frozen=True)
 class CheckpointCost:
-    """Over all ranks, for one save at the end of each phase."""
+    """The files and bytes of all ranks together, if the run saves at the end of each phase."""
 
     saves: int
     most_files: int
     most_files_of_a_rank: int
     content_bytes: int
-    """What a save writes first, and always where there are no hard links."""
+    """The size of a first save, and of every save on a file system without hard links."""
     most_bytes_of_a_tag: int
     changed_bytes: int
+    """The average size of the arrays that have changed since the previous save."""
     new_bytes: int
-    """The last two are averages over the repeat saves."""
+    """The average that a repeat save writes: the changed arrays, and those that compaction rewrites."""
 
 
 def checkpoint_cost(forecast: Forecast, steps: int) -> CheckpointCost:
@@ -70,22 +67,31 @@ def _saves(forecast: Forecast, steps: int) -> Iterator[tuple[_Arrays, _Arrays, _
     phases = [phase.selected for _, phase in itertools.islice(forecast.timeline(steps), _MOST_SAVES)]
     everything, trained = whole(forecast.catalog), Selected()
     last_trained: dict[Hashable, int] = {}
+    masters, narrow = forecast.precision.masters, FLOAT_NAMES.get(forecast.block.checkpoint.frozen_dtype or "")
 
-    def arrays(kind: str, selected: Selected) -> _Arrays:
-        found: _Arrays = {}
-        for tensor, part in selected.items():
-            size = forecast.element_size[tensor] if kind == "weight" else forecast.saved_state_size(tensor)
-            version = last_trained.get((tensor, part), 0)
-            found[kind, tensor, part, version] = part.numel * size
-        return {key: size for key, size in found.items() if size}
+    def weight_size(tensor: TensorInfo) -> int:
+        return tensor.param.itemsize
+
+    def frozen_size(tensor: TensorInfo) -> int:
+        """``frozen_dtype`` narrows fp32 weights, except in a tensor that has kept or parked state."""
+        narrows = tensor.param.dtype == FLOAT_NAMES["fp32"] and tensor not in kept
+        return narrow.itemsize if narrow and narrows else weight_size(tensor)
+
+    def state_size(tensor: TensorInfo) -> int:
+        """A master in the dtype of its weight equals the weight, and is not saved again."""
+        return forecast.state_size - masters.itemsize * (masters == tensor.param.dtype)
+
+    def arrays(kind: str, selected: Selected, size_of: Callable[[TensorInfo], int]) -> _Arrays:
+        sizes = {(tensor, part): part.numel * size_of(tensor) for tensor, part in selected.items()}
+        return {(kind, array, size, last_trained.get(array, 0)): size for array, size in sizes.items() if size}
 
     for number, selected in enumerate(phases * 2 if len(phases) == 1 else phases, start=1):
         last_trained |= dict.fromkeys(selected.items(), number)
-        frozen = subtract(everything, selected)
         if forecast.block.on_switch != "drop":
             trained = unite(trained, selected)
-        rest = arrays("weight", frozen) | arrays("state", subtract(trained, selected))
-        yield arrays("weight", selected), arrays("state", selected), rest
+        frozen, kept = subtract(everything, selected), subtract(trained, selected)
+        rest = arrays("weight", frozen, frozen_size) | arrays("state", kept, state_size)
+        yield arrays("weight", selected, weight_size), arrays("state", selected, state_size), rest
 
 
 def _size(files: list[_Arrays]) -> int:

@@ -1,19 +1,24 @@
-"""Works out what a step will send at each ``keep_gathered`` budget, and which budget fits a device."""
+"""Works out the bytes that a step sends at each ``keep_gathered`` budget, and the memory that a device needs."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from .. import compat
+from ..backends.replicated.buckets import Entry, capped, fill_buckets
+from ..backends.replicated.shard import WholeShard
 from ..backends.sharded.gathering.budget import DryRun
 from ..backends.sharded.gathering.units import find_units
-from ..forecast.memory import Forecast
-from ..selection import (
-    Selected,
-)
+from ..backends.sharded.reduction import bucket_sizes
+from ..distributed.shard_math import Partition
+from ..selection import Selected
+from ..state.gradient_slots import sent_part
+from .memory import Forecast, is_offloaded
 
 # Each phase takes a dry run of the whole model, so a long schedule is sampled.
 _MAX_PHASES = 32
@@ -21,51 +26,63 @@ _MAX_PHASES = 32
 
 @dataclass(frozen=True)
 class StepCost:
-    """Bytes. The traffic is the size of the whole tensors, for one optimizer step, averaged over the run."""
+    """The bytes that a rank keeps gathered, and the average size of the tensors that a step gathers and reduces."""
 
     kept: int
     gathered: int
     reduced: int
 
 
-class WholeTrafficForecast:
-    """For stages 0 to 2, where only what trains is sent and a budget has no effect."""
+class ReplicatedTraffic:
+    """Forecasts stages 0 to 2, which send only the trainable parts and ignore ``keep_gathered``."""
 
     keepable = 0
 
     def __init__(self, forecast: Forecast, steps: int) -> None:
-        self._forecast = forecast
-        self._steps = steps
-        self._sent = [(len(span), _sent_bytes(forecast, phase.selected)) for span, phase in forecast.timeline(steps)]
+        self._forecast, self._steps = forecast, steps
 
     def cost(self, budget: float) -> StepCost:
-        forecast = self._forecast
-        sent = sum(steps * size for steps, size in self._sent) / self._steps if forecast.world_size > 1 else 0
-        return StepCost(0, round(sent), round(sent * (forecast.micro_batches if forecast.stage == 2 else 1)))
+        forecast, gathered, reduced = self._forecast, 0, 0
+        rounds = forecast.micro_batches if forecast.zero.stage == 2 else 1
+        for span, phase in forecast.timeline(self._steps) if forecast.world_size > 1 else ():
+            gathered += len(span) * sum(sent_part(part).numel * t.param.itemsize for t, part in phase.selected.items())
+            reduced += len(span) * rounds * _reduced_bytes(forecast, phase.selected)
+        return StepCost(0, round(gathered / self._steps), round(reduced / self._steps))
 
     def needed_on_device(self) -> int:
-        """The bytes without activations: the state, a bucket in flight and one that is filling."""
-        zero, peak = self._forecast.parsed.zero_config, self._forecast.peak(self._steps)
-        offloaded = getattr(zero.offload_optimizer, "device", "none") != "none"
-        sent = max(size for _, size in self._sent)
-        on_device = (sent if self._forecast.stage < 2 else 0) if offloaded else peak.gradients + peak.optimizer
-        bucket = int(zero.reduce_bucket_size) * max(self._forecast.element_size.values())
-        return peak.weights + on_device + 2 * min(bucket, sent)
+        """Returns the bytes of the state and the buckets, without activations."""
+        forecast, peak = self._forecast, self._forecast.peak(self._steps)
+        phases = [phase.selected for _, phase in forecast.timeline(self._steps)]
+        offloaded = is_offloaded(forecast.zero.offload_optimizer)
+        state = max(map(forecast.unreduced_bytes, phases)) if offloaded else peak.gradients + peak.optimizer
+        return peak.weights + state + max(map(self._bucket_bytes, phases))
+
+    def _bucket_bytes(self, selected: Selected) -> int:
+        """One bucket of gradients fills while another is in flight. Later the step gathers one bucket of weights."""
+        zero, partition = self._forecast.zero, Partition(0, self._forecast.world_size)
+        entries = [Entry(WholeShard(tensor, partition, None), part) for tensor, part in reversed(selected.items())]
+
+        def largest(size: int, dtype_of: Callable[[nn.Parameter], torch.dtype], by_rank: bool) -> int:
+            buckets = fill_buckets(entries, capped(size), dtype_of, by_rank)
+            return max(math.prod(bucket.shape) * bucket.dtype.itemsize for bucket in buckets)
+
+        sent_dtype, scatters = self._forecast.precision.communication.__getitem__, zero.stage and zero.reduce_scatter
+        gradients = largest(zero.reduce_bucket_size, sent_dtype, scatters)
+        return max(2 * gradients, largest(zero.allgather_bucket_size, lambda param: param.dtype, by_rank=True))
 
 
-class TrafficForecast:
-    """Runs the engine's own gathering policy on the model's shapes."""
+class ShardedTraffic:
+    """Forecasts stage 3, by running the engine's own gathering policy on the model's shapes."""
 
-    def __init__(self, model: nn.Module, forecast: Forecast, steps: int) -> None:
-        self._forecast = forecast
-        self._steps = steps
-        self._sizes = {tensor.param: tensor.numel * size for tensor, size in forecast.element_size.items()}
-        config = forecast.parsed
-        compat.mark_leaf_modules(model, config)
-        persistent, limits = _persistent(model, config), compat.gather_limits(config)
-        units = find_units(model, limits, self._sizes.keys(), persistent)
-        self._dry_run = DryRun(units, limits, persistent, self._sizes, forecast.micro_batches)
-        self.keepable = sum(size for param, size in self._sizes.items() if param not in persistent)
+    def __init__(self, forecast: Forecast, steps: int) -> None:
+        self._forecast, self._steps = forecast, steps
+        sizes = {tensor.param: tensor.param.nbytes for tensor in forecast.catalog}
+        zero, limits = forecast.zero, compat.gather_limits(forecast.config)
+        compat.mark_leaf_modules(forecast.model, forecast.config)
+        persistent = compat.choose_persistent(sizes, zero.param_persistence_threshold, zero.model_persistence_threshold)
+        units = find_units(forecast.model, limits, sizes.keys(), persistent)
+        self._dry_run = DryRun(units, limits, persistent, sizes, forecast.micro_batches)
+        self.keepable = sum(size for param, size in sizes.items() if param not in persistent)
         phases = [(len(span), phase.selected) for span, phase in forecast.timeline(steps)]
         self._phases = phases[:: math.ceil(len(phases) / _MAX_PHASES)]
 
@@ -74,35 +91,30 @@ class TrafficForecast:
         for steps, selected in self._phases:
             trainable = {tensor.param for tensor in selected}
             chosen = self._dry_run.choose(budget, trainable)
-            kept = max(kept, sum(self._sizes[param] for param in chosen))
+            kept = max(kept, sum(param.nbytes for param in chosen))
             gathered += steps * self._dry_run.gathered_bytes(trainable, chosen)
-            reduced += steps * self._forecast.micro_batches * _sent_bytes(self._forecast, selected)
+            reduced += steps * self._forecast.micro_batches * _reduced_bytes(self._forecast, selected)
         total = sum(steps for steps, _ in self._phases) if self._forecast.world_size > 1 else math.inf
         return StepCost(kept, round(gathered / total), round(reduced / total))
 
     def needed_on_device(self) -> int:
-        """The bytes at a budget of 0, without activations: the state, and what is gathered or reduced at one time."""
-        zero, peak = self._forecast.parsed.zero_config, self._forecast.peak(self._steps)
-        offloads = [getattr(kind, "device", "none") != "none" for kind in (zero.offload_param, zero.offload_optimizer)]
-        state = (0 if offloads[0] else peak.weights) + (0 if offloads[1] else peak.gradients + peak.optimizer)
-        bucket = int(zero.reduce_bucket_size) * max(self._forecast.element_size.values())
-        buffers = (
-            self._dry_run.peak_bytes({tensor.param for tensor in selected})
-            + min(bucket, _sent_bytes(self._forecast, selected))
-            for _, selected in self._phases
-        )
-        return state + max(buffers)
+        """Returns the bytes of the state, the gathered layers and the buckets at a budget of 0, without activations."""
+        zero, peak = self._forecast.zero, self._forecast.peak(self._steps)
+        weights = 0 if is_offloaded(zero.offload_param) else peak.weights
+        state = 0 if is_offloaded(zero.offload_optimizer) else peak.gradients + peak.optimizer
+        return weights + state + max(self._buffer_bytes(selected) for _, selected in self._phases)
+
+    def _buffer_bytes(self, selected: Selected) -> int:
+        buckets = bucket_sizes(_gradients(self._forecast, selected), self._forecast.zero.reduce_bucket_size)
+        gathered = self._dry_run.peak_bytes({tensor.param for tensor in selected})
+        return gathered + sum(dtype.itemsize * numel for dtype, numel in buckets.items())
 
 
-def _sent_bytes(forecast: Forecast, selected: Selected) -> int:
-    return sum(forecast.sent_elements(name, rows) * forecast.element_size[name] for name, rows in selected.items())
+def _gradients(forecast: Forecast, selected: Selected) -> Iterator[tuple[torch.dtype, int]]:
+    """Yields the dtype and the number of elements of each gradient, as the ranks send it."""
+    for tensor, part in selected.items():
+        yield forecast.precision.communication[tensor.param], sent_part(part).numel
 
 
-def _persistent(model: nn.Module, config: compat.Config) -> set[nn.Parameter]:
-    largest, room = config.zero_config.param_persistence_threshold, config.zero_config.model_persistence_threshold
-    found = set()
-    for param in model.parameters():
-        if param.numel() <= min(largest, room):
-            found.add(param)
-            room -= param.numel()
-    return found
+def _reduced_bytes(forecast: Forecast, selected: Selected) -> int:
+    return sum(dtype.itemsize * numel for dtype, numel in _gradients(forecast, selected))

@@ -3,9 +3,8 @@
 import copy
 import json
 import re
-import sys
 from pathlib import Path
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 
 from deepspeed_ext import ConfigError, DeepSpeedExtError
 from deepspeed_ext.cli import main
+from deepspeed_ext.compat import keeps_parameters_in_fp32
 from deepspeed_ext.config.block import BLOCK_PATH, parse_block
 from deepspeed_ext.forecast.memory import Forecast
 from deepspeed_ext.selection import labels, resolve
@@ -32,6 +32,8 @@ from tests.fuzz.support import (
 from tests.selection.test_patterns import CATALOG, language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::deepspeed_ext.DeepSpeedExtWarning")
+
+needs_fp32_parameters = pytest.mark.skipif(not keeps_parameters_in_fp32(), reason="DeepSpeed is too old")
 
 MODEL = language_model()
 BLOCKS = [
@@ -112,10 +114,8 @@ def test_a_schedule_can_be_bound_twice_though_it_was_given_iterators():
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
     """Gives a function that runs ``plan`` on a file's content, and returns the plan or the error message."""
-    # The module is replaced, since importing transformers takes longer than all of these tests.
-    monkeypatch.setitem(
-        sys.modules, "deepspeed_ext.forecast.meta_model", SimpleNamespace(build_on_meta=lambda name: MODEL)
-    )
+    # Importing transformers would take longer than all of these tests.
+    monkeypatch.setattr("deepspeed_ext.forecast.report.build_on_meta", lambda name: MODEL)
 
     def run(content, *options):
         (tmp_path / "ds.json").write_bytes(content)
@@ -168,29 +168,36 @@ def test_any_settings_around_the_block(plan):
     check()
 
 
-@pytest.mark.parametrize("names", ["scale", False, [None], ["("]], ids=str)
-def test_plan_checks_the_names_to_keep_in_fp32(names, plan):
-    config = config_of({}) | {"data_types": {"keep_in_fp32_modules": names}}
-    assert "keep_in_fp32_modules is 'auto' or a list" in plan(json.dumps(config).encode())
+def with_zero(**keys):
+    return {"zero_optimization": config_of({})["zero_optimization"] | keys}
 
 
-@pytest.mark.parametrize("size", [-1_000, 10**400], ids=["negative", "huge"])
-def test_plan_checks_the_sub_group_size(size, plan):
-    config = config_of({})
-    config["zero_optimization"] |= {"offload_optimizer": {"device": "cpu"}, "sub_group_size": size}
-    assert "sub_group_size is a number of elements" in plan(json.dumps(config).encode())
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (with_zero(stage=4), "stage"),
+        (with_zero(stage="auto"), "stage; give a number"),
+        (with_zero(sub_group_size=-1_000), "sub_group_size"),
+        ({"bf16": {"enabled": "perhaps"}}, "enabled"),
+        ({"fp16": {"enabled": True}}, "simultaneously"),
+        ({"optimizer": "AdamW"}, "OPTIMIZER"),
+        ({"optimizer": {"type": 5}}, "optimizer_name"),
+        ({"optimizer": {"type": "x" * 5_000}}, "optimizer.type .* has no known size"),
+        ({"data_types": {"grad_accum_dtype": "fp31"}}, "fp31"),
+        ({"train_batch_size": 3, "train_micro_batch_size_per_gpu": 1}, "train_batch_size is not equal"),
+        *(
+            pytest.param({"data_types": {"keep_in_fp32_modules": names}}, message, marks=needs_fp32_parameters)
+            for names, message in [("scale", "keep_in_fp32"), ([None], "keep_in_fp32"), (["("], "patterns")]
+        ),
+    ],
+)
+def test_plan_names_a_wrong_setting(settings, message, plan):
+    assert re.search(message, plan(json.dumps(config_of({}) | settings).encode()))
 
 
-def test_plan_names_a_number_or_boolean_in_quotes(plan):
-    text = json.dumps(config_of({}))
-    assert "stage must be a number from 0 to 3, not '3'" in plan(text.replace("3", '"3"').encode())
-    assert "bf16.enabled is true, false or 'auto', not 'false'" in plan(text.replace("auto", "false").encode())
-
-
-def test_plan_checks_the_name_of_the_optimizer(plan):
-    assert "optimizer.type is the name" in plan(
-        json.dumps(config_of({}) | {"optimizer": {"type": "x" * 5_000}}).encode()
-    )
+def test_plan_reads_a_number_or_boolean_in_quotes_as_deepspeed_does(plan):
+    planned = plan(json.dumps(with_zero(stage="2") | {"bf16": {"enabled": "false"}}).encode())
+    assert (planned["stage"], planned["dtype"]) == (2, "fp32")
 
 
 def test_a_file_in_utf_16_is_refused_as_deepspeed_would_refuse_it(plan):
