@@ -1,7 +1,7 @@
 """The ``deepspeed-ext`` command.
 
-A subcommand is a module of this package, listed in ``_SUBCOMMANDS``. Its name is the subcommand's, its docstring is
-the help, and it defines ``add_arguments(parser)`` and ``run(args)``, which returns the exit status.
+A subcommand is a module of this package, listed in ``_SUBCOMMANDS``. The module gives the subcommand its name, and
+its docstring is the help. Each defines ``add_arguments(parser)``, and ``run(args)``, which returns the exit status.
 """
 
 import argparse
@@ -16,7 +16,7 @@ _SUBCOMMANDS = (plan, run, inspect, verify, export, build, report)
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepspeed-ext", description="Train parts of a model under DeepSpeed's ZeRO.")
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from the deepspeed launcher, for `run`
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it to `run`
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _SUBCOMMANDS:
         name, description = module.__name__.rpartition(".")[2], module.__doc__ or ""

@@ -1,6 +1,6 @@
 """Show what a checkpoint holds.
 
-It reads only the manifest, so it is quick at any size.
+Only the manifest is read, so the command is quick at any size.
 """
 
 import argparse

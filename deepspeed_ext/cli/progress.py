@@ -1,4 +1,4 @@
-"""The progress bar of the command line."""
+"""Draws the progress bar of the subcommands that read a whole checkpoint."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Say whether the installed libraries are supported, and which kernels are in use.
 
-For the kernels it does what a first use would: builds what is missing, loads it and checks it against the reference.
+As a job would, the command builds any missing kernels, loads them and checks them against the reference.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from deepspeed_ext.compat import SUPPORTED_DEEPSPEED, SUPPORTED_TRANSFORMERS, is
 from deepspeed_ext.errors import DeepSpeedExtWarning
 from deepspeed_ext.ops import cache, prepare, toolchain
 
-# As in pyproject.toml. They are repeated here because a checkout on PYTHONPATH has no metadata.
+# These ranges repeat those of pyproject.toml, because a checkout on PYTHONPATH has no metadata.
 SUPPORTED = {
     "torch>=2.10,<3": "the package",
     f"deepspeed{SUPPORTED_DEEPSPEED}": "the package",
@@ -88,7 +88,7 @@ def _support() -> dict[str, dict[str, Any]]:
 
 def _kernels(device_type: str) -> dict[str, Any]:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeepSpeedExtWarning)  # it would repeat the reason
+        warnings.simplefilter("ignore", DeepSpeedExtWarning)  # the warning would repeat the reason in the report
         backend = prepare(device_type)
     return {
         "backend": "compiled" if backend.compiled else "reference",

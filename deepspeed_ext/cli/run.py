@@ -1,4 +1,4 @@
-"""Run a command, a script or a module, and give every Python process below it the package.
+"""Run a command, a script or a module, and load deepspeed_ext into every Python process that it starts.
 
 deepspeed-ext run --block block.yaml llamafactory-cli train job.yaml
 """
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         refuse_unused_block()  # for a script that runs in this process
 
     target, *arguments = words
-    # The deepspeed launcher puts this before all other arguments, so our parser gets it instead of the script.
+    # The deepspeed launcher puts --local_rank first, so our parser has taken it from the script's arguments.
     passed_on = [] if args.local_rank is None else [f"--local_rank={args.local_rank}"]
     sys.argv = [target, *passed_on, *arguments]
     if args.module:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _is_python_script(path: Path) -> bool:
-    """A folder that is named like the command, such as a clone of axolotl, is none."""
+    """A folder needs a ``__main__.py``. Otherwise a clone of axolotl would hide the command ``axolotl``."""
     if path.is_dir():
         return (path / "__main__.py").exists()
     if not path.exists():
@@ -76,12 +76,12 @@ def _is_python_script(path: Path) -> bool:
 
 
 def _become(command: list[str]) -> NoReturn:
-    """The command replaces this process, so it gets the signals and gives the exit status."""
+    """Replaces this process by the command, which then receives the signals and gives the exit status."""
     program = shutil.which(command[0]) or shutil.which(os.path.join(os.curdir, command[0]))
     if program is None:
         problem = "is not executable" if os.path.isfile(command[0]) else "is neither a file nor on the PATH"
         raise DeepSpeedExtError(f"there is no script or command to run: {command[0]} {problem}")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which the command would inherit
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # the command must not inherit Python's SIG_IGN
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execv(program, command)

@@ -1,4 +1,4 @@
-"""Chooses the implementation for each device type, once in a process, at first use."""
+"""Chooses between the compiled and the plain-torch kernels, once for each device type in a process."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ MODE_VARIABLE = "DEEPSPEED_EXT_KERNELS"
 
 
 @dataclass(frozen=True)
-class Backend:
+class KernelChoice:
     """Holds the compiled library in use, or None for the plain-torch kernels, and the reason for that choice."""
 
     library: Path | None
@@ -25,34 +25,27 @@ class Backend:
         return self.library is not None
 
 
-_backends: dict[str, Backend] = {}
+_backends: dict[str, KernelChoice] = {}
 _deciding = threading.Lock()
 
 
-def prepare(device: torch.device | str) -> Backend:
+def prepare(device: torch.device | str) -> KernelChoice:
     """Builds, loads and checks the kernels for ``device`` now instead of at their first call.
 
-    If that fails, it warns once and falls back to the plain-torch kernels. The call is not collective: ranks may choose
-    differently, since the results are the same.
+    If any of those steps fails, the call warns once and chooses the plain-torch kernels. The call is not collective:
+    ranks may choose differently, since both implementations give the same results.
     """
     device = torch.device(device)
-    if device.type not in _backends:
-        with _deciding:
-            if device.type not in _backends:
-                _decide(device)
-    return _backends[device.type]
-
-
-def _decide(device: torch.device) -> None:
-    if reason := _reason_not_to_compile(device):
-        _backends[device.type] = Backend(None, reason)
-        return
-    backend = _backends[device.type] = _load(device)
-    if not backend.compiled:
-        warn(
-            f"Using the slower plain-torch kernels on {device.type}: {backend.reason}\n"
-            f"`deepspeed-ext build` compiles them again; {MODE_VARIABLE}=reference silences this warning."
-        )
+    with _deciding:
+        if device.type not in _backends:
+            reason = _reason_not_to_compile(device)
+            choice = _backends[device.type] = KernelChoice(None, reason) if reason else _load(device)
+            if not reason and not choice.compiled:
+                warn(
+                    f"Using the slower plain-torch kernels on {device.type}: {choice.reason}\n"
+                    f"`deepspeed-ext build` compiles them again; {MODE_VARIABLE}=reference silences this warning."
+                )
+        return _backends[device.type]
 
 
 def _reason_not_to_compile(device: torch.device) -> str | None:
@@ -70,14 +63,14 @@ def _reason_not_to_compile(device: torch.device) -> str | None:
     return None
 
 
-def _load(device: torch.device) -> Backend:
+def _load(device: torch.device) -> KernelChoice:
     try:
         library = cache.find(device.type) or cache.build(device.type)
         torch.ops.load_library(str(library))
         difference = selfcheck.first_difference(device)
     # The cache and the loader raise OSError. A launch raises RuntimeError, as on a GPU that the library lacks code for.
     except (toolchain.BuildError, OSError, RuntimeError) as error:
-        return Backend(None, f"{error}: {error.__cause__}" if error.__cause__ else str(error))
+        return KernelChoice(None, f"{error}: {error.__cause__}" if error.__cause__ else str(error))
     if difference:
-        return Backend(None, f"the compiled {difference} gives WRONG RESULTS on this machine; please report this")
-    return Backend(library, "loaded, and equal to the reference in the self-check")
+        return KernelChoice(None, f"the compiled {difference} gives WRONG RESULTS on this machine; please report this")
+    return KernelChoice(library, "loaded, and equal to the reference in the self-check")

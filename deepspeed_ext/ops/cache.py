@@ -1,9 +1,9 @@
-"""Where compiled libraries are kept, and how processes share the work of building one.
+"""Keeps compiled libraries on disk, and lets concurrent processes share one build.
 
 Note [Concurrent builds]
 A library is built in a directory of its own and renamed into place, so a file that exists is complete, and
 compilers that outlive a killed build can harm nothing. The lock only keeps ranks from repeating the work. The
-operating system holds it, so it is released when its owner dies.
+operating system releases the lock when its owner dies.
 """
 
 import os
@@ -56,7 +56,7 @@ def build(device_type: str, *, force: bool = False) -> Path:
 
 
 def _delete_abandoned(builds: Iterable[Path]) -> None:
-    """Only those that are too old to be running. A lock may hold on one node alone, as on Lustre with localflock."""
+    """Spares recent builds, which another node may be running: on Lustre with localflock, a lock covers one node."""
     for build in builds:
         with suppress(OSError):
             if time.time() - build.stat().st_mtime > _ABANDONED_AFTER:

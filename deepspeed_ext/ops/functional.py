@@ -1,29 +1,32 @@
-"""The kernels as the rest of the package calls them. Each checks its operands and then picks an implementation.
+"""The entry points of the kernels. Each function checks its operands and then picks an implementation.
 
-Tensors are contiguous, one-dimensional and on one device, and may be views at any offset. Autograd does not record
-these calls, but sees that a tensor was written. A table of at most one run is served by slices, so training whole
-tensors needs no compiler.
+The tensors must be contiguous, one-dimensional and on one device, and must not overlap. They may be views at any
+offset. A bad table raises ``RunTableError``, and a bad tensor ``OperandError``, before anything is written. Autograd
+does not record these calls, but notices that a tensor was written. Conversions are bit-equal to ``Tensor.to``, except
+for the payload of a NaN.
 
-A call is one launch, however many runs there are, and its work is divided among threads by element. On CUDA it runs on
-the current stream and does not wait, except that a table's first use on a device uploads it with a blocking copy. The
-operands must not overlap. Conversions are bit-equal to ``Tensor.to``, except for the payload of a NaN. A bad table
-raises ``RunTableError``, and bad tensors ``OperandError``, before anything is written. The torch ops behind these
-functions check the table again and never write out of bounds; they run the reference until ``prepare`` loads a library.
+A table of at most one run is applied by slicing, so training whole tensors needs no compiler. Any other call is one
+kernel launch, however many runs there are. On CUDA the kernel runs on the current stream and the call does not wait,
+except that the first use of a table on a device uploads the table with a blocking copy.
 """
 
 import torch
 from torch.autograd.graph import increment_version
 
+from deepspeed_ext.errors import DeepSpeedExtError
 from deepspeed_ext.ops import library, reference
 from deepspeed_ext.ops.backend import prepare
-from deepspeed_ext.ops.errors import OperandError, RunTableError
-from deepspeed_ext.ops.table import RunTable
+from deepspeed_ext.ops.table import RunTable, RunTableError
 
 _HOST = torch.device("cpu")
 
 
+class OperandError(DeepSpeedExtError):
+    """The tensors given to a kernel have the wrong layout, are on two devices, or overlap."""
+
+
 def mask(buffer: torch.Tensor, table: RunTable) -> None:
-    """Zero every element of ``buffer`` outside the runs, inf and NaN included."""
+    """Zeroes every element of ``buffer`` outside the runs, inf and NaN included."""
     buffer = _checked_buffer(buffer, table)
     if len(table) <= 1:
         if table.end > table.numel:
@@ -38,7 +41,7 @@ def mask(buffer: torch.Tensor, table: RunTable) -> None:
 
 
 def gather(buffer: torch.Tensor, table: RunTable, packed: torch.Tensor) -> None:
-    """Fill ``packed`` with the runs of ``buffer``, converted as ``Tensor.to`` would."""
+    """Fills ``packed`` with the runs of ``buffer``, converted as ``Tensor.to`` would."""
     buffer = _checked_buffer(buffer, table)
     packed = _checked_packed(packed, table, buffer)
     if len(table) <= 1:
@@ -51,7 +54,7 @@ def gather(buffer: torch.Tensor, table: RunTable, packed: torch.Tensor) -> None:
 
 
 def scatter(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor) -> None:
-    """Write ``packed`` to the runs of ``buffer``, converted as ``Tensor.to`` would, and touch nothing else."""
+    """Writes ``packed`` to the runs of ``buffer``, converted as ``Tensor.to`` would, and touches nothing else."""
     buffer = _checked_buffer(buffer, table)
     packed = _checked_packed(packed, table, buffer)
     if len(table) <= 1:
@@ -91,7 +94,7 @@ def _checked_packed(packed: torch.Tensor, table: RunTable, buffer: torch.Tensor)
         raise RunTableError(f"The runs hold {table.numel} elements, but the packed tensor {packed.numel()}.")
     if packed.device != buffer.device:
         raise OperandError(f"The buffer is on {buffer.device}, but the packed tensor on {packed.device}.")
-    # With one run, copy_ has the same check.
+    # With one run, copy_ checks for an overlap itself.
     if len(table) > 1 and -packed.nbytes < packed.data_ptr() - buffer.data_ptr() < buffer.nbytes and not buffer.is_meta:
         raise OperandError("The packed tensor overlaps the buffer.")
     return _checked_flat(packed, "packed tensor")

@@ -1,7 +1,7 @@
-"""The ``torch.ops.deepspeed_ext`` operators.
+"""Defines the ``torch.ops.deepspeed_ext`` operators, which the compiled libraries implement.
 
-The reference serves every device until a compiled library registers its own kernels for one. ``totals`` is
-``RunTable.totals(device)``.
+A device runs the plain-torch reference until a library registers kernels for it. ``totals`` is
+``RunTable.totals(device)``. The compiled kernels check the table again, and never write out of bounds.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Which of a master weight and its rounded copy is the current value."""
+"""Decides whether a master weight or its rounded copy in the model holds the current value."""
 
 from __future__ import annotations
 
@@ -6,5 +6,5 @@ import torch
 
 
 def newest_values(masters: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """A master counts where it still rounds to its weight. Any other weight has been edited since the last step."""
+    """Takes each master that still rounds to its weight. Elsewhere the script has edited the weight, which wins."""
     return torch.where(masters.to(weights.dtype) == weights, masters, weights)

@@ -1,4 +1,4 @@
-"""Compare the registered kernels with the reference, on the device that is about to rely on them."""
+"""Compares the registered kernels with the reference, on the device that is about to rely on them."""
 
 import itertools
 
@@ -13,7 +13,7 @@ _SPECIAL = [float("nan"), float("inf"), -float("inf"), -0.0, 65520.0, 2.0**-25, 
 
 
 def first_difference(device: torch.device) -> str | None:
-    """Name the first kernel whose result differs from the reference's, or return None."""
+    """Names the first kernel whose result differs from the reference's, or returns None."""
     # The runs cover every alignment and every length near the vector width. One run and one gap span several blocks.
     table = RunTable([*((41 * i, 1 + i % 37) for i in range(100)), (4201, 30_001)])
     totals, host_totals = table.totals(device), table.totals(_HOST)

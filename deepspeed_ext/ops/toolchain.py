@@ -1,7 +1,7 @@
-"""Compile ``csrc`` into one shared library for each device type.
+"""Compiles ``csrc`` into one shared library for each device type.
 
-``setup.py`` runs this file by its path, before the package or its dependencies are installed. So it imports only the
-standard library, and finds torch without importing it.
+``setup.py`` runs this file by its path, before the package or its dependencies are installed. The file therefore imports
+only the standard library, and finds torch without importing it.
 """
 
 import hashlib
@@ -28,13 +28,13 @@ _DEFAULT_ARCHITECTURES = ("8.0", "9.0+PTX")
 
 
 class BuildError(Exception):
-    """A tool is missing or failed. The first line says which; the rest is its output."""
+    """A tool is missing or failed. The message's first line gives the cause, and the tool's output follows."""
 
 
 def library_stem(device_type: str) -> str:
     """Returns a file name that changes with the sources and this file, so that a stale library is never found.
 
-    It leaves out the version of torch, whose stable ABI makes one library serve them all.
+    The name leaves out the version of torch, since the stable ABI lets one library serve every version.
     """
     sources = sorted(path for path in SOURCES.glob("*") if path.suffix in (".h", ".cpp", ".cu"))
     digest = hashlib.sha256(platform.machine().encode())
@@ -85,7 +85,7 @@ def default_device_types() -> tuple[str, ...]:
 
 
 def compile_library(device_type: str, directory: Path, architectures: Sequence[str] = ()) -> Path:
-    """Build in ``directory``, which no other process may use, and return the library."""
+    """Builds in ``directory``, which no other process may use, and returns the path of the library."""
     if device_type not in default_device_types():
         raise BuildError("this torch was built without CUDA")
     run_ninja(directory, build_steps(device_type, architectures), "library.so")

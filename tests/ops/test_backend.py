@@ -204,7 +204,7 @@ def test_choosing_the_reference_builds_nothing_and_does_not_warn(compiler, monke
 def test_other_device_types_use_the_reference(compiler):
     table = RunTable([(0, 1), (3, 1)])
     ops.gather(torch.empty(5, device="meta"), table, torch.empty(2, device="meta"))
-    assert backend._backends == {"meta": backend.Backend(None, "there are no compiled kernels for meta")}
+    assert backend._backends == {"meta": backend.KernelChoice(None, "there are no compiled kernels for meta")}
 
 
 def test_an_unknown_mode_raises(undecided, monkeypatch, capsys):

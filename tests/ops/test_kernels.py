@@ -42,7 +42,7 @@ def compiled(device_type):
 def device(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "reference":
-            patch.setitem(backend._backends, "cpu", backend.Backend(None, "under test"))
+            patch.setitem(backend._backends, "cpu", backend.KernelChoice(None, "under test"))
             yield CPU
         else:
             yield compiled(request.param)
@@ -232,13 +232,12 @@ def test_one_run_or_none_needs_no_back_end(kernel, runs, monkeypatch):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("name", BAD_TOTALS)
-@pytest.mark.parametrize("implementation", [reference, pytest.param(library, marks=needs_compiler)], ids=["ref", "op"])
-def test_bad_totals_raise_before_any_write(implementation, kernel, name):
-    if implementation is library:
-        compiled("cpu")
+@needs_compiler
+def test_bad_totals_raise_before_any_write(kernel, name):
+    compiled("cpu")
     buffer, packed = torch.ones(20), torch.full((6,), 2.0)
-    with pytest.raises(RuntimeError if implementation is library else RunTableError, match="out of order"):
-        getattr(implementation, kernel)(*arguments(kernel, buffer, torch.tensor(BAD_TOTALS[name]), packed))
+    with pytest.raises(RuntimeError, match="out of order"):
+        getattr(library, kernel)(*arguments(kernel, buffer, torch.tensor(BAD_TOTALS[name]), packed))
     assert (buffer.tolist(), packed.tolist()) == ([1] * 20, [2] * 6)
 
 

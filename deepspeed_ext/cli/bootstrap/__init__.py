@@ -1,1 +1,1 @@
-"""``deepspeed-ext run`` puts this folder on ``PYTHONPATH``, so every module in it can be imported by its bare name."""
+"""``deepspeed-ext run`` puts this folder on ``PYTHONPATH``, so its modules are imported by their bare names."""

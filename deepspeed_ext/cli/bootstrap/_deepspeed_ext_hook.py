@@ -1,8 +1,8 @@
-"""Importing this module makes the process import the package when it imports DeepSpeed.
+"""Importing this module makes the process import deepspeed_ext as soon as it imports DeepSpeed.
 
-Until then it needs nothing outside the standard library, so a process that trains nothing, even one of another Python,
-runs as before. Two things import it at start-up. ``sitecustomize.py`` does so below ``deepspeed-ext run``. The
-installed ``deepspeed_ext.pth`` does so wherever ``DEEPSPEED_EXT_BLOCK`` is set: launch scripts often overwrite
+The module needs only the standard library, so a process that trains nothing runs as before, even under another Python.
+Two files import the module at start-up. ``sitecustomize.py`` does so in each process that ``deepspeed-ext run`` starts.
+The installed ``deepspeed_ext.pth`` does so wherever ``DEEPSPEED_EXT_BLOCK`` is set: launch scripts often overwrite
 ``PYTHONPATH``, and every rank would then ignore the block and train everything.
 """
 
@@ -16,7 +16,7 @@ import sys
 
 
 class _ImportWithDeepSpeed:
-    """A finder that only watches. It waits for a submodule, since libraries look ``deepspeed`` up without using it."""
+    """Watches imports for a submodule of DeepSpeed, since libraries look ``deepspeed`` itself up without using it."""
 
     waiting = True
     unguarded = True
@@ -24,11 +24,11 @@ class _ImportWithDeepSpeed:
     def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
         has_block = bool(os.environ.get("DEEPSPEED_EXT_BLOCK"))
         if has_block and name == "torch._dynamo" and self.unguarded:
-            # The constructor of every torch optimizer imports this, and the job may never start DeepSpeed.
+            # The constructor of every torch optimizer imports torch._dynamo, and the job may never start DeepSpeed.
             self.unguarded = False
-            with contextlib.suppress(ImportError):  # another Python, which may well train nothing
+            with contextlib.suppress(ImportError):  # another Python lacks the package, and may train nothing
                 importlib.import_module("deepspeed_ext.model.plain_optimizers").refuse_unused_block()
-        # Accelerate may be about to train without DeepSpeed, which a block must not pass over in silence.
+        # Accelerate may be about to train without DeepSpeed, and the package must then refuse the unused block.
         if not self.waiting or not name.startswith(("deepspeed.", "accelerate.") if has_block else "deepspeed."):
             return None
         self.waiting = False
@@ -42,7 +42,7 @@ class _ImportWithDeepSpeed:
                 f"--block or DEEPSPEED_EXT_BLOCK gives a block, but {sys.executable} cannot import deepspeed_ext "
                 f"({error}). Install it in that environment"
             ) from error
-        return importlib.util.find_spec(name)  # again, with the finder that the package has just added
+        return importlib.util.find_spec(name)  # search again, with the finder that the package has just added
 
 
 if __name__ == "_deepspeed_ext_hook":

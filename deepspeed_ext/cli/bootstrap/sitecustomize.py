@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process below ``deepspeed-ext run``, in place of any other of that name."""
+"""Installs the import hook in each process under ``deepspeed-ext run``, then runs any other ``sitecustomize``."""
 
 import importlib
 import importlib.machinery
