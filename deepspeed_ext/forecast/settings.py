@@ -31,12 +31,12 @@ def read_settings(
     model: nn.Module, settings: dict[str, Any], world_size: int, auto_dtype: str
 ) -> tuple[compat.Config, compat.Precision]:
     """Parses the config and casts the model. Raises if DeepSpeed's parser or our start-up would refuse the config."""
+    if not isinstance(zero := settings.get("zero_optimization"), dict) or BLOCK_KEY not in zero:
+        raise ConfigError(f"the config needs a {BLOCK_PATH} block")
+    if zero.get("stage") == "auto":  # DeepSpeed's parser would take it for 0
+        raise ConfigError("the plan depends on zero_optimization.stage; give a number in place of 'auto'")
     try:
         config = compat.parse_config(_fill_auto(settings, _trainers_choices(model, auto_dtype)), world_size)
-        if not hasattr(config.zero_config, BLOCK_KEY):
-            raise ConfigError(f"the config needs a {BLOCK_PATH} block")
-        if settings["zero_optimization"].get("stage") == "auto":  # DeepSpeed would take it for 0
-            raise ConfigError("the plan depends on zero_optimization.stage; give a number in place of 'auto'")
         check_config(config)
         return config, compat.cast_as_engine_would(model, config)
     except DeepSpeedExtError:

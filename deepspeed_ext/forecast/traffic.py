@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -82,6 +82,9 @@ class ShardedTraffic:
         persistent = compat.choose_persistent(sizes, zero.param_persistence_threshold, zero.model_persistence_threshold)
         units = find_units(forecast.model, limits, sizes.keys(), persistent)
         self._dry_run = DryRun(units, limits, persistent, sizes, forecast.micro_batches)
+        narrowed = {param: param.numel() * dtype.itemsize for param, dtype in forecast.precision.communication.items()}
+        # Under torch_autocast, DeepSpeed gathers a weight in the dtype in which it reduces the gradient.
+        self._as_sent = replace(self._dry_run, sizes=narrowed if forecast.config.torch_autocast_enabled else sizes)
         self.keepable = sum(size for param, size in sizes.items() if param not in persistent)
         phases = [(len(span), phase.selected) for span, phase in forecast.timeline(steps)]
         self._phases = phases[:: math.ceil(len(phases) / _MAX_PHASES)]
@@ -92,7 +95,7 @@ class ShardedTraffic:
             trainable = {tensor.param for tensor in selected}
             chosen = self._dry_run.choose(budget, trainable)
             kept = max(kept, sum(param.nbytes for param in chosen))
-            gathered += steps * self._dry_run.gathered_bytes(trainable, chosen)
+            gathered += steps * self._as_sent.gathered_bytes(trainable, chosen)
             reduced += steps * self._forecast.micro_batches * _reduced_bytes(self._forecast, selected)
         total = sum(steps for steps, _ in self._phases) if self._forecast.world_size > 1 else math.inf
         return StepCost(kept, round(gathered / total), round(reduced / total))

@@ -1,7 +1,7 @@
 """Compiles ``csrc`` into one shared library for each device type.
 
-``setup.py`` runs this file by its path, before the package or its dependencies are installed. The file therefore imports
-only the standard library, and finds torch without importing it.
+``setup.py`` runs this file by its path, before the package or its dependencies are installed. The file therefore
+imports only the standard library, and finds torch without importing it.
 """
 
 import hashlib

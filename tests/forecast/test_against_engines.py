@@ -26,6 +26,11 @@ def train_step(engine):
         engine.step()
 
 
+def reductions(traffic, dtypes=(torch.float32, torch.bfloat16)):
+    """The default dtypes are those of gradients. The ranks vote in integers, and add up norms in double precision."""
+    return [each.bytes for each in traffic.collectives if "reduce" in each.name and each.dtype in dtypes]
+
+
 def watch_unreduced_gradients(engine):
     """Returns a list that gets the bytes of this rank's own gradients whenever their reduction begins."""
     sizes = [0]
@@ -86,12 +91,10 @@ def figures_of_a_run(config, directory):
     peaks = peaks_of_a_run(engine, 1)
     with Traffic() as traffic:
         train_step(engine)
-    # Below stage 3, packed weights are gathered by a sum of bytes, and 32-bit integers tell which gradients arrived.
-    sums = [each for each in traffic.collectives if "reduce" in each.name]
-    gathered = sum(traffic.gathers) + sum(each.bytes for each in sums if each.dtype == torch.uint8)
-    gradients = [each.bytes for each in sums if each.dtype in (torch.float32, torch.bfloat16)]
+    # Below stage 3, the ranks gather packed weights by a sum of bytes.
+    gathered = sum(traffic.gathers) + sum(reductions(traffic, [torch.uint8]))
     engine.save_checkpoint(directory)
-    return peaks, gathered, gradients, max(traffic.gathers)
+    return peaks, gathered, reductions(traffic), max(traffic.gathers)
 
 
 @pytest.mark.stages(0, 1, 2, 3)
@@ -137,7 +140,7 @@ def buckets_under_a_low_cap():
         engine = initialize(llama(), config, AdamW)
         with Traffic() as traffic:
             train_step(engine)
-    return planned, max(traffic.gradient_reductions)
+    return planned, max(reductions(traffic))
 
 
 def test_the_engine_and_the_forecast_share_the_cap(launch):
@@ -231,7 +234,7 @@ def cost_of_a_step(config):
     train_step(engine)
     with Traffic() as traffic:
         train_step(engine)
-    return dsx.summary(engine).gathered_bytes, sum(traffic.gathers), sum(traffic.gradient_reductions)
+    return dsx.summary(engine).gathered_bytes, sum(traffic.gathers), sum(reductions(traffic))
 
 
 @pytest.mark.parametrize("name", BUDGETS)
