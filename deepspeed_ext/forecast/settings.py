@@ -38,6 +38,8 @@ def read_settings(
     try:
         config = compat.parse_config(_fill_auto(settings, _trainers_choices(model, auto_dtype)), world_size)
         check_config(config)
+        if type(count := config.gradient_accumulation_steps) is not int or count >= 2**63:  # DeepSpeed lets these pass
+            raise ConfigError(f"gradient_accumulation_steps is a number of micro-batches, not {quote(count)}")
         return config, compat.cast_as_engine_would(model, config)
     except DeepSpeedExtError:
         raise

@@ -184,6 +184,7 @@ def with_zero(**keys):
         ({"optimizer": {"type": 5}}, "optimizer_name"),
         ({"optimizer": {"type": "x" * 5_000}}, "optimizer.type .* has no known size"),
         ({"data_types": {"grad_accum_dtype": "fp31"}}, "fp31"),
+        ({"gradient_accumulation_steps": 10**400}, "number of micro-batches"),
         ({"train_batch_size": 3, "train_micro_batch_size_per_gpu": 1}, "train_batch_size is not equal"),
         *(
             pytest.param({"data_types": {"keep_in_fp32_modules": names}}, message, marks=needs_fp32_parameters)
