@@ -17,10 +17,10 @@ from types import ModuleType
 import torch
 
 from ..errors import CheckpointError, DeepSpeedExtError, name_some, warn
-from .export.output_files import PICKLE, SAFETENSORS, Item, output_folder, size_limit, write_shards
+from .export.output_files import PICKLE, SAFETENSORS, Item, output_folder, read_all, size_limit, write_shards
 from .export.weights import Weights
 from .format.dtypes import FLOAT_NAMES, requested_dtype
-from .storage.directory import StrPath, check_tag, latest_tag, read_manifest
+from .storage.directory import StrPath, find_tag, read_manifest
 from .storage.reader import Reader
 
 
@@ -32,10 +32,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
         return converter.get_fp32_state_dict_from_zero_checkpoint(
             checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode
         )
-    state: dict[str, torch.Tensor] = {}
-    for item in _items(checkpoint_dir, tag, torch.float32, exclude_frozen_parameters):
-        state.update(dict.fromkeys(item.names, item.read()))
-    return state
+    return read_all(_items(checkpoint_dir, tag, torch.float32, exclude_frozen_parameters))
 
 
 def convert_zero_checkpoint_to_state_dict(
@@ -100,7 +97,7 @@ def main(asks_dtype: bool, argv: Sequence[str] | None = None) -> int:
 
 def _deepspeed_converter(directory: StrPath, tag: str | None) -> ModuleType | None:
     """Returns DeepSpeed's converter if plain DeepSpeed wrote this tag. Other tags avoid the cost of importing it."""
-    found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
+    found = find_tag(directory, tag)
     if found is None or read_manifest(Path(directory) / found) is not None:
         return None
     return importlib.import_module("deepspeed.utils.zero_to_fp32")

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed as integration
 
-from ..checkpoint.export.hugging_face import is_diffusers_model
+from ..checkpoint.export.hugging_face import is_diffusers_model, is_peft_model
 from ..compat import outside_init
 from ..errors import DeepSpeedExtError
 
@@ -25,11 +25,6 @@ def without_zero3() -> Iterator[None]:
             yield
     finally:
         integration._hf_deepspeed_config_weak_ref = config
-
-
-def is_peft_model(model: nn.Module) -> bool:
-    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
-    return hasattr(type(model), "get_base_model")
 
 
 def transformers_model(module: nn.Module, diffusers_too: bool = False) -> Any:

@@ -17,12 +17,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ..api.engine_lookup import look_up
+from ..checkpoint.export.hugging_face import is_peft_model
 from ..compat import full_shape
 from ..errors import ConfigError, UnsupportedError
 from ..unsharded.model_access import gather
 from ..unsharded.replica import replica
 from ..unsharded.resize import check_resize, resize
-from .plain import is_peft_model, transformers_model, without_zero3
+from .plain import transformers_model, without_zero3
 
 _LAYER_SIZES = ("num_embeddings", "padding_idx", "in_features", "out_features")
 

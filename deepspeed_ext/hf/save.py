@@ -17,8 +17,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..api.engine_lookup import look_up
-from ..checkpoint.export.hugging_face import is_diffusers_model
-from ..checkpoint.export.layout import converted
+from ..checkpoint.export.conversions import converted
+from ..checkpoint.export.hugging_face import is_diffusers_model, is_peft_model
 from ..checkpoint.export.output_files import (
     DIFFUSERS_SAFETENSORS,
     SAFETENSORS,
@@ -35,7 +35,7 @@ from ..unsharded.fetching import Fetch, with_whole_parameters
 from ..unsharded.replica import replica
 from ..unsharded.saved_state import adapter_state, changed_base_names
 from ..unsharded.stand_in import StandIn
-from .plain import is_peft_model, transformers_model, without_zero3
+from .plain import transformers_model, without_zero3
 
 Tensors = dict[str, torch.Tensor]
 

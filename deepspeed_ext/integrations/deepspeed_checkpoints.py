@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import compat
-from ..checkpoint.engine.checkpointer import options_of, save_options_of
 from ..checkpoint.engine.inference import load_weights, save_weights
+from ..checkpoint.engine.locating import LoadOptions
+from ..checkpoint.engine.snapshot import SaveOptions
 from ..checkpoint.storage.directory import holds_our_format
 from ..config.block import BLOCK_PATH, ExtConfig
 from ..config.given import is_given
@@ -18,23 +19,24 @@ from .deepspeed_config import block_of
 
 def save_checkpoint(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
     if job_of(engine.optimizer):
-        return engine.optimizer._checkpointer.save(*args, **kwargs)
-    if _only_infers(engine) and compat.config_of(engine).zero_config.stage == 3:  # DeepSpeed's own save fails there
-        save_weights(engine, save_options_of(engine, *args, **kwargs))
-        return True
-    return original(engine, *args, **kwargs)
+        engine.optimizer._checkpointer.save(SaveOptions(engine, *args, **kwargs))
+    elif _only_infers(engine) and compat.config_of(engine).zero_config.stage == 3:  # DeepSpeed's own save fails there
+        save_weights(engine, SaveOptions(engine, *args, **kwargs))
+    else:
+        return original(engine, *args, **kwargs)
+    return True
 
 
 def load_checkpoint(
     original: Callable, engine: compat.Engine, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if job_of(engine.optimizer):
-        return engine.optimizer._checkpointer.load(load_dir, tag, *args, **kwargs)
+        return engine.optimizer._checkpointer.load(LoadOptions(load_dir, tag, *args, **kwargs))
     block, is_ours = block_of(compat.config_of(engine)), holds_our_format(load_dir, tag)
     # With the block, no checkpoint goes to DeepSpeed's loader, which runs the code in its pickles.
     if _only_infers(engine) and (is_ours or block is not None or is_given()):
-        settings = (block or ExtConfig()).checkpoint
-        return load_weights(engine, settings, load_dir, None if tag is None else str(tag), options_of(*args, **kwargs))
+        check_base = (block or ExtConfig()).checkpoint.check_base
+        return load_weights(engine, LoadOptions(load_dir, tag, *args, **kwargs), check_base)
     if not is_ours:
         return original(engine, load_dir, tag, *args, **kwargs)
     raise CheckpointError(

@@ -16,9 +16,7 @@ from ..model.provenance import mark_created
 from ..model.requires_grad import set_flag
 from ..model.restrictions import RecordedSelection
 from ..schedules.added_rows import recording_added_rows
-from ..selection import (
-    Selected,
-)
+from ..selection import Selected
 from ..state.trainable_state import TrainableState
 from ..switching.replacement import NewState
 from .model_access import ModelAccess, gather

@@ -10,9 +10,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..distributed.collectives import gather_objects, resize_shards
-from ..selection import (
-    TensorInfo,
-)
+from ..selection import TensorInfo
 from ..state.cohort import Cohort
 from ..state.cohort_store import NewCohort
 from ..state.runs import pack, unpack

@@ -9,23 +9,19 @@ import torch
 
 from ... import ops
 from ...ops.masters import newest_values
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ...state.runs import cut_runs
 from ...state.shard import Shard
 from ..format.array import Array
 from ..format.dtypes import convert
 from ..format.schema import MASTER, WEIGHT, array_key
 
-Chunks = Iterable[tuple[int, torch.Tensor]]
-"""Consecutive parts of an array, each with its offset."""
-
 
 class PackedRuns:
     """The runs of a flat tensor, addressed as if they lay end to end."""
 
-    def __init__(self, flat: torch.Tensor, table: ops.RunTable) -> None:
+    def __init__(self, flat: torch.Tensor, table: ops.RunTable | None = None) -> None:
+        table = ops.RunTable([(0, len(flat))]) if table is None else table
         self._flat = flat.detach()
         self.count = table.numel
         self._runs = table.runs
@@ -38,7 +34,7 @@ class PackedRuns:
         ops.gather(self._flat, self._table(start, stop), packed)
         return packed
 
-    def fill(self, chunks: Chunks) -> None:
+    def fill(self, chunks: Iterable[tuple[int, torch.Tensor]]) -> None:
         # The copies block, because the next chunk is read into the same memory.
         for offset, chunk in chunks:
             if len(self._runs) == 1:
@@ -50,16 +46,19 @@ class PackedRuns:
         return ops.RunTable(cut_runs(self._runs, self._ends, start, stop))
 
 
+def unpadded(shard: Shard) -> torch.Tensor:
+    return shard.weights.detach()[: shard.stop - shard.start]
+
+
 def weight_array(shard: Shard, part: Part, dtype: torch.dtype) -> Array:
     if part.is_whole and dtype == shard.weights.dtype:
-        return Array.of(array_key(WEIGHT, shard.name, part), shard.weights[: shard.stop - shard.start])
-    table = shard.table(part)
-    packed = PackedRuns(shard.weights, table)
+        return Array.of(array_key(WEIGHT, shard.name, part), unpadded(shard))
+    packed = PackedRuns(shard.weights, shard.table(part))
 
     def fetch(start: int, stop: int) -> torch.Tensor:
         return convert(packed.get(start, stop), dtype, shard.name)
 
-    return Array(array_key(WEIGHT, shard.name, part), dtype, table.numel, shard.weights.device, fetch)
+    return Array(array_key(WEIGHT, shard.name, part), dtype, packed.count, shard.weights.device, fetch)
 
 
 def edited_master_array(shard: Shard, part: Part, master: torch.Tensor) -> Array:
@@ -82,8 +81,3 @@ def round_again(shard: Shard, part: Part, masters: PackedRuns, saved_dtype: torc
     weights = packed.get(0, masters.count).to(master.device)
     unedited = master.to(saved_dtype).to(weights.dtype) == weights
     packed.fill([(0, torch.where(unedited, master.to(weights.dtype), weights))])
-
-
-def fill(flat: torch.Tensor, chunks: Chunks) -> None:
-    for offset, chunk in chunks:
-        flat.narrow(0, offset, len(chunk)).copy_(chunk)

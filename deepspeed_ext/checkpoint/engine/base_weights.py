@@ -10,6 +10,7 @@ from ...state.shard import Shard
 from ..format.array import Array
 from ..format.fingerprint import partial_fingerprint
 from ..format.schema import checksum
+from .arrays import unpadded
 
 # Kept on the parameter, so that an edit made under one engine is not the next engine's base.
 _DIGEST = "_deepspeed_ext_base_digest"
@@ -48,14 +49,10 @@ class BaseWeightTracker:
 
 
 def shard_fingerprint(shard: Shard, dtype: torch.dtype) -> int:
-    return partial_fingerprint(_unpadded(shard), shard.start, dtype)
-
-
-def _unpadded(shard: Shard) -> torch.Tensor:
-    return shard.weights.detach()[: shard.stop - shard.start]
+    return partial_fingerprint(unpadded(shard), shard.start, dtype)
 
 
 def _digest(shard: Shard, checksums: list[str] | None) -> str:
     if checksums is None:
-        checksums = Array.of(shard.name, _unpadded(shard)).checksums
+        checksums = Array.of(shard.name, unpadded(shard)).checksums
     return checksum("".join([str(shard.weights.dtype), *checksums]).encode())

@@ -8,12 +8,7 @@ from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 from ...distributed.comparing import digest
-from ...selection import (
-    Part,
-    Selected,
-    TensorInfo,
-    by_name,
-)
+from ...selection import Part, Selected, TensorInfo, by_name
 from ...switching.startup import configured_selection
 from ...training.job import TrainingJob
 

@@ -10,32 +10,26 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ... import compat
-from ...config.block import CheckpointConfig
 from ...distributed.collectives import sum_unsigned
 from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...model import adapters
 from ...model.provenance import mark_created
 from ...runtime.coordinator import Coordinator
-from ...selection import (
-    Catalog,
-    TensorInfo,
-)
+from ...selection import Catalog, TensorInfo
 from ...state.shard import Shard
 from ...unsharded.model_access import ModelAccess
-from ..format import schema
 from ..format.values import Encoder
 from ..from_deepspeed.source import DeepSpeedCheckpoint
-from ..storage.directory import RANKS, StrPath
 from ..storage.reader import Reader
 from ..storage.writer import RankWriter
 from . import engine_state
 from .arrays import weight_array
 from .context import SaveContext
-from .locating import OPERATION, locate, partly_loaded
+from .locating import OPERATION, LoadOptions, LoadResult, locate, partly_loaded
 from .save import not_nested, write
-from .snapshot import SaveOptions, describe_for_export, encode_module_state, whole_parameter
-from .weights import LoadOptions, WeightLoad
+from .snapshot import SaveOptions, encode_module_state, whole_parameter
+from .weights import WeightLoad
 
 _contexts: WeakKeyDictionary[compat.Engine, SaveContext] = WeakKeyDictionary()
 
@@ -67,8 +61,7 @@ class _FrozenModel:
     """The ``Content`` of a save in which nothing trains."""
 
     def __init__(self, engine: compat.Engine, context: SaveContext, options: SaveOptions) -> None:
-        self.directory = options.checked_directory()
-        self._engine, self._context, self._options = engine, context, options
+        self._engine, self._context = engine, context
         model, self._small = engine.module, Encoder("value")
         ModelAccess(model, engine.optimizer).check_shards("save_checkpoint")
         get_accelerator().synchronize()
@@ -81,7 +74,7 @@ class _FrozenModel:
         }
 
     def to_compare(self) -> ToCompare:
-        return self._options.to_compare()
+        return {}
 
     def write_what_trains(self, writer: RankWriter) -> None:
         writer.write_changed("other", self._small.arrays)
@@ -97,30 +90,16 @@ class _FrozenModel:
         writer.write_the_rest(self._weights)
         return writer.finish({}, [], self._values)
 
-    def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest:
-        return schema.Manifest(
-            data=RANKS,
-            save=token,
-            hosts=hosts,
-            world_size=self._context.world_size,
-            indexes=indexes,
-            counters=engine_state.counters_of(self._engine),
-            optimizer=None,
-            parameters=[whole_parameter(shard) for shard in self._shards],
-            trainable={},
-            cohorts=[],
-            active_adapters=adapters.active_adapters(self._engine.module),
-            hugging_face=describe_for_export(self._engine.module),
-        )
+    def manifest_fields(self) -> dict[str, Any]:
+        counters, parameters = engine_state.counters_of(self._engine), list(map(whole_parameter, self._shards))
+        return {"counters": counters, "optimizer": None, "parameters": parameters, "trainable": {}, "cohorts": []}
 
 
-def load_weights(
-    engine: compat.Engine, settings: CheckpointConfig, directory: StrPath, tag: str | None, options: LoadOptions
-) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+def load_weights(engine: compat.Engine, options: LoadOptions, check_base: bool) -> LoadResult:
     """Call it on every rank. The model may be sharded or whole."""
     group, model = engine.seq_data_parallel_group, engine.module
     access = ModelAccess(model, compat.optimizer_of(model) or engine.optimizer)
-    found = locate(group, directory, tag, {}, engine.use_node_local_storage())
+    found = locate(engine, options, {})
     if found is None:
         return None, None
     (path, manifest), coordinator = found, Coordinator(group)
@@ -131,7 +110,7 @@ def load_weights(
         reader = DeepSpeedCheckpoint(path, engine, with_optimizer=False) if manifest is None else Reader(path, manifest)
         rank = dist.get_rank(group) if reader.manifest.world_size == dist.get_world_size(group) else 0
         shards = _shards(model, Partition(0, 1))
-        weights = WeightLoad(reader, rank, model, shards, options, settings.check_base)
+        weights = WeightLoad(reader, rank, model, shards, options, check_base)
     fingerprints = sum_unsigned(group, weights.fingerprints) if access.params else weights.fingerprints
     with coordinator.vote(OPERATION):
         weights.verify(fingerprints)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -14,10 +13,7 @@ from ...distributed.comparing import ToCompare
 from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
-from ...selection import (
-    Part,
-    whole,
-)
+from ...selection import Part, whole
 from ...state.runs import pack
 from ...switching.replacement import NewState
 from ...training import calls
@@ -25,20 +21,17 @@ from ..export.adapter_files import trained_parameters
 from ..format import schema
 from ..format.schema import MASTER, WEIGHT
 from ..from_deepspeed.source import DeepSpeedCheckpoint
-from ..storage.directory import StrPath
 from ..storage.reader import Reader, Source
 from . import engine_state
 from .arrays import PackedRuns, round_again
 from .context import CheckpointContext
-from .locating import OPERATION, locate, partly_loaded
+from .locating import OPERATION, LoadOptions, LoadResult, locate, partly_loaded
 from .open_window import WindowLoad, micro_steps_to_resume
 from .optimizer_load import OptimizerLoad
-from .weights import LoadOptions, WeightLoad
+from .weights import WeightLoad
 
 
-def load(
-    context: CheckpointContext, directory: StrPath, tag: str | None, options: LoadOptions
-) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+def load(context: CheckpointContext, options: LoadOptions) -> LoadResult:
     job = context.job
     to_compare: ToCompare = {
         "load_optimizer_states": str(options.optimizer),
@@ -48,18 +41,14 @@ def load(
     }
     job.condition.require_running()
     job.switcher.follow_model()
-    found = locate(context.group, directory, tag, to_compare, job.engine.use_node_local_storage())
+    found = locate(job.engine, options, to_compare)
     if found is None:
         return None, None
-    path, manifest = found
+    path, text = found
 
     with context.vote(OPERATION) as vote:
         context.check_partitioning()
-        source = (
-            Reader(path, manifest)
-            if manifest is not None
-            else DeepSpeedCheckpoint(path, job.engine, options.optimizer, job)
-        )
+        source = DeepSpeedCheckpoint(path, job.engine, options.optimizer) if text is None else Reader(path, text)
         loading = _Load(context, source, options)
         vote.must_match |= loading.to_compare()
     if loading.optimizer:
@@ -81,11 +70,9 @@ def load(
             loading.apply_the_rest()
         if loading.window:
             with partly_loaded(path):
-                loading.window.apply(OPERATION)
+                loading.window.apply()
     job.backend.after_load()
-    loading.weights.warn_if_partial()
-    for message in loading.warnings():
-        warn(message)
+    loading.give_warnings()
     if selected := loading.newly_configured:
         calls.select(job, lambda: (selected, None))
     job.reporter.after_load(path, job.switcher.source, job.state.active)
@@ -109,20 +96,20 @@ class _Load:
         self.weights = WeightLoad(
             source, self.rank, job.engine.module, job.state.shards, options, job.config.checkpoint.check_base
         )
-        self.shards, self._match, self._read = self.weights.shards, self.weights.match, self.weights.read
+        self.shards, self._match = self.weights.shards, self.weights.match
         self.optimizer = self.newly_configured = None
         if options.optimizer:
-            self.optimizer = OptimizerLoad(context, source, self.shards, self.rank, self._same_shards)
+            self.optimizer = OptimizerLoad(job, source, self.shards, self.rank, self._same_shards)
             records = manifest.configured, self._engine_state.get("configured_patterns")
             self.newly_configured = context.configured.instead_of(*records, self._match.tensors)
             """What trains after the load, if the user has changed the config's selection."""
         else:
             masters = self._masters_to_keep().items()
-            job.sequence.prepare(*({self.shards[name].info: rows} for name, pieces in masters for rows in pieces))
+            job.sequence.prepare(*({self.shards[name].info: part} for name, parts in masters for part in parts))
         self.window = None
         if manifest.window and self.optimizer and not self.newly_configured:
             micro_steps = micro_steps_to_resume(manifest, job.engine.gradient_accumulation_steps())
-            self.window = None if micro_steps is None else WindowLoad(job, source, self.shards, micro_steps)
+            self.window = None if micro_steps is None else WindowLoad(context, source, self.shards, micro_steps)
         if options.scheduler and job.engine.lr_scheduler is not None:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
@@ -136,10 +123,9 @@ class _Load:
         if self.optimizer:
             self.optimizer.verify()
             return
-        for name, pieces in self._masters_to_keep().items():
-            for rows in pieces:
-                for _ in self._read(MASTER, name, rows):
-                    pass
+        for name, parts in self._masters_to_keep().items():
+            for part in parts:
+                self.source.verify(MASTER, name, part, self.shards[name])
 
     @torch.no_grad()
     def apply_weights(self) -> None:
@@ -192,28 +178,29 @@ class _Load:
         # The all-gather stream does not wait for the one that wrote the shards.
         get_accelerator().synchronize()
 
-    def warnings(self) -> list[str]:
-        messages = []
-        if self.manifest.window and self.optimizer and not self.window:
-            messages.append(
-                f"{self.source.path} was saved inside an accumulation window, whose gradients do not fit this config's "
+    def give_warnings(self) -> None:
+        self.weights.warn_if_partial()
+        if not self.optimizer:
+            return
+        path = self.source.path
+        if self.manifest.window and not self.window:
+            warn(
+                f"{path} was saved inside an accumulation window, whose gradients do not fit this config's "
                 "selection or gradient_accumulation_steps. That step begins again"
             )
-        if self.optimizer and self.optimizer.fit.lacks_own_state:
-            messages.append(
-                f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
-            )
-        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self.optimizer else []
-        return messages
+        if self.optimizer.fit.lacks_own_state:
+            warn(f"{path} holds the optimizer's state by parameter only, and not the rest of its state_dict")
+        for message in self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) else ():
+            warn(message)
 
     def _masters_to_keep(self) -> dict[str, list[Part]]:
         """The saved masters of tensors for which the engine has state of its own."""
         own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
         for cohort in self.manifest.cohorts:
-            for name, rows in cohort.rows.items():
+            for name, part in cohort.rows.items():
                 if self.shards.get(name) in own:
-                    found[name].append(rows)
+                    found[name].append(part)
         return found
 
     def _refill_masters(self) -> None:
@@ -227,10 +214,10 @@ class _Load:
             if shard not in owners or self.source.parameters[name].omitted:
                 continue
             values = shard.weights.to("cpu", store.master_dtype, copy=True)
-            for rows in saved_masters.get(name, ()):
-                packed = PackedRuns(values, shard.table(rows))
-                packed.fill(self._read(MASTER, name, rows))
-                round_again(shard, rows, packed, self.source.parameters[name].dtype)
+            for part in saved_masters.get(name, ()):
+                packed = PackedRuns(values, shard.table(part))
+                packed.fill(self.source.read(MASTER, name, part, shard))
+                round_again(shard, part, packed, self.source.parameters[name].dtype)
             for cohort, piece in owners[shard]:
                 pack(values, piece.table, piece.of(cohort.master))
                 cohort.follow_weights(piece)

@@ -24,6 +24,8 @@ from ..format.array import Array
 from ..format.schema import GRADIENT, array_key
 from ..storage.reader import Source
 from .arrays import PackedRuns
+from .context import CheckpointContext
+from .locating import OPERATION
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,6 @@ class SavedWindow:
 def capture(job: TrainingJob, operation: str) -> SavedWindow:
     """Call it on every rank."""
     window, backend, state, engine = job.window, job.backend, job.state, job.engine
-
     with job.coordinator.vote(operation) as vote:
         job.condition.require_sound()
         vote.window_open = window.is_open or window.is_torn
@@ -70,7 +71,7 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
 def _reduced_array(job: TrainingJob, tensor: TensorInfo) -> Array:
     shard, part, slots = job.state.shards[tensor], job.state.active[tensor], job.state.slots
     slot = slots[shard]
-    packed = PackedRuns(slot, ops.RunTable([(0, len(slot))]) if shard in slots.packed else shard.table(part))
+    packed = PackedRuns(slot, None if shard in slots.packed else shard.table(part))
     return Array(array_key(GRADIENT, tensor.name, part), slot.dtype, packed.count, slot.device, packed.get)
 
 
@@ -87,29 +88,27 @@ def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) ->
 class WindowLoad:
     """One rank's part of a load that goes on inside a window. The constructor reads and verifies all of it."""
 
-    def __init__(self, job: TrainingJob, source: Source, shards: Mapping[str, Shard], micro_steps: int) -> None:
-        assert source.manifest.window
+    def __init__(
+        self, context: CheckpointContext, source: Source, shards: Mapping[str, Shard], micro_steps: int
+    ) -> None:
+        job, manifest = context.job, source.manifest
+        assert manifest.window
         self._job, self._shards, self._micro_steps = job, shards, micro_steps
-        self._record, self._trainable = source.manifest.window, source.manifest.trainable
-        group = job.backend.group
-        rank, world_size = dist.get_rank(group), dist.get_world_size(group)
-        self._stays_local = (world_size, job.backend.local_divisor) == (
-            source.manifest.world_size,
-            self._record.divisor,
-        )
+        self._record, self._trainable = manifest.window, manifest.trainable
+        same_ranks = context.world_size == manifest.world_size
+        self._stays_local = same_ranks and job.backend.local_divisor == self._record.divisor
         self._reduced: dict[str, torch.Tensor] = {}
         for name, dtype in self._record.reduced.items():
             shard, part = shards[name], self._trainable[name]
             self._reduced[name] = values = torch.zeros(shard.size, dtype=dtype, device="cpu")
-            chunks = source.read(GRADIENT, source.parameters[name], part, shard.start, shard.stop)
-            PackedRuns(values, shard.table(part)).fill(chunks)
+            PackedRuns(values, shard.table(part)).fill(source.read(GRADIENT, name, part, shard))
         self._local: dict[str, torch.Tensor] = {}
-        for saving_rank in range(rank, source.manifest.world_size, world_size):
+        for saving_rank in range(context.rank, manifest.world_size, context.world_size):
             with schema.decoding(source.entry_point(saving_rank)):
                 self._add_local(source.value(saving_rank, "gradients"))
 
     @torch.no_grad()
-    def apply(self, operation: str) -> None:
+    def apply(self) -> None:
         """Call it on every rank, once the trainable set, the counters and the loss scale are restored."""
         job, group = self._job, self._job.backend.group
         factor = float(job.engine.optimizer.loss_scale) / self._record.loss_scale
@@ -117,9 +116,9 @@ class WindowLoad:
         for name in self._trainable:
             reduced, local = self._reduced.get(name), self._local.get(name)
             if name in anywhere and not self._stays_local:
-                share = self._reduce(name, operation)
+                share = self._reduce(name)
                 reduced, local = share if reduced is None else share + reduced, None
-            scaled = (None if part is None else part * factor for part in (reduced, local))
+            scaled = (None if gradient is None else gradient * factor for gradient in (reduced, local))
             job.backend.restore_gradient(self._shards[name], *scaled)
         job.window.resume(
             unreduced=bool(anywhere) and self._stays_local,
@@ -136,11 +135,10 @@ class WindowLoad:
                 raise ValueError(f"the gradient of {name} does not fit its trainable part")
             self._local[name] = self._local[name].float() + gradient if name in self._local else gradient
 
-    def _reduce(self, name: str, operation: str) -> torch.Tensor:
+    def _reduce(self, name: str) -> torch.Tensor:
         """This rank's shard of the mean of the saved ranks' own gradients."""
         shard, group = self._shards[name], self._job.backend.group
-
-        with self._job.coordinator.vote(operation):
+        with self._job.coordinator.vote(OPERATION):
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
             if name in self._local:
                 ops.scatter(self._local[name].float(), ops.RunTable(self._trainable[name].runs()), whole)

@@ -7,23 +7,20 @@ from functools import partial
 
 import torch
 
-from ... import compat, ops
+from ... import compat
 from ...errors import name_some
-from ...selection import (
-    Part,
-    Selected,
-)
+from ...selection import Part, Selected
 from ...state.cohort import Cohort
 from ...state.cohort_store import NewCohort, Status
 from ...state.shard import Shard
 from ...switching.replacement import NewState
 from ...training.adapter_flags import restore_remembered_flags
+from ...training.job import TrainingJob
 from ..format import schema
 from ..format.schema import MASTER, moment_field
 from ..storage.matching import WEIGHTS_ONLY, misfit
 from ..storage.reader import SavedState, Source
-from .arrays import Chunks, PackedRuns, fill, round_again
-from .context import CheckpointContext
+from .arrays import PackedRuns, round_again
 from .optimizer_state import OptimizerFit
 from .step_trial import Sample, StepTrial
 
@@ -32,18 +29,12 @@ class OptimizerLoad:
     """One rank's part of it. Tensors go by the source's names here, and ``shards`` leads to the model's."""
 
     def __init__(
-        self,
-        context: CheckpointContext,
-        source: Source,
-        shards: Mapping[str, Shard],
-        saving_rank: int,
-        same_shards: bool,
+        self, job: TrainingJob, source: Source, shards: Mapping[str, Shard], saving_rank: int, same_shards: bool
     ) -> None:
         """It checks that the state fits. ``same_shards`` says that each rank saved the elements that it has now."""
-        self._context, self._job, self._source, self._shards = context, context.job, source, shards
-        self._same_shards = same_shards
+        self._job, self._source, self._shards, self._same_shards = job, source, shards, same_shards
         self._engine_state = source.value(saving_rank, "engine")
-        manifest, optimizer = source.manifest, context.job.state.optimizer
+        manifest = source.manifest
         if not manifest.cohorts:
             raise misfit(source, f"it was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
         with_state = dict.fromkeys(name for cohort in manifest.cohorts for name in cohort.rows)
@@ -51,11 +42,11 @@ class OptimizerLoad:
             problem = f"the model lacks {name_some(absent)}, for which there is optimizer state; {WEIGHTS_ONLY}"
             raise misfit(source, problem)
         for cohort in manifest.cohorts:
-            self._job.state.rule.check_selection(self._in_model(cohort.rows))
-        self._job.sequence.prepare(*(self._in_model(cohort.rows) for cohort in manifest.cohorts))
+            job.state.rule.check_selection(self._in_model(cohort.rows))
+        job.sequence.prepare(*(self._in_model(cohort.rows) for cohort in manifest.cohorts))
         with schema.decoding(source.entry_point(saving_rank)):
             self.fit = OptimizerFit(
-                source, self._engine_state, optimizer, self._job.index.first_groups, self._job.engine.module
+                source, self._engine_state, job.state.optimizer, job.index.first_groups, job.engine.module
             )
         self._states = [self._state_of(number) for number in range(len(manifest.cohorts))]
 
@@ -65,7 +56,7 @@ class OptimizerLoad:
         like = torch.empty(0, dtype=state.store.master_dtype, device=state.memory.device)
         shared = [self._job.engine, *model.modules(), *model.parameters()]
         samples = [
-            Sample(cohort.group, sum(self._shards[n].table(rows).numel for n, rows in cohort.rows.items()), saved)
+            Sample(cohort.group, sum(self._shards[n].table(part).numel for n, part in cohort.rows.items()), saved)
             for cohort, saved in zip(self._source.manifest.cohorts, self._states, strict=True)
         ]
         trial = StepTrial(state.optimizer, shared, like, self.fit.restore_groups)
@@ -76,9 +67,8 @@ class OptimizerLoad:
         """Read all that ``replace_state`` will."""
         for cohort, state in zip(self._source.manifest.cohorts, self._states, strict=True):
             for field in (MASTER, *map(moment_field, state.moments)):
-                for name, rows in cohort.rows.items():
-                    for _ in self._read(field, name, rows):
-                        pass
+                for name, part in cohort.rows.items():
+                    self._source.verify(field, name, part, self._shards[name])
 
     @torch.no_grad()
     def replace_state(self) -> None:
@@ -118,13 +108,7 @@ class OptimizerLoad:
     def _state_of(self, number: int) -> SavedState:
         """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
         source, members = self._source, self._source.manifest.cohorts[number].rows
-        ranks = {
-            stretch.rank
-            for name, rows in members.items()
-            for stretch in source.stretches(
-                source.parameters[name], rows, self._shards[name].start, self._shards[name].stop
-            )
-        }
+        ranks = {s.rank for name, part in members.items() for s in source.stretches(name, part, self._shards[name])}
         states = [source.cohort_state(rank, number) for rank in sorted(ranks)]
         if not states:
             return SavedState({}, {})
@@ -136,19 +120,14 @@ class OptimizerLoad:
             key: torch.empty_like(master, dtype=master.dtype if dtype == saved.dtype else dtype)
             for key, dtype in saved_state.moments.items()
         }
-        fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
-        for name, picked in saved.rows.items():
+        fields = schema.state_fields(master, moments)
+        for name, part in saved.rows.items():
             piece = cohort.pieces[self._shards[name]]
             for field, flat in fields.items():
-                fill(piece.of(flat), self._read(field, name, picked))
-            masters = PackedRuns(master, ops.RunTable([(piece.offset, piece.table.numel)]))
-            round_again(piece.shard, picked, masters, self._source.parameters[name].dtype)
+                PackedRuns(piece.of(flat)).fill(self._source.read(field, name, part, piece.shard))
+            round_again(piece.shard, part, PackedRuns(piece.of(master)), self._source.parameters[name].dtype)
         other = self.fit.place(saved_state.other, saved.group, master, self._job.state.memory.device)
         cohort.update_state(other | moments)
-
-    def _read(self, field: str, name: str, rows: Part) -> Chunks:
-        shard = self._shards[name]
-        return self._source.read(field, self._source.parameters[name], rows, shard.start, shard.stop)
 
     def _in_model(self, parts: Mapping[str, Part]) -> Selected:
         return {self._shards[name].info: part for name, part in parts.items() if name in self._shards}

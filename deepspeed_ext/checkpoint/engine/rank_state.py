@@ -11,17 +11,13 @@ from torch.autograd.graph import increment_version
 
 from ...distributed.comparing import digest
 from ...errors import CheckpointError
-from ...selection import (
-    Part,
-    by_name,
-    union,
-    unite,
-)
+from ...selection import Part, by_name, union, unite
 from ...state.cohort import lay_out
 from ...training import calls
 from ..format import schema
 from ..format.object_state import as_data
-from ..format.schema import MASTER, array_key, moment_field
+from ..format.schema import array_key
+from ..storage.directory import RANKS
 from ..storage.reader import SavedState, Source, Stretch
 from . import engine_state
 from .context import CheckpointContext
@@ -78,7 +74,7 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
         source = _StateDict(context, state)
         shards = {name: source.shards[name] for name in source.parameters}
         cohorts = digest([cohort.model_dump() for cohort in source.manifest.cohorts])
-        loading = OptimizerLoad(context, source, shards, context.rank, same_shards=True)
+        loading = OptimizerLoad(job, source, shards, context.rank, same_shards=True)
         selected = context.configured.instead_of(source.manifest.configured, source.configured_patterns, {})
         vote.must_match = {
             "the state's rows and step counts": cohorts,
@@ -162,7 +158,7 @@ class _StateDict(Source):
             if own["shapes"].get(name) == list(shard.info.shape)
         ]
         return schema.Manifest(
-            data="ranks",
+            data=RANKS,
             world_size=own["world_size"],
             indexes=[f"{0:032x}"] * own["world_size"],
             counters=engine_state.counters_of(self._job.engine),
@@ -182,7 +178,7 @@ class _StateDict(Source):
         if any(master.data_ptr() == live.master.data_ptr() for live in self._job.state.store.cohorts):
             master = master.clone()
         moments, other = self._job.state.rule.classify(state, master)
-        for field, flat in {MASTER: master, **{moment_field(key): value for key, value in moments.items()}}.items():
+        for field, flat in schema.state_fields(master, moments).items():
             for shard, piece in pieces.items():
                 self._arrays[array_key(field, shard.name, piece.part)] = piece.of(flat)
         return SavedState({key: value.dtype for key, value in moments.items()}, as_data(other))

@@ -7,17 +7,19 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 from ... import compat
 from ...distributed.collectives import broadcast_object, gather_objects
 from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError, DeepSpeedExtError, warn
+from ...model.adapters import active_adapters
 from ...training.interruption import in_step_with_other_ranks
+from ..export import hugging_face
 from ..format import schema
 from ..storage import files
 from ..storage.commit import Commit
+from ..storage.directory import RANKS
 from ..storage.writer import RankWriter
 from . import open_window
 from .context import CheckpointContext, SaveContext
@@ -34,14 +36,12 @@ class _NestedSaveError(CheckpointError):
 class Content(Protocol):
     """What one rank saves. A save calls the methods in this order, and only ``settle_base`` may communicate."""
 
-    directory: Path
-
     def to_compare(self) -> ToCompare: ...
     def write_what_trains(self, writer: RankWriter) -> None: ...
     def examine_the_rest(self) -> None: ...
     def settle_base(self) -> None: ...
     def write_the_rest(self, writer: RankWriter) -> str: ...
-    def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest: ...
+    def manifest_fields(self) -> dict[str, Any]: ...
 
 
 def save(context: CheckpointContext, options: SaveOptions) -> None:
@@ -59,11 +59,73 @@ def save(context: CheckpointContext, options: SaveOptions) -> None:
 
 
 def write(engine: compat.Engine, context: SaveContext, options: SaveOptions, content: Callable[[], Content]) -> None:
+    """Takes the steps of Note [Commit], with a vote after each. Call it on every rank."""
+    is_first, node_local = context.rank == 0, bool(engine.use_node_local_storage())
     with _without_garbage_collection(), files.Syncs() as syncs:
         with context.vote(_OPERATION) as vote:
-            snapshot = content()
-            vote.must_match |= snapshot.to_compare()
-        _Save(context, options, snapshot, syncs, bool(engine.use_node_local_storage())).run()
+            directory, snapshot = options.checked_directory(), content()
+            vote.must_match = {**options.to_compare(), **snapshot.to_compare()}
+        commit = Commit(directory, options.tag, context.rank, context.world_size, syncs)
+        try:
+            writer, index = _write_own_files(context, commit, snapshot, syncs, node_local)
+            indexes, hosts = zip(*gather_objects(context.group, (index, socket.gethostname())), strict=True)
+            with context.vote(_OPERATION):
+                if leads := is_first or (node_local and commit.leads_its_disk()):
+                    manifest = schema.Manifest(
+                        data=RANKS,
+                        save=commit.token,
+                        hosts=list(hosts) if node_local else None,
+                        world_size=context.world_size,
+                        indexes=list(indexes),
+                        **snapshot.manifest_fields(),
+                        active_adapters=active_adapters(engine.module),
+                        hugging_face=_describe_for_export(engine),
+                    )
+                    commit.stage(schema.seal(manifest), options.latest)
+                written = writer.wait()
+        except DeepSpeedExtError as error:
+            # Keep the files after an error that only this rank may know of, such as an interrupt: rank 0 may commit.
+            if not isinstance(error, _NestedSaveError):
+                syncs.close()
+                commit.abandon()
+            raise
+        for my_turn in [is_first, leads and not is_first] if node_local else [is_first]:
+            with context.vote(_OPERATION):
+                if my_turn:
+                    commit.commit()
+        context.history.add(written)
+        # No rank returns before the folder has stopped changing. Each has a few files to delete, so none waits long.
+        with context.vote(_OPERATION):
+            commit.tidy(written.index.files)
+
+
+def _write_own_files(
+    context: SaveContext, commit: Commit, snapshot: Content, syncs: files.Syncs, node_local: bool
+) -> tuple[RankWriter, str]:
+    """Takes steps 1 and 2 of Note [Commit]. Returns the writer, and the checksum of this rank's index."""
+    with context.vote(_OPERATION):
+        survey: Any = commit.begin() if context.rank == 0 else None
+    survey = broadcast_object(context.group, survey)
+
+    with context.vote(_OPERATION):
+        commit.join(survey, node_local)
+        present = commit.index_in(survey.own)
+        earlier = context.history.candidates(present, commit.index_in(survey.latest))
+        writer = RankWriter(commit.folder, commit.token, earlier, present, syncs)
+        with files.io_errors("write", commit.folder):
+            snapshot.write_what_trains(writer)
+        snapshot.examine_the_rest()  # while the disk is busy
+    snapshot.settle_base()
+    with context.vote(_OPERATION), files.io_errors("write", commit.folder):
+        return writer, snapshot.write_the_rest(writer)
+
+
+def _describe_for_export(engine: compat.Engine) -> schema.HuggingFace | None:
+    try:
+        return hugging_face.describe(engine.module)
+    except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
+        warn(f"the model's config cannot be saved ({error!r}), so deepspeed-ext export will write the weights alone")
+        return None
 
 
 @contextmanager
@@ -91,61 +153,3 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-class _Save:
-    def __init__(
-        self, context: SaveContext, options: SaveOptions, snapshot: Content, syncs: files.Syncs, node_local: bool
-    ) -> None:
-        self._context, self._options, self._snapshot = context, options, snapshot
-        self._syncs, self._node_local = syncs, node_local
-        self._commit = Commit(snapshot.directory, options.tag, context.rank, context.world_size, syncs)
-
-    def run(self) -> None:
-        commit, vote, is_first = self._commit, self._context.vote, self._context.rank == 0
-        try:
-            writer, index = self._write()
-            gathered = gather_objects(self._context.group, (index, socket.gethostname()))
-            with vote(_OPERATION):
-                leads, written = self._stage(gathered), writer.wait()
-        except DeepSpeedExtError as error:
-            # After an error that only this rank may know of, such as an interrupt, rank 0 may still commit.
-            if not isinstance(error, _NestedSaveError):
-                self._syncs.close()
-                commit.abandon()
-            raise
-        for my_turn in [is_first, leads and not is_first] if self._node_local else [is_first]:
-            with vote(_OPERATION):
-                if my_turn:
-                    commit.commit()
-        self._context.history.add(written)
-        # No rank returns before the folder has stopped changing. Each has a few files to delete, so none waits long.
-        with vote(_OPERATION):
-            commit.tidy(written.index.files)
-
-    def _write(self) -> tuple[RankWriter, str]:
-        context, commit, snapshot = self._context, self._commit, self._snapshot
-        with context.vote(_OPERATION):
-            survey: Any = commit.begin() if context.rank == 0 else None
-        survey = broadcast_object(context.group, survey)
-
-        with context.vote(_OPERATION):
-            commit.join(survey, self._node_local)
-            present = commit.index_in(survey.own)
-            earlier = context.history.candidates(present, commit.index_in(survey.latest))
-            writer = RankWriter(commit.folder, commit.token, earlier, present, self._syncs)
-            with files.io_errors("write", commit.folder):
-                snapshot.write_what_trains(writer)
-            snapshot.examine_the_rest()  # while the disk is busy
-        snapshot.settle_base()
-        with context.vote(_OPERATION), files.io_errors("write", commit.folder):
-            return writer, snapshot.write_the_rest(writer)
-
-    def _stage(self, gathered: list[tuple[str, str]]) -> bool:
-        """Returns whether this rank commits the save on its file system."""
-        leads = self._context.rank == 0 or (self._node_local and self._commit.leads_its_disk())
-        if leads:
-            indexes, hosts = map(list, zip(*gathered, strict=True))
-            manifest = self._snapshot.manifest(self._commit.token, indexes, hosts if self._node_local else None)
-            self._commit.stage(schema.seal(manifest), self._options.latest)
-        return leads

@@ -2,55 +2,55 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from ...compat import Engine
 from ...distributed.collectives import sum_unsigned
 from ...distributed.comparing import ToCompare
-from ...errors import CheckpointError, warn
+from ...errors import CheckpointError
 from ...model import adapters
-from ...selection import (
-    Part,
-    TensorInfo,
-    by_name,
-)
+from ...selection import Part, TensorInfo, by_name
 from ...state.cohort import Cohort
 from ...state.cohort_store import CohortStore, Status
 from ...state.shard import Shard
-from ..export import hugging_face
 from ..format import schema
 from ..format.array import Array
-from ..format.buffers import other_state, plain_other_state
+from ..format.buffers import plain_other_state
 from ..format.dtypes import FLOAT_NAMES, STORABLE
 from ..format.fingerprint import fingerprint_text
 from ..format.object_state import to_plain
-from ..format.schema import MASTER, array_key, moment_field
+from ..format.schema import array_key
 from ..format.values import Encoder
 from ..storage import directory
-from ..storage.directory import RANKS, StrPath
+from ..storage.directory import StrPath
 from ..storage.writer import RankWriter
 from . import engine_state
-from .arrays import edited_master_array, weight_array
+from .arrays import edited_master_array, unpadded, weight_array
 from .context import CheckpointContext
 from .open_window import SavedWindow
 
 
-@dataclass(frozen=True)
 class SaveOptions:
-    """The arguments of ``save_checkpoint``."""
+    """Takes the arguments of DeepSpeed's ``save_checkpoint``. They are checked later, inside a vote."""
 
-    directory: StrPath
-    tag: str
-    client_state: Any
-    latest: bool
-    exclude_base: bool
+    def __init__(
+        self,
+        engine: Engine,
+        save_dir: StrPath,
+        tag: object = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> None:
+        self.tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
+        self.directory, self.client_state = save_dir, client_state
+        self.latest, self.exclude_base = save_latest, exclude_frozen_parameters
 
     def checked_directory(self) -> Path:
         """Raises if any of the arguments is wrong."""
@@ -73,14 +73,12 @@ class SaveOptions:
 
 
 def encode_module_state(encoder: Encoder, model: torch.nn.Module) -> Any:
-    return encoder.encode(plain_other_state(model, other_state(model)), "the model's state_dict()")
+    return encoder.encode(plain_other_state(model), "the model's state_dict()")
 
 
 def whole_parameter(shard: Shard, **flags: Any) -> schema.Parameter:
-    """The record of a parameter whose weights are one array in their own dtype."""
-    info, dtype = shard.info, shard.weights.dtype
-    parts = ((info.whole, dtype),) if info.whole else ()
-    return _parameter(info.names, info.shape, dtype, parts, **flags)
+    """Returns the record of a parameter whose weights are stored as one array in their own dtype."""
+    return schema.parameter_record(shard.info.names, shard.info.shape, shard.weights.dtype, **flags)
 
 
 def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
@@ -90,7 +88,7 @@ def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
             group=cohort.group,
             steps=cohort.steps,
             dtype=cohort.master.dtype,
-            rows={shard.name: rows for shard, rows in cohort.parts.items()},
+            rows={shard.name: part for shard, part in cohort.parts.items()},
             warming_up=cohort.warming_up,
             rested=cohort.rested,
         )
@@ -98,32 +96,10 @@ def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
     ]
 
 
-def describe_for_export(model: torch.nn.Module) -> schema.HuggingFace | None:
-    try:
-        return hugging_face.describe(model)
-    except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
-        warn(f"the model's config cannot be saved ({error!r}), so deepspeed-ext export will write the weights alone")
-        return None
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _parameter(
-    names: tuple[str, ...],
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    parts: tuple[tuple[Part, torch.dtype], ...],
-    **flags: Any,
-) -> schema.Parameter:
-    """Most records are the same at every save, and checking them would take rank 0 longer than writing its files."""
-    stored = [schema.StoredPart(rows=rows, dtype=each) for rows, each in parts]
-    return schema.Parameter(names=list(names), shape=list(shape), dtype=dtype, parts=stored, **flags)
-
-
 class Snapshot:
     """What this rank will write. It refers to the live tensors, and neither copies nor changes them."""
 
     def __init__(self, context: CheckpointContext, options: SaveOptions, window: SavedWindow) -> None:
-        self.directory = options.checked_directory()
         context.check_partitioning()
         job = context.job
         job.condition.require_sound()
@@ -151,7 +127,6 @@ class Snapshot:
 
     def to_compare(self) -> ToCompare:
         return {
-            **self._options.to_compare(),
             **self._job.backend.describe_passes(),
             **self._job.auto_refresh.changed_flags(),
             "checkpoint.frozen_dtype": str(self._job.config.checkpoint.frozen_dtype),
@@ -198,17 +173,16 @@ class Snapshot:
         writer.write_the_rest([*weights, *self._frozen_state, *self._buffers.arrays])
         return writer.finish(self._aliases, self._states, self._values)
 
-    def manifest(self, token: str, indexes: list[str], hosts: list[str] | None) -> schema.Manifest:
-        context, job, index = self._context, self._job, self._job.index
-        restrictions = index.flags.restrictions
-        parameters = [
-            _parameter(
-                tuple(shard.info.names),
-                tuple(shard.info.shape),
+    def manifest_fields(self) -> dict[str, Any]:
+        job, index = self._job, self._job.index
+        restrictions, parameters = index.flags.restrictions, []
+        for tensor, shard in job.state.shards.items():
+            arrays = {} if self._omits(tensor) else self._weights[tensor]
+            record = schema.parameter_record(
+                tensor.names,
+                tensor.shape,
                 shard.weights.dtype,
-                ()
-                if self._omits(tensor)
-                else tuple((part, array.dtype) for part, array in self._weights[tensor].items()),
+                tuple((part, array.dtype) for part, array in arrays.items()),
                 fingerprint=fingerprint_text(self._base[tensor]) if self._omits(tensor) else None,
                 base=tensor in self._base,
                 reached=tensor in index.non_base,
@@ -216,27 +190,19 @@ class Snapshot:
                 restriction=restrictions.get(tensor),
                 group=index.groups.get(tensor),
             )
-            for tensor, shard in job.state.shards.items()
-        ]
-        return schema.Manifest(
-            data=RANKS,
-            save=token,
-            hosts=hosts,
-            world_size=context.world_size,
-            indexes=indexes,
-            counters=engine_state.counters_of(job.engine, self._window.unfinished_micro_steps),
-            window=self._window.record,
-            optimizer=type(job.state.optimizer).__name__,
-            parameters=parameters,
-            trainable=by_name(job.state.active),
-            configured=context.configured.parts,
-            cohorts=cohort_records(self._store),
-            active_adapters=adapters.active_adapters(job.engine.module),
-            hugging_face=describe_for_export(job.engine.module),
-            schedule_baseline=by_name(job.switcher.source.baseline),
-            history=schema.HistoryRecord(**index.history.record()),
-            importance=schema.ImportanceRecord(**job.schedule_state.record()),
-        )
+            parameters.append(record)
+        return {
+            "counters": engine_state.counters_of(job.engine, self._window.unfinished_micro_steps),
+            "window": self._window.record,
+            "optimizer": type(job.state.optimizer).__name__,
+            "parameters": parameters,
+            "trainable": by_name(job.state.active),
+            "configured": self._context.configured.parts,
+            "cohorts": cohort_records(self._store),
+            "schedule_baseline": by_name(job.switcher.source.baseline),
+            "history": index.history.record(),
+            "importance": job.schedule_state.record(),
+        }
 
     def _edited_shards(self) -> set[Shard]:
         """Those whose active masters may be behind their weights. The script may undo the edit after the save."""
@@ -258,7 +224,7 @@ class Snapshot:
         array = self._weights[shard.info].get(shard.info.whole)
         if array is not None and array.dtype == shard.weights.dtype:
             return array
-        return Array.of(shard.name, shard.weights[: shard.stop - shard.start])
+        return Array.of(shard.name, unpadded(shard))
 
     def _state_arrays(self, active: bool) -> list[Array]:
         """The masters and moments of what trains, or else of what is kept or parked."""
@@ -266,7 +232,7 @@ class Snapshot:
         for cohort, status in self._store.cohorts.items():
             if (status is Status.ACTIVE) != active:
                 continue
-            fields = {MASTER: cohort.master} | {moment_field(key): flat for key, flat in cohort.state.moments.items()}
+            fields = schema.state_fields(cohort.master, cohort.state.moments)
             for shard, piece in cohort.pieces.items():
                 own = [Array.of(array_key(f, shard.name, piece.part), piece.of(flat)) for f, flat in fields.items()]
                 if active and shard in self._edited:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ... import compat
 from ...errors import CheckpointError, DeepSpeedExtError, UnsupportedError
 from ...training.live_engines import retire
-from ..format.buffers import other_state, plain_other_state
+from ..format.buffers import plain_other_state
 from ..format.dtypes import STORABLE
 from ..format.values import Encoder
 from . import engine_state
@@ -34,7 +34,7 @@ def _check(context: CheckpointContext) -> None:
     for shard in job.state.shards.values():
         if shard.weights.dtype not in STORABLE:
             raise UnsupportedError(f"{shard.name} has the dtype {shard.weights.dtype}, which a checkpoint cannot hold")
-    _try_to_save("the model's state_dict()", lambda: plain_other_state(model, other_state(model)))
+    _try_to_save("the model's state_dict()", lambda: plain_other_state(model))
     _try_to_save("the engine's state", lambda: engine_state.capture(job))
 
 

@@ -32,9 +32,9 @@ class KnownChecksums:
         on_device = (array for array in arrays if array.count and array.device.type != "cpu")
         for array, digest in _digests(on_device):
             identity = (array.key, array.dtype, array.count)
-            before, checksums = self._known.get(identity, (None, None))
+            before, checksums = self._known.get(identity, ("", []))
             if before == digest:
-                array.known_checksums = checksums
+                array.assume_checksums(checksums)
             self._known[identity] = digest, array.checksums
             self._seen.add(identity)
 
@@ -49,7 +49,7 @@ def _digests(arrays: Iterable[Array]) -> Iterator[tuple[Array, str]]:
     batch: dict[Array, torch.Tensor] = {}
     size = 0
     for array in arrays:
-        batch[array] = torch.cat([part for piece in array.pieces(_PIECE_SIZE) for part in grid_sums(piece)])
+        batch[array] = torch.cat([sums for piece in array.pieces(_PIECE_SIZE) for sums in grid_sums(piece)])
         size += len(batch[array])
         if size >= _BATCH_SIZE:
             yield from _on_host(batch)
@@ -58,5 +58,5 @@ def _digests(arrays: Iterable[Array]) -> Iterator[tuple[Array, str]]:
 
 
 def _on_host(batch: dict[Array, torch.Tensor]) -> Iterator[tuple[Array, str]]:
-    parts = torch.cat(list(batch.values())).cpu().split([len(sums) for sums in batch.values()])
-    return zip(batch, (checksum(as_bytes(part)) for part in parts), strict=True)
+    on_host = torch.cat(list(batch.values())).cpu().split([len(sums) for sums in batch.values()])
+    return zip(batch, (checksum(as_bytes(sums)) for sums in on_host), strict=True)

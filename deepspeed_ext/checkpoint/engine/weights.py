@@ -2,43 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
 
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ...errors import CheckpointError, name_some, warn
-from ...selection import (
-    Part,
-    TensorInfo,
-)
+from ...selection import TensorInfo
 from ...state.shard import Shard
 from ..format.buffers import load_other_state, with_objects
 from ..format.dtypes import convert
 from ..format.fingerprint import fingerprint_text
 from ..format.object_state import from_plain
 from ..format.schema import WEIGHT
-from ..storage.matching import match_other_state, match_parameters, misfit, wrong_base
+from ..storage.matching import Match, misfit, wrong_base
 from ..storage.reader import Source
-from .arrays import Chunks, PackedRuns
+from .arrays import PackedRuns
 from .base_weights import shard_fingerprint
+from .locating import LoadOptions
 
 _OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to false"
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """Which parts of a checkpoint to load."""
-
-    strict: bool
-    optimizer: bool
-    """With it come the trainable set, the param groups and the loss scaler."""
-    scheduler: bool
-    progress: bool
-    """The counters and the position in the data."""
-    custom_load_fn: Callable[..., object] | None
 
 
 class WeightLoad:
@@ -55,12 +39,12 @@ class WeightLoad:
     ) -> None:
         """It checks that the checkpoint fits the model. The buffers come from ``saving_rank``."""
         self._source, self._model, self._custom_load_fn = source, model, options.custom_load_fn
-        self.match = match = match_parameters(source, shards)
+        self.match = match = Match(source, shards)
         self.shards = {name: shards[own] for name, own in match.tensors.items()}
         self._module_state = with_objects(model, source.value(saving_rank, "module"))
         self.client_state = from_plain(source.value(saving_rank, "client"), "client_state", model=model)
         if options.custom_load_fn is None:
-            match_other_state(source, self._module_state, model, match)
+            match.add_other_state(self._module_state, model)
         if options.strict and (match.missing or match.unexpected):
             raise misfit(source, f"{match.describe()}. To load the rest, pass load_module_strict=False")
         for name, shard in self.shards.items():
@@ -86,15 +70,17 @@ class WeightLoad:
                 )
             raise wrong_base(self._source, wrong, _OTHER_BASE)
         for name, shard in self.shards.items():
-            for part in self._source.parameters[name].parts:
-                for _, chunk in self.read(WEIGHT, name, part.rows):
+            for stored in self._source.parameters[name].parts:
+                for _, chunk in self._source.read(WEIGHT, name, stored.rows, shard):
                     convert(chunk, shard.weights.dtype, name)
 
     @torch.no_grad()
     def write(self) -> None:
         for name, shard in self.shards.items():
-            for part in self._source.parameters[name].parts:
-                PackedRuns(shard.weights, shard.table(part.rows)).fill(self.read(WEIGHT, name, part.rows))
+            for stored in self._source.parameters[name].parts:
+                PackedRuns(shard.weights, shard.table(stored.rows)).fill(
+                    self._source.read(WEIGHT, name, stored.rows, shard)
+                )
 
     @torch.no_grad()
     def write_other_state(self) -> None:
@@ -109,7 +95,3 @@ class WeightLoad:
         # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
         if self.match.unexpected or (self.match.missing and not self._source.lacks_frozen):
             warn(f"{self._source.path} was loaded in part: {self.match.describe()}")
-
-    def read(self, field: str, name: str, part: Part) -> Chunks:
-        shard = self.shards[name]
-        return self._source.read(field, self._source.parameters[name], part, shard.start, shard.stop)

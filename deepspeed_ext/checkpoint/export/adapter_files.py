@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointError, name_some
-from ...messages import clip
 from ...model.adapters import PEFT_PREFIX, RUNNING_STATISTICS, AdapterKeys, layer_of
 from ...selection.catalog import unwrapped
-from ..format.schema import HuggingFace, Manifest
+from ..format.schema import HuggingFace, Manifest, foreign_errors
 from .base_model import BaseWeights, folders_of_base
 from .hugging_face import exported_name, is_plain_lora
 from .merge import BY_HAND
@@ -117,17 +116,11 @@ def _divide_lora(items: dict[str, Item], model: HuggingFace) -> Division:
 
 
 def _divide_with_peft(items: dict[str, Item], model: HuggingFace) -> Division:
-    """Each method saves in its own way, so PEFT is asked, with a model that has only the adapters' values."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are about creating the adapters, which the run has done already
-            return _ask_peft(items, model)
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"export cannot build this model with its adapters: {clip(repr(error))}. {BY_HAND} save_pretrained"
-        ) from error
+    """Each method names its saved tensors in its own way, so ask PEFT, on a model with only the adapters' values."""
+    problem, advice = "export cannot build this model with its adapters", f". {BY_HAND} save_pretrained"
+    with foreign_errors(problem, advice), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PEFT warns about creating the adapters, which the run has done already
+        return _ask_peft(items, model)
 
 
 def _ask_peft(items: dict[str, Item], model: HuggingFace) -> Division:

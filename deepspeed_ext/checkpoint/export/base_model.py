@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...errors import CheckpointError
-from ..format.fingerprint import fingerprint_text, partial_fingerprint
+from ..format.fingerprint import fingerprint_of
 from ..format.schema import HuggingFace, Manifest, Parameter
 from ..storage.directory import StrPath
 from .conversions import as_loaded
@@ -33,7 +33,7 @@ class BaseWeights:
     """
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path) if Path(path).is_file() else local_folder(str(path)) or Path(path)
+        self.path = Path(path) if Path(path).is_file() else _local_folder(str(path)) or Path(path)
         found = [self.path] if self.path.is_file() else _weight_files(self.path)
         if not found:
             raise CheckpointError(
@@ -46,10 +46,10 @@ class BaseWeights:
         self._has_converted = False
         self._fingerprints: dict[tuple[int, torch.dtype], str] = {}
 
-    def find(self, parameter: Parameter, manifest: Manifest | None = None) -> torch.Tensor | None:
+    def find(self, parameter: Parameter, manifest: Manifest) -> torch.Tensor | None:
         """Given the manifest, it also finds a weight that transformers puts together from the files' tensors."""
         whole = self._search(parameter)
-        if whole is None and manifest and manifest.hugging_face and not self._has_converted:
+        if whole is None and manifest.hugging_face and not self._has_converted:
             self._add(as_loaded(self._stored, manifest.hugging_face, plain_shapes(manifest)))
             self._has_converted = True
             return self._search(parameter)
@@ -79,13 +79,13 @@ class BaseWeights:
             if self._fingerprints.get(key, parameter.fingerprint) != parameter.fingerprint:
                 continue
             whole = item.read().to(parameter.dtype)
-            self._fingerprints[key] = fingerprint_text(partial_fingerprint(whole.view(-1), 0, parameter.dtype))
+            self._fingerprints[key] = fingerprint_of(whole, parameter.dtype)
             if self._fingerprints[key] == parameter.fingerprint:
                 return whole
         return None
 
 
-def local_folder(name: str) -> Path | None:
+def _local_folder(name: str) -> Path | None:
     """Returns the folder of this name, or the one in which the hub's cache has that model. Nothing is downloaded."""
     with suppress(ImportError, OSError, ValueError):
         if Path(name).is_dir():
@@ -101,7 +101,7 @@ def local_folder(name: str) -> Path | None:
 def folders_of_base(model: HuggingFace) -> Iterator[Path]:
     """Yields the folders on this machine that the run says it loaded its model from."""
     names = [model.name_or_path, *(config.get("base_model_name_or_path") for config in model.adapters.values())]
-    yield from filter(None, (local_folder(name) for name in names if name and isinstance(name, str)))
+    yield from filter(None, (_local_folder(name) for name in names if name and isinstance(name, str)))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -9,24 +9,25 @@ from __future__ import annotations
 import copy
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...errors import CheckpointError
-from ...messages import clip
-from ..format.schema import HuggingFace
-from .layout import Tensors, converted
+from ..format.schema import HuggingFace, foreign_errors
 from .output_files import Item
 from .skeleton import build_config, build_skeleton
 
 Record = dict[str, Any]
+Tensors = dict[str, torch.Tensor]
+Convert = Callable[[Tensors], Tensors]
 
 _SCOPE = ("scope_prefix", "base_model_prefix")
+_PROBLEM = "transformers renames, fuses or splits the tensors in this model's files, and cannot do so here"
+_ADVICE = ". Install the release of transformers that the run used"
 
 
 def record_conversions(model: Any) -> list[Record] | None:
@@ -46,7 +47,7 @@ def record_conversions(model: Any) -> list[Record] | None:
 
 def as_saved(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[Item]:
     """Returns the tensors that ``save_pretrained`` writes for these. ``shapes`` has all of the model's parameters."""
-    with _reporting():
+    with foreign_errors(_PROBLEM, _ADVICE):
         records = _usual_records(model, shapes) if model.conversions is None else model.conversions
         if not records or model.config.get("quantization_config"):
             return items
@@ -57,7 +58,7 @@ def as_saved(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[Ite
 
 def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[Item]:
     """Returns the tensors that ``from_pretrained`` makes by fusing, splitting or reordering these."""
-    with _reporting():
+    with foreign_errors(_PROBLEM, _ADVICE):
         records = model.conversions or _usual_records(model, shapes)
         if not records:
             return []
@@ -77,7 +78,7 @@ def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[It
         converter: Any = copy.deepcopy(by_pattern[groups[target][0][0]])
         for pattern, item in groups[target]:
             converter.add_tensor(target, item.names[0], pattern, item.on_meta() if hollow else item.read())
-        with _reporting():
+        with foreign_errors(_PROBLEM, _ADVICE):
             results = converter.convert(target, model=outline, config=outline.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
@@ -89,6 +90,58 @@ def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[It
         for target in groups
         for name, result in convert(target, hollow=True).items()
     ]
+
+
+def converted(items: Iterable[Item], convert: Convert) -> Iterator[Item]:
+    """Yields what ``convert`` would make of all the tensors. Reading a result reads only the tensors that it needs."""
+    by_name = {name: item for item in items for name in item.names}
+    hollow = {name: item.on_meta() for name, item in by_name.items()}
+    for names, outputs in _independent_groups(hollow, convert, convert(hollow), depth=1):
+        group = _Group({name: by_name[name] for name in names}, convert)
+        for name, output in outputs.items():
+            yield Item([name], output.shape, output.dtype, partial(group.take, name))
+
+
+def _independent_groups(
+    inputs: Tensors, convert: Convert, outputs: Tensors, depth: int
+) -> Iterator[tuple[list[str], Tensors]]:
+    """Split meta tensors by submodule for as long as converting the parts gives what converting them together does."""
+    if len(inputs) > 1:
+        parts: dict[tuple[str, ...], Tensors] = defaultdict(dict)
+        for name, value in inputs.items():
+            parts[tuple(name.split(".")[:depth])][name] = value
+        results = [outputs] if len(parts) == 1 else _convert_apart(list(parts.values()), convert, outputs)
+        if results:
+            for part, own in zip(parts.values(), results, strict=True):
+                yield from _independent_groups(part, convert, own, depth + 1)
+            return
+    yield list(inputs), outputs
+
+
+def _convert_apart(parts: list[Tensors], convert: Convert, together: Tensors) -> list[Tensors]:
+    try:
+        results = [convert(part) for part in parts]
+    except Exception:  # the conversion worked on all inputs together, so this part lacks one
+        return []
+    shapes = sorted((name, tuple(value.shape)) for part in results for name, value in part.items())
+    return results if shapes == sorted((name, tuple(value.shape)) for name, value in together.items()) else []
+
+
+class _Group:
+    """Owns tensors that must be converted together, and converts them when the first result is needed."""
+
+    def __init__(self, inputs: dict[str, Item], convert: Convert) -> None:
+        self._inputs = inputs
+        self._convert = convert
+        self._outputs: Tensors = {}
+
+    def take(self, name: str) -> torch.Tensor:
+        if not self._outputs:
+            self._outputs = self._convert({key: item.read() for key, item in self._inputs.items()})
+        output = self._outputs.pop(name)
+        # A view, such as one expert of many, would keep all of its base in memory.
+        is_view = output.untyped_storage().nbytes() > output.nbytes
+        return output.clone(memory_format=torch.contiguous_format) if is_view else output.contiguous()
 
 
 def _usual_records(model: HuggingFace, shapes: Tensors) -> list[Record]:
@@ -138,16 +191,3 @@ def _rebuild(loading: Any, record: Record) -> Any:
     for key in record.keys() & _SCOPE:
         setattr(conversion, key, record[key])
     return conversion
-
-
-@contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            "transformers renames, fuses or splits the tensors in this model's files, and cannot do so here: "
-            f"{clip(repr(error))}. Install the release of transformers that the run used"
-        ) from error

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import CheckpointError, name_some
+from ...model.adapters import PEFT_PREFIX
 from ...model.provenance import rewrites_base
 from ...selection.catalog import unwrapped
 from ..format.dtypes import dtype_name
@@ -152,7 +153,7 @@ class Export:
         write_file(items, place / "adapter_model.safetensors")
         write_json(place / "adapter_config.json", config)
         if model.library == "diffusers" and is_plain_lora(config):
-            own = [item._replace(names=[item.names[0].removeprefix("base_model.model.")]) for item in items]
+            own = [item._replace(names=[item.names[0].removeprefix(PEFT_PREFIX)]) for item in items]
             write_diffusers_lora(own, config, place)
 
 

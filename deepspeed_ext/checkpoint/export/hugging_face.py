@@ -20,8 +20,7 @@ from .conversions import record_conversions
 def describe(model: nn.Module) -> HuggingFace | None:
     """Collects the model's configs and ties. Returns None for a model that ``from_pretrained`` could not build."""
     root: Any = getattr(model, "_orig_mod", model)
-    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
-    inner = root.get_base_model() if hasattr(type(root), "get_base_model") else root
+    inner = root.get_base_model() if is_peft_model(root) else root
     if is_diffusers_model(inner):
         own: dict[str, Any] = {"library": "diffusers", "config": json.loads(inner.to_json_string())}
     elif hasattr(type(inner), "save_pretrained") and hasattr(getattr(inner, "config", None), "to_json_string"):
@@ -52,6 +51,11 @@ def describe(model: nn.Module) -> HuggingFace | None:
             for name in sorted(configs, key=lambda name: name not in active)
         },
     )
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
+    return hasattr(type(model), "get_base_model")
 
 
 def is_diffusers_model(model: nn.Module) -> bool:

@@ -47,6 +47,14 @@ class Item(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
+def read_all(items: Iterable[Item]) -> dict[str, torch.Tensor]:
+    """Returns a state dict, in which the names of one item share a tensor."""
+    tensors: dict[str, torch.Tensor] = {}
+    for item in items:
+        tensors.update(dict.fromkeys(item.names, item.read()))
+    return tensors
+
+
 def size_limit(max_shard_size: int | str) -> int:
     with suppress(ValueError):
         if limit := parse_size(max_shard_size):
@@ -112,20 +120,15 @@ def output_folder(path: Path, adapters: bool = True, models: bool = True) -> Ite
 
 
 def write_file(shard: list[Item], path: Path, metadata: Mapping[str, str] | None = None) -> None:
-    tensors: dict[str, torch.Tensor] = {}
-    for item in shard:
-        tensors.update(dict.fromkeys(item.names, item.read()))
+    tensors = read_all(shard)
     try:
         if path.suffix == ".safetensors":
             layout = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
             header, offsets = lay_out(layout, {"format": "pt", **(metadata or {})})
+            flats = (tensors[name].detach().cpu().flatten().contiguous() for name in offsets)
             with path.open("wb") as file:
                 file.write(header)
-                file.writelines(
-                    as_bytes(flat)
-                    for name in offsets
-                    if len(flat := tensors[name].detach().cpu().flatten().contiguous())
-                )
+                file.writelines(as_bytes(flat) for flat in flats if len(flat))
         else:
             torch.save(tensors, path)
     except RuntimeError as error:  # torch reports a full disk this way

@@ -10,17 +10,16 @@ from torch import nn
 from ...compat import is_sharded
 from ...errors import CheckpointError
 from ...model.provenance import mark_created, mark_trained, note_block
-from ...selection import (
-    Catalog,
-)
+from ...selection import Catalog
 from ..format.buffers import load_other_state
 from ..format.dtypes import requested_dtype
-from ..format.fingerprint import is_omitted_weight
+from ..format.fingerprint import fingerprint_of
 from ..storage.directory import StrPath
-from ..storage.matching import match_other_state, match_parameters, misfit, wrong_base
+from ..storage.matching import Match, misfit, wrong_base
 from ..storage.reader import Reader
 from .adapter_files import trained_parameters
 from .base_model import BaseWeights
+from .output_files import read_all
 from .weights import Weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -40,10 +39,7 @@ def read_state_dict(
     """
     resolved = requested_dtype(dtype)
     weights = Weights(Reader.open(directory, tag), None if base is None else BaseWeights(base))
-    state: dict[str, torch.Tensor] = {}
-    for parameter in weights.available():
-        state.update(dict.fromkeys(parameter.names, weights.tensor(parameter, resolved)))
-    return state | weights.buffers(resolved)
+    return read_all(weights.items(weights.available(), resolved))
 
 
 def load_state_dict_from_zero_checkpoint(
@@ -56,22 +52,21 @@ def load_state_dict_from_zero_checkpoint(
 
     If it raises ``CheckpointError``, the model is unchanged.
     """
-    params = dict(model.named_parameters())
-    if any(is_sharded(param) or param.is_meta for param in params.values()):
+    if any(is_sharded(param) or param.is_meta for param in model.parameters()):
         raise CheckpointError(
             "this model is partitioned or on the meta device, so its parameters hold no data to overwrite. Use "
             "engine.load_checkpoint(..., load_module_only=True), or read_state_dict"
         )
     reader = Reader.open(checkpoint_dir, tag)
-    match = match_parameters(reader, Catalog.of(model))
+    match = Match(reader, Catalog.of(model))
     saved = reader.value(0, "module")
-    match_other_state(reader, saved, model, match)
+    match.add_other_state(saved, model)
     if strict and (match.missing or match.unexpected):
         raise misfit(reader, match.describe())
 
     found = {name: tensor.param for name, tensor in match.tensors.items()}
     omitted = [parameter for parameter in reader.manifest.parameters if parameter.omitted]
-    if wrong := [p for p in omitted if p.name not in found or not is_omitted_weight(p, found[p.name])]:
+    if wrong := [p for p in omitted if p.name not in found or fingerprint_of(found[p.name], p.dtype) != p.fingerprint]:
         raise wrong_base(reader, wrong)
     weights = Weights(reader)
     stored = [(p, found[p.name]) for p in weights.available() if p.name in found]

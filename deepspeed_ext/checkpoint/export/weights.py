@@ -10,9 +10,7 @@ import torch
 
 from ...errors import CheckpointError
 from ...ops.masters import newest_values
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ..format.dtypes import convert
 from ..format.schema import MASTER, WEIGHT, Parameter
 from ..storage.matching import wrong_base
@@ -29,8 +27,8 @@ class Weights:
         self.base = base
         self._mastered: dict[str, list[Part]] = defaultdict(list)
         for cohort in reader.manifest.cohorts:
-            for name, rows in cohort.rows.items():
-                self._mastered[name].append(rows)
+            for name, part in cohort.rows.items():
+                self._mastered[name].append(part)
         sizes: Counter[torch.dtype] = Counter()
         for parameter in reader.manifest.parameters:
             sizes[parameter.dtype] += parameter.numel * parameter.dtype.is_floating_point
@@ -66,29 +64,27 @@ class Weights:
         dtype = self.output_dtype(parameter.dtype, dtype)
         if parameter.omitted:
             return convert(self._from_base(parameter), dtype, parameter.name)
-        for part in parameter.parts:
-            self.reader.check_present(WEIGHT, parameter, part.rows)
+        for stored in parameter.parts:
+            self.reader.check_present(WEIGHT, parameter.name, stored.rows)
         mastered = self._mastered[parameter.name]
         # The comparison with the masters below needs the weights in the model's dtype.
         whole = torch.empty(parameter.numel, dtype=parameter.dtype if mastered else dtype, device="cpu")
-        for part in parameter.parts:
-            for where, chunk in self._chunks(WEIGHT, parameter, part.rows):
+        for stored in parameter.parts:
+            for where, chunk in self._chunks(WEIGHT, parameter.name, stored.rows):
                 whole[where] = convert(chunk, whole.dtype, parameter.name)
         if whole.dtype == dtype:
             return whole.view(parameter.shape)
         result = convert(whole, dtype, parameter.name)
-        for rows in mastered:
-            for where, master in self._chunks(MASTER, parameter, rows):
+        for part in mastered:
+            for where, master in self._chunks(MASTER, parameter.name, part):
                 result[where] = convert(newest_values(master, whole[where]), dtype, parameter.name)
         return result.view(parameter.shape)
 
-    def _chunks(
-        self, field: str, parameter: Parameter, part: Part
-    ) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
+    def _chunks(self, field: str, name: str, part: Part) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
         """Yields an array in chunks, each with its flat positions in the tensor."""
         starts, lengths = torch.from_numpy(part.runs()).T
         ends = lengths.cumsum(0)
-        for offset, chunk in self.reader.read(field, parameter, part, 0, parameter.numel):
+        for offset, chunk in self.reader.read(field, name, part):
             if len(ends) == 1:
                 yield slice(first := int(starts[0]) + offset, first + len(chunk)), chunk
             else:

@@ -16,7 +16,7 @@ _WINDOW_SIZE = 8 * BLOCK_SIZE
 class Array:
     """This rank's slice of an array, with its checksums. The values must not change while the object is in use."""
 
-    __slots__ = ("count", "device", "dtype", "fetch", "key", "known_checksums", "nbytes")
+    __slots__ = ("_checksums", "count", "device", "dtype", "fetch", "key", "nbytes")
 
     def __init__(
         self, key: str, dtype: torch.dtype, count: int, device: torch.device, fetch: Callable[[int, int], torch.Tensor]
@@ -24,7 +24,7 @@ class Array:
         """``fetch`` returns the elements from a start to a stop: contiguous, in ``dtype`` and on ``device``."""
         self.key, self.dtype, self.count, self.device, self.fetch = key, dtype, count, device, fetch
         self.nbytes = count * dtype.itemsize
-        self.known_checksums: list[str] | None = None
+        self._checksums: list[str] | None = None
 
     @classmethod
     def of(cls, key: str, tensor: torch.Tensor) -> Array:
@@ -51,12 +51,16 @@ class Array:
                 values = staging[: len(values)].copy_(values)
             yield as_bytes(values)
 
+    def assume_checksums(self, checksums: list[str]) -> None:
+        """Skips the hashing, for a caller that knows that the values have not changed since an earlier save."""
+        self._checksums = checksums
+
     @property
     def checksums(self) -> list[str]:
-        if self.known_checksums is None:
-            self.known_checksums = [
+        if self._checksums is None:
+            self._checksums = [
                 checksum(window[start : start + BLOCK_SIZE])
                 for window in self.windows()
                 for start in range(0, len(window), BLOCK_SIZE)
             ]
-        return self.known_checksums
+        return self._checksums

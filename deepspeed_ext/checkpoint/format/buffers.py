@@ -21,11 +21,11 @@ def other_state(model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in entries if id(value) not in params and name not in names}
 
 
-def plain_other_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+def plain_other_state(model: nn.Module) -> dict[str, Any]:
     """What ``other_state`` gave, with the objects in the modules' extra state turned into plain data."""
     return {
         name: value if torch.is_tensor(value) else to_plain(value, name, _owner(model, name), model)
-        for name, value in state.items()
+        for name, value in other_state(model).items()
     }
 
 
@@ -61,7 +61,7 @@ def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatible
     shapes = [{n: getattr(v, "shape", None) for n, v in state.items() if n not in extra} for state in (own, buffers)]
     missing, unexpected = [name for name in own if name in extra and name not in saved], []
     if shapes[0] != shapes[1]:
-        with trial_buffers(model):
+        with _trial_buffers(model):
             result = load_other_state(model, buffers)
         missing += [name for name in result.missing_keys if name not in extra]
         unexpected = result.unexpected_keys
@@ -69,7 +69,7 @@ def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatible
 
 
 @contextmanager
-def trial_buffers(model: nn.Module) -> Iterator[None]:
+def _trial_buffers(model: nn.Module) -> Iterator[None]:
     """Inside the block the model has copies of its buffers. Whatever is done to them is dropped afterwards."""
     originals = {module: dict(module._buffers) for module in model.modules()}
     with torch.no_grad():

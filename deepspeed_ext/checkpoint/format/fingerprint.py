@@ -9,8 +9,6 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .schema import Parameter
-
 MODULUS = 1 << 64
 
 _LINE = 4096
@@ -45,9 +43,8 @@ def fingerprint_text(total: int) -> str:
     return f"{total % MODULUS:016x}"
 
 
-def is_omitted_weight(parameter: Parameter, whole: torch.Tensor) -> bool:
-    flat = whole.detach().reshape(-1)
-    return fingerprint_text(partial_fingerprint(flat, 0, parameter.dtype)) == parameter.fingerprint
+def fingerprint_of(whole: torch.Tensor, dtype: torch.dtype) -> str:
+    return fingerprint_text(partial_fingerprint(whole.detach().reshape(-1), 0, dtype))
 
 
 def _multipliers(start: int, stop: int, parity: int) -> torch.Tensor:

@@ -41,7 +41,7 @@ from ...compat import is_sharded
 from ...errors import CheckpointError
 from ...messages import clip
 from .data_classes import allowed_by_user, data_classes, how_to_allow, imported, name_of
-from .schema import MAX_DEPTH
+from .schema import MAX_DEPTH, foreign_errors
 from .values import Encoder
 
 _KIND = "deepspeed_ext.object"
@@ -54,17 +54,13 @@ _RESOURCES = (
 
 def to_plain(value: Any, where: str, owner: object = None, model: nn.Module | None = None) -> Any:
     """``where`` names the value in errors. ``owner`` is the object whose state it is, if a load will have one too."""
-    return _Writer(where, owner, model).write(value, "", 0)
+    return _Flattener(where, owner, model).write(value, "", 0)
 
 
 def from_plain(saved: Any, where: str, live: Any = None, owner: object = None, model: nn.Module | None = None) -> Any:
     """``live`` is the owner's present state. The result shares no container with ``saved``, since loaders pop keys."""
-    try:
-        return _Reader(where, live, owner, model).read(saved, live, "")
-    except CheckpointError:
-        raise
-    except Exception as error:  # other people's code has been given the file's data
-        raise CheckpointError(f"{where} cannot be restored: {clip(repr(error))}") from error
+    with foreign_errors(f"{where} cannot be restored"):
+        return _Rebuilder(where, live, owner, model).read(saved, live, "")
 
 
 def holds_objects(saved: Any) -> bool:
@@ -83,7 +79,7 @@ def as_data(value: Any) -> Any:
     return type(value)(map(as_data, value))
 
 
-class _Parts(NamedTuple):
+class _Reduced(NamedTuple):
     """The result of ``__reduce_ex__``. With ``allocates``, ``maker`` is a class whose constructor is not called."""
 
     maker: Any = None
@@ -94,7 +90,7 @@ class _Parts(NamedTuple):
     pairs: Any = ()
 
     @classmethod
-    def of(cls, value: Any) -> _Parts:
+    def of(cls, value: Any) -> _Reduced:
         """Pickle saves some objects by their name alone. Their parts have no ``maker``."""
         reducer: Any = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(2)
@@ -107,7 +103,7 @@ class _Parts(NamedTuple):
         return cls(maker, allocates, arguments, state, list(items or ()), list(pairs or ()))
 
 
-class _Writer:
+class _Flattener:
     """Walks one value. It records the names that it has written, which for a live value are the trusted ones."""
 
     def __init__(self, root: str, owner: object, model: nn.Module | None) -> None:
@@ -185,15 +181,15 @@ class _Writer:
         if self.stays_live(value) or isinstance(value, torch.UntypedStorage | torch.TypedStorage):
             raise self._refuse(path, problem)
         try:
-            parts = _Parts.of(value)
+            reduced = _Reduced.of(value)
         except Exception as error:
             raise self._refuse(path, f"{problem}: {clip(str(error))}") from error
-        if parts.maker is None:
+        if reduced.maker is None:
             return _marked("name", _record(value, self.held))
-        maker = _record(parts.maker, self.classes if parts.allocates else self.makers)
-        content = {"maker": maker, "allocates": parts.allocates}
+        maker = _record(reduced.maker, self.classes if reduced.allocates else self.makers)
+        content = {"maker": maker, "allocates": reduced.allocates}
         for field, suffix in _FIELDS.items():
-            content[field] = self.write(getattr(parts, field), path + suffix, depth)
+            content[field] = self.write(getattr(reduced, field), path + suffix, depth)
         return _marked("parts", content)
 
     def _refuse(self, path: str, problem: str) -> CheckpointError:
@@ -203,7 +199,7 @@ class _Writer:
 _FIELDS = {"arguments": ".args", "state": ".__dict__", "items": ".values()", "pairs": ".items()"}
 
 
-class _Reader:
+class _Rebuilder:
     """Walks a saved value beside the live one. See Note [Trust]."""
 
     def __init__(self, root: str, live: Any, owner: object, model: nn.Module | None) -> None:
@@ -229,11 +225,11 @@ class _Reader:
         return value
 
     @cached_property
-    def _present(self) -> _Writer:
-        writer = _Writer(self._root, self._owner, self._model)
+    def _present(self) -> _Flattener:
+        flattener = _Flattener(self._root, self._owner, self._model)
         with suppress(CheckpointError):
-            writer.write([self._live, getattr(self._owner, "optimizer", None)], "", 0)
-        return writer
+            flattener.write([self._live, getattr(self._owner, "optimizer", None)], "", 0)
+        return flattener
 
     @cached_property
     def _data_classes(self) -> dict[str, Any]:
@@ -286,15 +282,12 @@ class _Reader:
 
     def _put_together(self, content: dict[str, Any], live: Any, path: str) -> Any:
         """Methods are looked up on the type, because the checkpoint chooses the attributes of each instance."""
-        own = _Parts()
+        own = _Reduced()
         with suppress(Exception):
-            own = _Parts.of(live)
+            own = _Reduced.of(live)
 
-        def part(field: str) -> Any:
+        def restored(field: str) -> Any:
             return self.read(content[field], getattr(own, field), path + _FIELDS[field])
-
-        def elements(field: str) -> Sequence[Any]:
-            return _sequence(part(field))
 
         name, allocates = content["maker"], content["allocates"]
         same = own.maker if own.allocates == allocates else None
@@ -304,18 +297,18 @@ class _Reader:
             maker = self._find(name, same, self._present.classes, path, hooks)
         else:
             maker = self._find(name, same, self._present.makers, path)
-        arguments = elements("arguments")
+        arguments = _sequence(restored("arguments"))
         # A defaultdict only stores its factory, and so does a named tuple its fields.
         if not hasattr(maker, "_fields"):
             self._check_inputs(maker, arguments[1:] if maker is defaultdict else arguments, path)
         value = self._restored[path] = maker.__new__(maker, *arguments) if allocates else maker(*arguments)
         kind = type(value)
-        if (state := part("state")) is not None:
+        if (state := restored("state")) is not None:
             self._check_inputs(maker, [state], path)
             getattr(kind, "__setstate__", _set_attributes)(value, state)
-        for item in elements("items"):
+        for item in _sequence(restored("items")):
             kind.append(value, item)
-        for key, item in map(_sequence, elements("pairs")):
+        for key, item in map(_sequence, _sequence(restored("pairs"))):
             kind.__setitem__(value, key, item)
         return value
 

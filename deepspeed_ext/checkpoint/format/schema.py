@@ -6,10 +6,11 @@ has a default, and ``VERSION`` rises when an older reader would go wrong by igno
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,10 +21,7 @@ from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainVal
 
 from ...errors import CheckpointError
 from ...messages import clip
-from ...selection import (
-    Part,
-    union,
-)
+from ...selection import Part, union
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
@@ -48,6 +46,11 @@ def checksum(data: bytes | memoryview) -> str:
 
 def moment_field(key: str) -> str:
     return f"state.{key}"
+
+
+def state_fields(master: torch.Tensor, moments: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns a cohort's master and moments under the names of their fields."""
+    return {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
 
 
 def array_key(field: str, name: str, part: Part) -> str:
@@ -148,8 +151,7 @@ class Parameter(BaseModel):
     def _is_consistent(self) -> Parameter:
         if math.prod(max(size, 1) for size in self.shape) >= _MAX_COUNT:
             raise ValueError(f"{self.name} has an impossible shape")
-        for part in self.parts:
-            part.rows = self.fit(part.rows)
+        self.parts = [part.model_copy(update={"rows": self.fit(part.rows)}) for part in self.parts]
         self.restriction = self.restriction and self.fit(self.restriction)
         stored = _disjoint_union(self.name, [part.rows for part in self.parts])
         if stored != (self.whole if self.whole and not self.omitted else None):
@@ -160,6 +162,23 @@ class Parameter(BaseModel):
         if len(self.parts) > 1 and self.dtype not in _WIDE_FLOATS:
             raise ValueError(f"{self.name} cannot train, and so has one part")
         return self
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def parameter_record(
+    names: tuple[str, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    parts: tuple[tuple[Part, torch.dtype], ...] | None = None,
+    **flags: Any,
+) -> Parameter:
+    """By default the weights are one array in ``dtype``. Do not change the result, which is cached.
+
+    Most records are equal at every save, and validating them would take rank 0 longer than writing its files.
+    """
+    parts = ((Part.whole(shape), dtype),) if parts is None else parts
+    stored = [StoredPart(rows=part, dtype=stored_as) for part, stored_as in parts if part]
+    return Parameter(names=list(names), shape=list(shape), dtype=dtype, parts=stored, **flags)
 
 
 class CohortRecord(BaseModel):
@@ -308,9 +327,8 @@ class Manifest(BaseModel):
                     f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
                 )
             _disjoint_union(name, [c.rows[name] for c in cohorts])
-            if _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"]) != self.trainable.get(
-                name
-            ):
+            active = _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"])
+            if active != self.trainable.get(name):
                 raise ValueError(f"the active cohorts of {name} are not its trainable rows")
         return self
 
@@ -427,6 +445,17 @@ def decoding(path: Path) -> Iterator[None]:
         raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".lstrip(": ")) from None
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
         raise damaged(path, str(error)) from None
+
+
+@contextmanager
+def foreign_errors(problem: str, advice: str = "") -> Iterator[None]:
+    """Reports any error as a ``CheckpointError``. Put it around another library's code that is given a file's data."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{problem}: {clip(repr(error))}{advice}") from error
 
 
 def _disjoint_union(name: str, parts: list[Part]) -> Part | None:

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...compat import loss_scaler_state
+from ...distributed.shard_math import shard_size
 from ...errors import CheckpointError
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ..format import schema
-from ..format.schema import MASTER, WEIGHT, array_key, moment_field
+from ..format.schema import WEIGHT, array_key
 from ..storage.reader import SavedState, Stretch
 from .pickles import unpickle
 
@@ -82,7 +81,7 @@ class Stage3Files(SavedRank):
             self.loss_scaler = loss_scaler_state(zero["loss_scaler"])
             for group, options in enumerate(self.param_groups):
                 for number in options["params"]:
-                    state = zero["optimizer_state_dict"]["state"].get(number, {})
+                    state = self.optimizer["state"].get(number, {})
                     self._add_sub_group(group, model["param_shapes"][number], zero["fp32_flat_groups"][number], state)
 
     def chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:
@@ -96,11 +95,11 @@ class Stage3Files(SavedRank):
         fields, saved = split_state(master, state, master.shape)
         self.sub_groups.append(SubGroup(group, shapes, master.dtype, saved))
         self.weights |= {name: (shape, master.dtype) for name, shape in shapes.items()}
-        sizes = [-(-shape.numel() // self.model["dp_world_size"]) for shape in shapes.values()]
+        sizes = [shard_size(shape.numel(), self.model["dp_world_size"]) for shape in shapes.values()]
         for field, flat in {WEIGHT: master, **fields}.items():  # DeepSpeed stores no weights for what trains
-            for (name, shape), part in zip(shapes.items(), flat.detach().split(sizes), strict=True):
+            for (name, shape), values in zip(shapes.items(), flat.detach().split(sizes), strict=True):
                 if shape.numel():
-                    self._arrays[array_key(field, name, Part.whole(shape))] = part
+                    self._arrays[array_key(field, name, Part.whole(shape))] = values
 
 
 def split_state(
@@ -109,8 +108,9 @@ def split_state(
     """The master and the moments, which have this shape, by field; and the description of the state."""
     moments = {k: v for k, v in state.items() if torch.is_tensor(v) and v.shape == shape and k != "step"}
     other = {key: value for key, value in state.items() if key not in moments}
-    fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
-    return fields, SavedState({key: moment.dtype for key, moment in moments.items()}, other)
+    return schema.state_fields(master, moments), SavedState(
+        {key: moment.dtype for key, moment in moments.items()}, other
+    )
 
 
 def stage3_model_file(folder: Path, rank: int) -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from ...compat import CHECKPOINT_KEYS, Engine
 from ...errors import CheckpointError, name_some
 from ...selection import Part, by_name
 from ...state.inner_optimizer import group_options, has_own_state
-from ...training.job import TrainingJob
+from ...training.job import job_of
 from ..format import schema
 from ..format.object_state import as_data
+from ..storage.directory import RANKS
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Source, Stretch
 from .files import SavedRank, Stage3Files, stage3_model_file
@@ -25,9 +26,8 @@ from .whole_files import WholeFiles, whole_model_file
 class DeepSpeedCheckpoint(Source):
     """Opens the ranks' files as they are needed, and describes them by a manifest that it makes up."""
 
-    def __init__(self, path: Path, engine: Engine, with_optimizer: bool, job: TrainingJob | None = None) -> None:
-        """An engine with no optimizer has no ``job``."""
-        self.path = path
+    def __init__(self, path: Path, engine: Engine, with_optimizer: bool) -> None:
+        self.path, job = path, job_of(engine.optimizer)  # an engine with no optimizer has no job
         self._engine, self._job, self._with_optimizer = engine, job, with_optimizer
         self._own_groups = job.state.optimizer.param_groups if job else []
         self._ranks: dict[int, SavedRank] = {}
@@ -44,8 +44,7 @@ class DeepSpeedCheckpoint(Source):
     def value(self, rank: int, name: str) -> dict[Any, Any]:
         files = self._files(rank)
         with schema.decoding(files.path):
-            value: dict[Any, Any] = as_data(self._value(files, name))
-        return value
+            return as_data(self._value(files, name))
 
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
         state = self._files(rank).sub_groups[self._sub_groups[cohort]].state
@@ -98,29 +97,25 @@ class DeepSpeedCheckpoint(Source):
 
     def _describe(self, files: SavedRank) -> schema.Manifest:
         model, job = files.model, self._job
-        parameters = {name: _parameter(name, *weight) for name, weight in files.weights.items()}
         cohorts = []
+        # A tensor with no optimizer state may be the base model's, for all that the files tell.
+        flags: dict[str, dict[str, Any]] = {name: {"base": True} for name in files.weights}
         for number, (group, shapes, dtype, state) in enumerate(files.sub_groups):
             group = group if self._groups is None else self._groups[group]
             for name in shapes:
-                parameters[name] = _parameter(name, *files.weights[name], group)
-                parameters[name].requires_grad = name not in files.frozen_by_flag
+                flags[name] = {"reached": True, "group": group, "requires_grad": name not in files.frozen_by_flag}
             steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
-            rows = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
-            together = rows and (job is None or job.state.rule.can_split)
-            for members in [rows] if together else [{name: rows[name]} for name in rows]:
-                cohorts.append(
-                    schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=members)
-                )
+            whole = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
+            together = whole and (job is None or job.state.rule.can_split)
+            for parts in [whole] if together else [{name: whole[name]} for name in whole]:
+                cohorts.append(schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=parts))
                 self._sub_groups.append(number)
-        found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
+        found = {name: part for cohort in cohorts for name, part in cohort.rows.items()}
         in_order = (name for name, _ in self._engine.module.named_parameters())
         trainable = {name: found[name] for name in in_order if name in found} | found
         window = self._engine.gradient_accumulation_steps()
-        # A load of the weights alone may have read no cohort, which a manifest on disk never lacks.
-        make: Callable[..., schema.Manifest] = schema.Manifest if cohorts else schema.Manifest.model_construct
-        return make(
-            data=f"data-{0:016x}",
+        return schema.Manifest(
+            data=RANKS,
             world_size=model["dp_world_size"],
             indexes=[f"{0:032x}"] * model["dp_world_size"],
             counters=schema.Counters(
@@ -129,7 +124,7 @@ class DeepSpeedCheckpoint(Source):
                 gradient_accumulation_steps=window,
             ),
             optimizer=None,
-            parameters=list(parameters.values()),
+            parameters=[schema.parameter_record((name,), *files.weights[name], **own) for name, own in flags.items()],
             trainable=trainable,
             cohorts=cohorts,
         )
@@ -183,17 +178,3 @@ def _holds_whole_weights(folder: Path) -> bool:
 
 def _identity(files: SavedRank) -> tuple[Any, ...]:
     return tuple(files.model.get(key) for key in ("dp_world_size", "global_steps", "param_shapes"))
-
-
-def _parameter(name: str, shape: torch.Size, dtype: torch.dtype, group: int | None = None) -> schema.Parameter:
-    """``group`` is None for a frozen one, which may be the base model's for all that the files tell."""
-    rows, trains = Part.whole(shape), group is not None
-    return schema.Parameter(
-        names=[name],
-        shape=list(shape),
-        dtype=dtype,
-        parts=[schema.StoredPart(rows=rows, dtype=dtype)] if rows else [],
-        base=not trains,
-        reached=trains,
-        group=group,
-    )

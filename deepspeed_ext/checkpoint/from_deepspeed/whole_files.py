@@ -122,16 +122,15 @@ class WholeFiles(SavedRank):
         inner = saved.get("optimizer_state_dict", saved)
         has_masters = inner is not saved
         self.optimizer, self.loss_scaler = inner, stage0_loss_scaler_state(saved)
-        listed = self._listed
         members: dict[int, list[str]] = defaultdict(list)
-        for name, (group, requires_grad) in listed.items():
+        for name, (group, requires_grad) in self._listed.items():
             members[group] += [name] if requires_grad or not has_masters else []
         if len(members) != len(self.param_groups):
             raise self._misfit()
         sub_groups: dict[tuple[Any, ...], SubGroup] = {}
         for group, names in enumerate(members.values()):
             for name, master, state in self._by_position(saved, inner, group, names):
-                if not (state or listed[name].requires_grad):
+                if not (state or self._listed[name].requires_grad):
                     continue
                 fields, described = split_state(master, state, master.shape)
                 if state and len(fields) == 1 and any(torch.is_tensor(v) and v.dim() for v in state.values()):
@@ -169,11 +168,8 @@ class WholeFiles(SavedRank):
             for index, (name, weight, master) in enumerate(zip(names, weights, flat.split(sizes), strict=True)):
                 if weight is None:
                     raise self._misfit()
-                yield (
-                    name,
-                    master.view_as(weight),
-                    states[0] | {k: v[index].view_as(weight) for k, v in moments.items()},
-                )
+                own = {key: pieces[index].view_as(weight) for key, pieces in moments.items()}
+                yield name, master.view_as(weight), states[0] | own
             return
         if len(states) != len(names):
             raise self._misfit()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...errors import CheckpointError
@@ -18,7 +18,7 @@ def stored_bytes(reader: Reader) -> int:
     """Counts the bytes of all arrays, skipping the ranks whose index cannot be read."""
     total = 0
     for rank in range(reader.manifest.world_size):
-        with _collecting_errors({}):
+        with suppress(CheckpointError):
             sizes = {(e.file, e.offset): e.count * e.dtype.itemsize for e in reader.index(rank).arrays.values()}
             total += sum(sizes.values())
     return total
@@ -44,16 +44,15 @@ def find_damage(reader: Reader) -> list[str]:
 
     with _collecting_errors(problems):
         for parameter in manifest.parameters:
-            for part in parameter.parts:
-                reader.check_present(WEIGHT, parameter, part.rows)
+            for stored in parameter.parts:
+                reader.check_present(WEIGHT, parameter.name, stored.rows)
         for number, cohort in enumerate(manifest.cohorts):
-            for name, rows in cohort.rows.items():
-                parameter = reader.parameters[name]
-                for stretch in reader.stretches(parameter, rows, 0, parameter.numel):
+            for name, part in cohort.rows.items():
+                for stretch in reader.stretches(name, part):
                     for field in (MASTER, *map(moment_field, reader.cohort_state(stretch.rank, number).moments)):
-                        reader.entry(stretch.rank, array_key(field, name, rows), stretch.total)
+                        reader.entry(stretch.rank, array_key(field, name, part), stretch.total)
         for name in manifest.window.reduced if manifest.window else ():
-            reader.check_present(GRADIENT, reader.parameters[name], manifest.trainable[name])
+            reader.check_present(GRADIENT, name, manifest.trainable[name])
         for rank in range(manifest.world_size):
             for name in ("module", "engine", "client", *(["gradients"] if manifest.window else [])):
                 reader.value(rank, name)
@@ -90,13 +89,13 @@ def summarize(reader: Reader) -> dict[str, Any]:
         "state": [
             {
                 "name": name,
-                "rows": None if rows.is_whole else str(rows),
+                "rows": None if part.is_whole else str(part),
                 "status": cohort.status,
                 "group": cohort.group,
                 "steps": cohort.steps,
             }
             for cohort in manifest.cohorts
-            for name, rows in cohort.rows.items()
+            for name, part in cohort.rows.items()
         ],
     }
 

@@ -35,9 +35,9 @@ from pydantic import BaseModel
 
 from ...errors import CheckpointError
 from ..format.schema import TOKEN, DataName, Token
+from . import directory as layout
 from . import files
-from .directory import DEEPSPEED_FILES, LATEST, MANIFEST, MARKER, RANKS, check_tag, index_name, latest_tag, rank_name
-from .saved_scripts import missing_scripts
+from .directory import DEEPSPEED_FILES, LATEST, MANIFEST, MARKER, RANKS, index_name, rank_name
 
 _DATA_FOLDER = re.compile(rf"{RANKS}|data-{TOKEN}")
 _RANK_FOLDER = re.compile(r"rank-(\d{5})")
@@ -98,7 +98,7 @@ class Commit:
             cancelled = dict(self._cancel_others())
             latest = None
             with suppress(CheckpointError):
-                latest = latest_tag(self._directory)
+                latest = layout.latest_tag(self._directory)
             return Survey(self.token, self._survey(self._tag), self._survey(latest) if latest else None, cancelled)
 
     def join(self, survey: Survey, node_local: bool) -> None:
@@ -134,7 +134,7 @@ class Commit:
             return not any((path / index_name(self.token)).exists() for path in lower)
 
     def stage(self, manifest: bytes, latest: bool) -> None:
-        self._replacements = list(missing_scripts(self._directory, self.token))
+        self._replacements = list(layout.missing_scripts(self._directory, self.token))
         self._replacements.append(files.Replacement(self._checkpoint / MANIFEST, manifest, self.token))
         if latest:
             self._replacements.append(files.Replacement(self._directory / LATEST, self._tag.encode(), self.token))
@@ -186,7 +186,7 @@ class Commit:
                 else:
                     name = path.read_text(encoding="utf-8", errors="surrogateescape")
                     path.unlink()
-                    staged = files.Replacement(self._directory / check_tag(name) / MANIFEST, b"", token).staged
+                    staged = files.Replacement(self._directory / layout.check_tag(name) / MANIFEST, b"", token).staged
                     staged.unlink(missing_ok=True)
                     files.delete(self._directory.glob(f".*.{token}"))
                 tag = self._survey(name)

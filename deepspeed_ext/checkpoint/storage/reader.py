@@ -7,35 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ...distributed.shard_math import shard_size
 from ...errors import CheckpointError
-from ...selection import (
-    Part,
-)
-from ..format import values
+from ...selection import Part
+from ..format import schema, values
 from ..format.dtypes import as_bytes, dtype_name
-from ..format.schema import (
-    GRADIENT,
-    MASTER,
-    WEIGHT,
-    ArrayEntry,
-    Index,
-    Manifest,
-    Parameter,
-    array_key,
-    checksum,
-    damaged,
-    decoding,
-    moment_field,
-    parse_index,
-    parse_manifest,
-    printable,
-)
+from ..format.schema import GRADIENT, MASTER, WEIGHT, ArrayEntry, Index, Manifest, array_key, damaged
 from . import files
-from .directory import MANIFEST, StrPath, check_tag, index_name, latest_tag, rank_name, read_manifest
+from .directory import MANIFEST, StrPath, find_tag, index_name, rank_name, read_manifest
+
+if TYPE_CHECKING:
+    from ...state.shard import Shard
 
 Advance = Callable[[int], object]
 """A progress callback, which receives the number of bytes read since its last call."""
@@ -68,32 +54,36 @@ class Source(ABC):
         self.manifest = manifest
         self.parameters = {parameter.name: parameter for parameter in manifest.parameters}
 
-    def stretches(self, parameter: Parameter, part: Part, start: int, stop: int) -> list[Stretch]:
-        """Locates the stored elements of ``part`` that lie between two flat positions of the tensor."""
+    def stretches(self, name: str, part: Part, shard: Shard | None = None) -> list[Stretch]:
+        """Locates the stored elements of a parameter's ``part``: all of them, or those that lie in ``shard``."""
+        numel = self.parameters[name].numel
+        start, stop = (0, numel) if shard is None else (shard.start, shard.stop)
         if start >= stop:
             return []
-        shard_size = -(-parameter.numel // self.manifest.world_size)
-        ranks = range(start // shard_size, -(-stop // shard_size))
-        positions = [start, stop, *range(ranks.start * shard_size, (ranks.stop + 1) * shard_size, shard_size)]
-        low, high, *edges = part.count_before(positions)
+        size = shard_size(numel, self.manifest.world_size)
+        ranks = range(start // size, -(-stop // size))
+        low, high, *edges = part.count_before([start, stop, *range(ranks.start * size, (ranks.stop + 1) * size, size)])
         found = [
             Stretch(rank, max(low, first) - first, min(high, last) - first, last - first)
             for rank, first, last in zip(ranks, edges, edges[1:], strict=False)
         ]
         return [stretch for stretch in found if stretch.start < stretch.stop]
 
-    def read(
-        self, field: str, parameter: Parameter, part: Part, start: int, stop: int
-    ) -> Iterator[tuple[int, torch.Tensor]]:
+    def read(self, field: str, name: str, part: Part, shard: Shard | None = None) -> Iterator[tuple[int, torch.Tensor]]:
         """Yields the elements that ``stretches`` locates in chunks, each with its offset among those elements.
 
         A chunk is valid only until the next one is read.
         """
-        key, offset = array_key(field, parameter.name, part), 0
-        for stretch in self.stretches(parameter, part, start, stop):
+        key, offset = array_key(field, name, part), 0
+        for stretch in self.stretches(name, part, shard):
             for chunk in self._chunks(key, stretch):
                 yield offset, chunk
                 offset += len(chunk)
+
+    def verify(self, field: str, name: str, part: Part, shard: Shard) -> None:
+        """Raises unless ``read`` can yield all these elements."""
+        for _ in self.read(field, name, part, shard):
+            pass
 
     @abstractmethod
     def value(self, rank: int, name: str) -> dict[Any, Any]:
@@ -114,7 +104,7 @@ class Reader(Source):
     """Reads a checkpoint in our format. It owns a read buffer and the indexes, and opens files only on demand."""
 
     def __init__(self, path: Path, manifest: bytes) -> None:
-        super().__init__(path, parse_manifest(manifest, path / MANIFEST))
+        super().__init__(path, schema.parse_manifest(manifest, path / MANIFEST))
         self.advance: Advance = lambda _: None
         self._indexes: dict[int, Index] = {}
         self._checked_headers: set[tuple[int, str]] = set()
@@ -123,7 +113,7 @@ class Reader(Source):
     @classmethod
     def open(cls, directory: StrPath, tag: str | None = None) -> Reader:
         """Opens a checkpoint. ``directory`` is a save directory, or the folder of one tag."""
-        found = latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
+        found = find_tag(directory, tag)
         if found is None:
             raise CheckpointError(f"{directory} has neither a file 'latest' nor a {MANIFEST}; name a tag")
         path = Path(directory) / found
@@ -152,19 +142,19 @@ class Reader(Source):
             with files.io_errors("read", path):
                 files.refuse_link(path.parent.parent)
                 files.refuse_link(path.parent)
-            index = parse_index(files.read_small(path), path, self.manifest, rank)
-            with decoding(path):
+            index = schema.parse_index(files.read_small(path), path, self.manifest, rank)
+            with schema.decoding(path):
                 self._check_dtypes(index)
             self._indexes[rank] = index
         return self._indexes[rank]
 
     def value(self, rank: int, name: str) -> dict[Any, Any]:
         value = self._decode(rank, self.index(rank).values.get(name), f"its {name} state")
-        with decoding(self.index_path(rank)):
+        with schema.decoding(self.index_path(rank)):
             for key in value if name == "module" else ():
                 if not isinstance(key, str):
                     raise ValueError("the name of a buffer is not a string")
-                if printable(key) in self._names:
+                if schema.printable(key) in self._names:
                     raise ValueError(f"{key} is both a parameter and a buffer")
         return value
 
@@ -183,16 +173,14 @@ class Reader(Source):
             raise damaged(self.index_path(rank), f"it lacks the array {key}, or has it in another size")
         return entry
 
-    def check_present(self, field: str, parameter: Parameter, part: Part) -> None:
+    def check_present(self, field: str, name: str, part: Part) -> None:
         """Checks that an array is on disk in its stated size. Call it before allocating memory of that size."""
-        for stretch in self.stretches(parameter, part, 0, parameter.numel):
-            entry = self.entry(stretch.rank, array_key(field, parameter.name, part), stretch.total)
-            self._check_file(stretch.rank, entry.file)
+        for stretch in self.stretches(name, part):
+            self._stored(stretch.rank, array_key(field, name, part), stretch.total)
 
     def blocks(self, rank: int, key: str, start: int, stop: int) -> Iterator[torch.Tensor]:
         """Yields elements of one rank's array. The blocks that hold them are read whole, to verify their checksums."""
-        entry = self.entry(rank, key)
-        self._check_file(rank, entry.file)
+        entry = self._stored(rank, key)
         path, itemsize = self.folder(rank) / entry.file, entry.dtype.itemsize
         step = self.manifest.block_size // itemsize
         with files.open_regular(path) as (file, _):
@@ -200,7 +188,7 @@ class Reader(Source):
                 block = self._buffer[: min(step, entry.count - first) * itemsize]
                 data = as_bytes(block)
                 files.read_into(file, entry.offset + first * itemsize, data)
-                if checksum(data) != entry.checksums[first // step]:
+                if schema.checksum(data) != entry.checksums[first // step]:
                     raise damaged(path, f"the checksum of {key} does not match")
                 self.advance(len(data))
                 yield block.view(entry.dtype)[max(start - first, 0) : stop - first]
@@ -217,40 +205,41 @@ class Reader(Source):
         """Checks the dtypes, since bytes in the wrong dtype would pass their checksums and give wrong numbers."""
         stated = [(WEIGHT, p.name, part.rows, part.dtype) for p in self.manifest.parameters for part in p.parts]
         for cohort, state in zip(self.manifest.cohorts, index.cohorts, strict=True):
-            moments = {moment_field(key): dtype for key, dtype in state.moments.items()} if state else {}
+            moments = {schema.moment_field(key): dtype for key, dtype in state.moments.items()} if state else {}
             for field, dtype in {MASTER: cohort.dtype, **moments}.items():
-                stated += [(field, name, rows, dtype) for name, rows in cohort.rows.items()]
+                stated += [(field, name, part, dtype) for name, part in cohort.rows.items()]
         for name, dtype in self.manifest.window.reduced.items() if self.manifest.window else ():
             stated.append((GRADIENT, name, self.manifest.trainable[name], dtype))
-        for field, name, rows, dtype in stated:
-            key = array_key(field, name, rows)
+        for field, name, part, dtype in stated:
+            key = array_key(field, name, part)
             if (entry := index.arrays.get(key)) and entry.dtype != dtype:
                 raise ValueError(f"{key} is {dtype_name(entry.dtype)} and should be {dtype_name(dtype)}")
 
-    def _check_file(self, rank: int, name: str) -> None:
-        if (rank, name) in self._checked_headers:
-            return
-        path, stated = self.folder(rank) / name, self.index(rank).files[name]
-        with files.open_regular(path) as (file, size):
-            if size != stated.size:
-                raise damaged(path, f"it has {size:,} bytes and should have {stated.size:,}")
-            header = memoryview(bytearray(stated.header_size))
-            files.read_into(file, 0, header)
-        if checksum(header) != stated.header_checksum:
-            raise damaged(path, "the checksum of its header does not match")
-        self._checked_headers.add((rank, name))
+    def _stored(self, rank: int, key: str, count: int | None = None) -> ArrayEntry:
+        """Returns an array's entry, after checking the size and the header of its file."""
+        entry = self.entry(rank, key, count)
+        if (rank, entry.file) not in self._checked_headers:
+            path, stated = self.folder(rank) / entry.file, self.index(rank).files[entry.file]
+            with files.open_regular(path) as (file, size):
+                if size != stated.size:
+                    raise damaged(path, f"it has {size:,} bytes and should have {stated.size:,}")
+                header = memoryview(bytearray(stated.header_size))
+                files.read_into(file, 0, header)
+            if schema.checksum(header) != stated.header_checksum:
+                raise damaged(path, "the checksum of its header does not match")
+            self._checked_headers.add((rank, entry.file))
+        return entry
 
     def _decode(self, rank: int, encoded: Any, what: str) -> dict[Any, Any]:
         def read_array(key: str) -> torch.Tensor:
-            entry = self.entry(rank, key)
-            self._check_file(rank, entry.file)
+            entry = self._stored(rank, key)
             flat, offset = torch.empty(entry.count, dtype=entry.dtype, device="cpu"), 0
             for block in self.blocks(rank, key, 0, entry.count):
                 flat[offset : offset + len(block)] = block
                 offset += len(block)
             return flat
 
-        with decoding(self.index_path(rank)):
+        with schema.decoding(self.index_path(rank)):
             value = values.decode(encoded, read_array)
             if not isinstance(value, dict):
                 raise ValueError(f"{what} is not a dict")

@@ -14,7 +14,7 @@ from ..format.safetensors_header import lay_out
 from ..format.schema import ArrayEntry, CohortState, File, Index, checksum, to_json
 from . import files
 from .compaction import MOST_FILES, Use, files_to_keep
-from .directory import data_file_name, index_name
+from .directory import index_name
 from .earlier import EarlierSave, stamp_of
 
 _EarlierFile = tuple[EarlierSave, str]
@@ -57,12 +57,10 @@ class RankWriter:
                 (self._folder / name).unlink()
         self._write("other", [array for array in arrays if array.key not in self._entries])
 
-    def finish(self, aliases: Mapping[str, str], cohorts: Sequence[CohortState | None], values: dict[str, Any]) -> str:
+    def finish(self, aliases: Mapping[str, str], cohorts: list[CohortState | None], values: dict[str, Any]) -> str:
         """Write the index, and return its checksum. ``aliases`` maps keys to those of arrays with the same content."""
         self._entries |= {alias: self._entries[key] for alias, key in aliases.items()}
-        text = to_json(
-            Index.model_construct(files=self._files, arrays=self._entries, cohorts=list(cohorts), values=values)
-        )
+        text = to_json(Index.model_construct(files=self._files, arrays=self._entries, cohorts=cohorts, values=values))
         self._syncs.write_new(self._folder / index_name(self._token), [text])
         self._syncs.directory(self._folder)
         return checksum(text)
@@ -127,4 +125,4 @@ class RankWriter:
             )
 
     def _new_name(self, kind: str) -> str:
-        return data_file_name(kind, self._token, next(self._numbers))
+        return f"{kind}-{self._token}-{next(self._numbers)}.safetensors"
