@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import reprlib
 from collections.abc import Callable
@@ -68,3 +69,12 @@ def log_config(original: Callable, config: compat.Config) -> None:
         settings = {**settings, "zero_optimization": {**zero, BLOCK_KEY: reprlib.repr(zero[BLOCK_KEY])}}
     with compat.with_config_dict(config, settings):
         original(config)
+
+
+def forward_variables(original: Callable, hostfile: Any) -> Any:
+    """``PYTHONPATH`` is among them. Without the block's variable too, no rank would know that one is missing."""
+    nodes = original(hostfile)
+    if nodes and os.environ.get(BLOCK_VARIABLE, "").lstrip().startswith("{"):
+        raise ConfigError(f"the deepspeed launcher cannot pass JSON to other nodes; set {BLOCK_VARIABLE} to a file")
+    compat.forward_to_other_nodes("DEEPSPEED_EXT_")
+    return nodes

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import compat
+from ..backends.replicated.backend import WholeBackend
 from ..runtime.passes import engine_backward
 from ..training.backward_pass import run_backward
 from ..training.job import job_of
@@ -50,3 +51,28 @@ def destroy(original: Callable, engine: compat.Engine) -> None:
         original(engine)
         compat.remove_engine_hooks(engine)
     compat.mark_destroyed(engine)
+
+
+def allreduce_gradients(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> None:
+    if backend := _backend_of(engine):
+        backend.backward.reduce_if_due()
+    else:
+        original(engine, *args, **kwargs)
+
+
+def flush_coalesced(original: Callable, engine: compat.Engine, optimizer: Any) -> None:
+    if _backend_of(engine):
+        optimizer.reduce_gradients()
+    else:
+        original(engine, optimizer)
+
+
+def clip_gradients(original: Callable, engine: compat.Engine) -> None:
+    """Our step clips, as ZeRO's does."""
+    if not _backend_of(engine):
+        original(engine)
+
+
+def _backend_of(engine: compat.Engine) -> WholeBackend | None:
+    job = job_of(engine.optimizer)
+    return job.backend if job and isinstance(job.backend, WholeBackend) else None

@@ -60,8 +60,8 @@ def gather_list(
     original: Callable, init: compat.ZeroInit, params: list[nn.Parameter], *args: Any, **kwargs: Any
 ) -> None:
     """One at a time, they take the same all-gathers."""
-    for part in [params] if compat.gathers_lists_safely(params) else [[param] for param in params]:
-        original(init, part, *args, **kwargs)
+    for batch in [params] if compat.gathers_lists_safely(params) else [[param] for param in params]:
+        original(init, batch, *args, **kwargs)
 
 
 def _share_edit(params: list[Any], modifier_rank: int) -> None:

@@ -36,10 +36,8 @@ def enable_adapters(original: Callable, layer: nn.Module, *args: Any, **kwargs: 
 
 def enable_module_to_save(original: Callable, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Older releases also call it on their way to setting any adapter. That is no request to train the present one."""
-    in_passing = any(
-        frame.f_code.co_name == "_set_adapter" for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    with keeping_selection(layer, may_start=not in_passing):
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    with keeping_selection(layer, may_start="_set_adapter" not in callers):
         original(layer, *args, **kwargs)
 
 

@@ -32,7 +32,7 @@ def save_model(original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any
     writes = arguments.get("is_main_process", True)
     if hasattr(type(model), "should_save_on_this_rank"):
         writes = model.should_save_on_this_rank(writes)
-    if not only_attends(arguments, writes):
+    if not _only_attends(arguments, writes):
         state = arguments.get("state_dict")
         if hasattr(type(model), "get_adapter_state_dict") and vars(model).get("_hf_peft_config_loaded"):
             model.get_adapter_state_dict(state_dict=state)  # only that is saved, and ``injected_state`` checks it
@@ -41,7 +41,7 @@ def save_model(original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any
     return original(model, *args, **kwargs)
 
 
-def only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
+def _only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
     """Tells whether this rank just takes part in another's save. A gathered state dict is None on all but that rank."""
     return not writes and arguments.get("state_dict", ()) is None
 
@@ -53,7 +53,7 @@ class _Unwritten(dict[str, Any]):
 def save_peft_model(original: Callable, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     writes = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("is_main_process", True)
     if kwargs.get("state_dict", ()) is None and is_in_our_job(model):
-        kwargs["state_dict"] = _Unwritten() if only_attends(kwargs, writes) else model.state_dict()
+        kwargs["state_dict"] = _Unwritten() if _only_attends(kwargs, writes) else model.state_dict()
     return original(model, *args, **kwargs)
 
 
@@ -61,7 +61,6 @@ def peft_model_state(
     original: Callable, model: nn.Module, state_dict: State | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> State:
     """``PeftModel.save_pretrained`` writes what this returns."""
-
     if isinstance(state_dict, _Unwritten):
         return {}
 
