@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import deepspeed
@@ -25,20 +25,22 @@ from torch.nn.modules.module import (
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
-from ..compat import ZeroInit, enclosing_init, group_of_init
+from .. import compat
 from ..config.given import asks_for_block
-from ..distributed.collectives import all_gather_shards
+from ..distributed.collectives import all_gather_shards, broadcast
 from ..distributed.comparing import ToCompare, digest
 from ..distributed.shard_math import shard_of
 from ..errors import ConfigError, UnsupportedError, warn
 from ..model.provenance import mark_created, note_block
 from ..runtime.coordinator import Coordinator
 from ..unsharded.stand_in import StandIn
-from ..unsharded.zero_init import named_for_fp32, shard_model
 from .plain import without_zero3
 
 _OTHER_PLACEMENTS = ("device_map", "distributed_config", "device_mesh", "tp_plan", "tp_size")
 _SAMPLES = 16
+
+_Loaded = tuple[PreTrainedModel, dict[str, Any]]
+"""A model, and transformers' report on its load."""
 
 
 def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_args: Any, **kwargs: Any) -> Any:
@@ -50,30 +52,28 @@ def from_pretrained(model_class: Any, name: str | os.PathLike | None, *model_arg
     """
     wants_report = kwargs.pop("output_loading_info", False)
 
-    def load(**overrides: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    def load(**overrides: Any) -> _Loaded:
         model, report = model_class.from_pretrained(name, *model_args, output_loading_info=True, **kwargs | overrides)
         mark_created(model, [key for key, param in model.named_parameters() if not _was_loaded(param)])
         return model, report
 
-    init = enclosing_init()
+    init = compat.enclosing_init()
     if init is None and is_deepspeed_zero3_enabled():
         init = deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
     if init is None:
         model, report = load()
     else:
         with without_zero3():
-            parts = _Parts(init)
-
-            with Coordinator(group_of_init(init)).vote("from_pretrained", keep_error_type=True) as vote:
+            loading = _ShardingLoad(init)
+            with Coordinator(compat.group_of_init(init)).vote("from_pretrained", keep_error_type=True) as vote:
                 _check_arguments(kwargs, init.dtype)
-                model, report = parts.load(lambda: load(dtype=init.dtype))
-                vote.must_match |= parts.to_compare
-            shard_model(model, init, parts.whole_of)
+                model, report = loading.load(lambda: load(dtype=init.dtype))
+                vote.must_match |= loading.to_compare
+            loading.shard_model(model)
             if asks_for_block(deepspeed_config()):
                 note_block(model, True)
-            if getattr(
-                model, "use_kernels", False
-            ):  # transformers chose its hub kernels while the model was on the host
+            # transformers chose its hub kernels while the model was on the host.
+            if getattr(model, "use_kernels", False):
                 model.set_use_kernels(True)
     return (model, report) if wants_report else model
 
@@ -95,20 +95,22 @@ class _NeedsValues(Exception):
     """Stops a streaming load when the model's code reads the values of a placeholder."""
 
 
-class _Parts:
+class _ShardingLoad:
     """Owns this rank's shards of the loaded tensors until the model is sharded. See Note [Plain load]."""
 
-    def __init__(self, init: ZeroInit) -> None:
-        self._init = init
+    def __init__(self, init: compat.ZeroInit) -> None:
+        self._init, self._group = init, compat.group_of_init(init)
         self._streaming = True
         self.to_compare: ToCompare = {}
         self._forget()
 
-    def load(
-        self, load: Callable[[], tuple[PreTrainedModel, dict[str, Any]]]
-    ) -> tuple[PreTrainedModel, dict[str, Any]]:
+    def load(self, load: Callable[[], _Loaded]) -> _Loaded:
         random_state = torch.get_rng_state()
-        with self._watching():
+        with (
+            register_module_module_registration_hook(self._on_module),
+            register_module_parameter_registration_hook(self._on_parameter),  # type: ignore[arg-type]
+            _environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),  # or transformers' threads would read all tensors ahead
+        ):
             try:
                 model, report = load()
             except Exception:
@@ -124,11 +126,20 @@ class _Parts:
         self._replace_stand_ins(model)
         return model, report
 
-    def whole_of(self, param: nn.Parameter) -> torch.Tensor:
-        """Returns the parameter's full tensor. Call it on every rank, once for each parameter."""
-        if param not in self._shapes:
-            return param.data
-        return all_gather_shards(param.data, self._shapes.pop(param), group_of_init(self._init))
+    def shard_model(self, model: nn.Module) -> None:
+        """Hands the parameters to ``zero.Init`` one at a time, and moves the buffers. Call it on every rank."""
+        init = self._init
+        offloaded = init.remote_device != init.local_device  # DeepSpeed offloads parameters in one dtype
+        kept = set() if offloaded else compat.kept_in_fp32(model, compat.fp32_setting_of_init(init), init.dtype)
+        for param in model.parameters():
+            dtype = torch.float32 if param in kept else init.dtype if param.is_floating_point() else param.dtype
+            if param in self._shapes:
+                param.data = all_gather_shards(param.data, self._shapes.pop(param), self._group)
+            param.data = param.data.to(init.local_device, dtype).contiguous()
+            compat.shard_with_init(init, param)
+        for buffer in model.buffers():
+            buffer.data = broadcast(buffer, self._group)
+        compat.finish_init(init)
 
     def _forget(self) -> None:
         self._models: dict[PreTrainedModel, None] = {}
@@ -137,19 +148,11 @@ class _Parts:
         self._samples: dict[torch.Tensor, str] = {}
         self._shapes: dict[nn.Parameter, torch.Size] = {}
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(register_module_module_registration_hook(self._on_module))
-            stack.enter_context(register_module_parameter_registration_hook(self._on_parameter))  # type: ignore[arg-type]
-            # Otherwise transformers' threads would read all tensors ahead.
-            stack.enter_context(_environment("HF_DEACTIVATE_ASYNC_LOAD", "1"))
-            yield
-
     def _on_module(self, parent: nn.Module, _name: str, _child: nn.Module) -> None:
         if isinstance(parent, PreTrainedModel) and parent not in self._models:
             self._models[parent] = None
-            if named := named_for_fp32(self._init):  # so that these are not rounded while they load
+            # The modules that the DeepSpeed config names in keep_in_fp32_modules must not be rounded while they load.
+            if (named := compat.fp32_setting_of_init(self._init)) and not isinstance(named, str):
                 parent._keep_in_fp32_modules_strict = [*(parent._keep_in_fp32_modules_strict or ()), *named]
 
     def _on_parameter(self, owner: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
@@ -159,10 +162,9 @@ class _Parts:
         if param.dim() < 2 or type(param) is not nn.Parameter or owner in self._owners_of_ties():
             self._whole.add(param)
             return None
-        group = group_of_init(self._init)
-        part = shard_of(param, dist.get_rank(group), dist.get_world_size(group))
-        self._samples[part] = _sample(param)
-        stand_in = nn.Parameter(StandIn(part, self._refuse_values, shape=param.shape), param.requires_grad)
+        shard = shard_of(param, dist.get_rank(self._group), dist.get_world_size(self._group))
+        self._samples[shard] = _sample(param)
+        stand_in = nn.Parameter(StandIn(shard, self._refuse_values, shape=param.shape), param.requires_grad)
         stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
         return stand_in
 
@@ -182,13 +184,13 @@ class _Parts:
 
     def _replace_stand_ins(self, model: nn.Module) -> None:
         """Replaces each placeholder by a parameter that holds the shard, and records what the ranks must compare."""
-        to_compare = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
+        self.to_compare = {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in model.named_buffers()}
         settled: dict[nn.Parameter, nn.Parameter] = {}
         for name, param in model.named_parameters():
-            to_compare[name] = f"{list(param.shape)} {param.dtype}"
+            self.to_compare[name] = f"{list(param.shape)} {param.dtype}"
             if isinstance(param, StandIn):
                 # The shards come from each rank's own files, and one node's could be out of date.
-                to_compare[name] += f" with values #{self._samples[param.source]}"
+                self.to_compare[name] += f" with values #{self._samples[param.source]}"
                 settled[param] = nn.Parameter(param.source, param.requires_grad)
                 settled[param]._is_hf_initialized = True  # type: ignore[attr-defined]
                 self._shapes[settled[param]] = param.shape
@@ -196,7 +198,6 @@ class _Parts:
             for key, held in list(owner._parameters.items()):
                 if held in settled:
                     setattr(owner, key, settled[held])
-        self.to_compare = to_compare
         self._samples.clear()
 
 

@@ -17,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..api.engine_lookup import look_up
-from ..checkpoint.export.conversions import converted
+from ..checkpoint.export.conversions import Tensors, converted
 from ..checkpoint.export.hugging_face import is_diffusers_model, is_peft_model
 from ..checkpoint.export.output_files import (
     DIFFUSERS_SAFETENSORS,
@@ -31,13 +31,11 @@ from ..checkpoint.export.output_files import (
 )
 from ..errors import CheckpointError, ConfigError, UnsupportedError
 from ..model.provenance import replace_marks
-from ..unsharded.fetching import Fetch, with_whole_parameters
+from ..unsharded.model_access import Fetch, with_whole_parameters
 from ..unsharded.replica import replica
 from ..unsharded.saved_state import adapter_state, changed_base_names
 from ..unsharded.stand_in import StandIn
 from .plain import transformers_model, without_zero3
-
-Tensors = dict[str, torch.Tensor]
 
 _PEFT_OPTIONS = ("selected_adapters", "save_embedding_layers", "safe_serialization")
 
@@ -88,14 +86,13 @@ def save_pretrained(
             else:
                 _write_model(hollow(set()), path, size, save_original_format)
 
+    is_first_rank = not dist.is_initialized() or not dist.get_rank()
     if access.is_sharded:
         with_whole_parameters(access, "save_pretrained", write)
     elif is_peft_model(found):  # unlike transformers, PEFT would write on every rank
-        found.save_pretrained(
-            str(path), is_main_process=not dist.is_initialized() or not dist.get_rank(), **peft_options
-        )
+        found.save_pretrained(str(path), is_main_process=is_first_rank, **peft_options)
     elif is_diffusers_model(found):
-        if not dist.is_initialized() or not dist.get_rank():
+        if is_first_rank:
             write(lambda param: param.detach().cpu())
     else:
         found.save_pretrained(path, max_shard_size=size, save_original_format=save_original_format)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -13,10 +13,15 @@ from torch import nn
 from .. import compat
 from ..config.block import BLOCK_PATH
 from ..distributed.collectives import Group, all_gather_shards, broadcast
+from ..distributed.comparing import digest
+from ..distributed.requests import Requests
 from ..errors import DeepSpeedExtError, UnsupportedError
 from ..runtime.coordinator import Coordinator, Vote
 from ..training.interruption import in_step_with_other_ranks
 from ..training.job import job_of
+
+Fetch = Callable[[nn.Parameter], torch.Tensor]
+"""Returns a copy of a whole parameter in host memory."""
 
 
 class ModelAccess:
@@ -106,3 +111,34 @@ def gather(param: torch.Tensor) -> torch.Tensor:
     if not compat.is_sharded(param):
         return param.detach().clone()
     return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.group_of_parameter(param))
+
+
+def with_whole_parameters(
+    access: ModelAccess, operation: str, work: Callable[[Fetch], None], every_rank: bool = False
+) -> None:
+    """Run ``work`` on the first rank, or on every rank. It may fetch parameters, and must not communicate otherwise.
+
+    Each fetch is announced, so the other ranks need not know what the work is, and none waits for one that has failed.
+    """
+    params = access.params
+    layout = [(tuple(compat.full_shape(param)), param.dtype) for param in params]
+    with access.vote(operation) as vote:
+        vote.must_match = {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
+    requests = Requests(access.group, lambda number: gather(params[number]))
+    numbers = {param: number for number, param in enumerate(params)}
+
+    def fetch(param: nn.Parameter) -> torch.Tensor:
+        return (requests.ask(numbers[param]) if param in numbers else param.detach()).to("cpu", copy=True)
+
+    failure = None
+    try:
+        if every_rank or access.is_first_rank:
+            work(fetch)
+    except Exception as error:
+        failure = error
+    if params:
+        requests.serve()
+
+    with access.vote(operation):
+        if failure:
+            raise failure

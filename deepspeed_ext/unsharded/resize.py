@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from .. import compat
 from ..compat import full_shape
+from ..config.block import BLOCK_PATH
 from ..errors import SwitchError, UnsupportedError, warn
 from ..model.provenance import mark_created
 from ..model.requires_grad import set_flag
@@ -33,7 +34,7 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
     if access.plain_optimizer:
         raise UnsupportedError(
             "plain DeepSpeed's optimizer cannot follow a resize; resize before deepspeed.initialize, or add the "
-            "zero_optimization.deepspeed_ext block to the config"
+            f"{BLOCK_PATH} block to the config"
         )
     if access.job is None:
         return

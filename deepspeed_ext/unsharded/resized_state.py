@@ -71,7 +71,6 @@ def _fill(outline: _StateOutline, fields: Mapping[str | None, torch.Tensor], coh
     for key, dtype in outline.moments.items():
         pack(fields[key], table, moment := torch.empty_like(cohort.master, dtype=dtype))
         cohort.update_state({key: moment})
+    device = get_accelerator().current_device_name()
     for key, value in outline.scalars.items():
-        cohort.update_state(
-            {key: value.to(get_accelerator().current_device_name()) if key in outline.on_accelerator else value}
-        )
+        cohort.update_state({key: value.to(device) if key in outline.on_accelerator else value})

@@ -16,8 +16,7 @@ from ..compat import full_shape
 from ..distributed.shard_math import Partition, shard_of
 from ..errors import UnsupportedError
 from ..model.provenance import mark_created, mark_trained
-from .fetching import Fetch, with_whole_parameters
-from .model_access import ModelAccess
+from .model_access import Fetch, ModelAccess, with_whole_parameters
 from .stand_in import StandIn, replaced_parameters
 
 

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint.export import output_files as shards
-from deepspeed_ext.unsharded import fetching
+from deepspeed_ext.unsharded import model_access
 from tests.hf import zoo
 from tests.support.engines import initialize, make_config, raises_everywhere
 from tests.support.versions import NEEDS_ADAPTERS_IN_TRANSFORMERS
@@ -92,7 +92,7 @@ def test_a_peft_model_saves_its_adapters(saved, tmp_path, kind):
         each.add_adapter("second", ADAPTERS[kind]())
     engine = initialize(model, make_config())
     dsx.load_full_state_dict(plain, dsx.full_state_dict(engine))
-    with mock.patch.object(fetching, "gather", wraps=fetching.gather) as gather:
+    with mock.patch.object(model_access, "gather", wraps=model_access.gather) as gather:
         assert_saves_alike(engine, plain, tmp_path / "adapters")
     assert not {model.get_input_embeddings().weight}.intersection(call.args[0] for call in gather.call_args_list)
 
@@ -126,7 +126,7 @@ def test_only_one_file_is_in_memory(tmp_path):
         return tensor
 
     def with_tracking(access, operation, work):
-        fetching.with_whole_parameters(access, operation, lambda fetch: work(partial(tracking, fetch)))
+        model_access.with_whole_parameters(access, operation, lambda fetch: work(partial(tracking, fetch)))
 
     with mock.patch("deepspeed_ext.hf.save.with_whole_parameters", with_tracking):
         dsx.hf.save_pretrained(model, tmp_path, max_shard_size=2000)
