@@ -1,7 +1,7 @@
 """Reads checkpoints without an engine or a process group. docs/checkpoint-format.md specifies the files.
 
 Note [Checkpoint vocabulary]
-    array     Some rows of one tensor, flattened and packed, for one field: the weights, the master or a moment.
+    array     A part of one tensor, flattened and packed, for one field: the weights, the master or a moment.
     stretch   A contiguous slice of an array. Each rank stores the slice that lies in its shard, so a load at another
               world size only has to read different slices.
     block     A fixed number of bytes of an array, with a checksum of its own, so that a stretch can be verified.

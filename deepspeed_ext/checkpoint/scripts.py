@@ -96,7 +96,7 @@ def main(asks_dtype: bool, argv: Sequence[str] | None = None) -> int:
 
 
 def _deepspeed_converter(directory: StrPath, tag: str | None) -> ModuleType | None:
-    """Returns DeepSpeed's converter if plain DeepSpeed wrote this tag. Other tags avoid the cost of importing it."""
+    """Returns DeepSpeed's converter if plain DeepSpeed wrote this tag. Otherwise DeepSpeed is not imported."""
     found = find_tag(directory, tag)
     if found is None or read_manifest(Path(directory) / found) is not None:
         return None

@@ -1,4 +1,4 @@
-"""Copies between shards and a checkpoint's arrays, a bounded stretch at a time."""
+"""Copies between shards and a checkpoint's arrays, in chunks of bounded size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..format.schema import MASTER, WEIGHT, array_key
 
 
 class PackedRuns:
-    """The runs of a flat tensor, addressed as if they lay end to end."""
+    """Addresses the runs of a flat tensor as if they lay end to end. Without a table, the whole tensor is one run."""
 
     def __init__(self, flat: torch.Tensor, table: ops.RunTable | None = None) -> None:
         table = ops.RunTable([(0, len(flat))]) if table is None else table
@@ -62,7 +62,7 @@ def weight_array(shard: Shard, part: Part, dtype: torch.dtype) -> Array:
 
 
 def edited_master_array(shard: Shard, part: Part, master: torch.Tensor) -> Array:
-    """The master as it would be after taking over the edits to its weights. The master itself is left as it is."""
+    """Returns the master with the script's edits to its weights applied, without changing the live master."""
     packed = PackedRuns(shard.weights, shard.table(part))
 
     def fetch(start: int, stop: int) -> torch.Tensor:
@@ -73,7 +73,7 @@ def edited_master_array(shard: Shard, part: Part, master: torch.Tensor) -> Array
 
 
 def round_again(shard: Shard, part: Part, masters: PackedRuns, saved_dtype: torch.dtype) -> None:
-    """Weights that were saved in another 16-bit dtype are made from their masters, unless they had been edited."""
+    """Rounds weights that were saved in another 16-bit dtype afresh from their masters, unless they were edited."""
     if saved_dtype in (shard.weights.dtype, torch.float32) or not masters.count:
         return
     packed = PackedRuns(shard.weights, shard.table(part))

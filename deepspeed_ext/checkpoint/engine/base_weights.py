@@ -1,4 +1,4 @@
-"""Which weights are still the base model's. It is judged by content, since an edit need leave no other trace."""
+"""Tracks which weights are still the base model's. Their content decides, since an edit may leave no other trace."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..format.fingerprint import partial_fingerprint
 from ..format.schema import checksum
 from .arrays import unpadded
 
-# Kept on the parameter, so that an edit made under one engine is not the next engine's base.
+# The digest is kept on the parameter, so that an edit made under one engine is not the next engine's base.
 _DIGEST = "_deepspeed_ext_base_digest"
 
 
@@ -20,16 +20,16 @@ class BaseWeightTracker:
     """Checks only this rank's shards; the caller combines the ranks' answers."""
 
     def __init__(self) -> None:
-        # Not by name, which changes when an adapter wraps the module; and weakly, since a module can be removed.
+        # The keys are not names, which change when an adapter wraps a module. They are weak, since modules can go.
         self._fingerprints: WeakKeyDictionary[Shard, int] = WeakKeyDictionary()
 
     def begin(self, shard: Shard) -> None:
-        """The first engine to see a shard takes it for the base model's."""
+        """Takes the shard for the base model's, unless an earlier engine has recorded its content."""
         if _DIGEST not in vars(shard.param):
             self.adopt(shard)
 
     def adopt(self, shard: Shard, checksums: list[str] | None = None) -> None:
-        """The shard holds the base model's weights now. Giving the checksums of its blocks saves a pass over it."""
+        """Records the shard's content as the base model's. Giving the checksums of its blocks saves a pass over it."""
         self.forget(shard)
         vars(shard.param)[_DIGEST] = _digest(shard, checksums)
 
@@ -38,11 +38,11 @@ class BaseWeightTracker:
         self._fingerprints.pop(shard, None)
 
     def holds(self, shard: Shard, array: Array) -> bool:
-        """``array`` is the whole shard in its own dtype. A save needs its checksums anyway."""
+        """Whether the shard is the base model's. ``array`` is all of it in its own dtype; a save hashes that anyway."""
         return _DIGEST in vars(shard.param) and _digest(shard, array.checksums) == vars(shard.param)[_DIGEST]
 
     def fingerprint(self, shard: Shard) -> int:
-        """This rank's share, for a shard for which ``holds`` has just returned true."""
+        """Returns this rank's share of the fingerprint. Call it only after ``holds`` has returned true."""
         if shard not in self._fingerprints:
             self._fingerprints[shard] = shard_fingerprint(shard, shard.weights.dtype)
         return self._fingerprints[shard]

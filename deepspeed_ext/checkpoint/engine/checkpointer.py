@@ -20,7 +20,7 @@ from .startup_check import check_once_scheduler_exists
 class Checkpointer:
     """Saves and loads the state of an engine that trains.
 
-    Call them on every rank. They raise the same error on every rank, or on none.
+    Call ``save``, ``load`` and ``load_state_dict`` on every rank. They raise the same error on all ranks, or on none.
     """
 
     def __init__(self, job: TrainingJob) -> None:
@@ -40,15 +40,15 @@ class Checkpointer:
         return load(self._context, options)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's optimizer state, without a copy. Any rank may call it alone."""
+        """Returns this rank's optimizer state, without a copy. A rank may call it alone."""
         return rank_state.state_dict(self._context)
 
     def load_state_dict(
         self, state_dict: Any, load_optimizer_states: bool = True, load_from_fp32_weights: bool = False
     ) -> None:
-        """As in PyTorch, it takes this rank's state and leaves the weights alone.
+        """Takes this rank's state and leaves the weights alone, as PyTorch does.
 
-        It also takes a list with each rank's state, as DeepSpeed's does, which at stage 3 sets the weights too.
+        It also takes DeepSpeed's form, a list with each rank's state. At stage 3 that form sets the weights too.
         """
         context = self._context
         if not load_optimizer_states:

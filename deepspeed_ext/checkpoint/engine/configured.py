@@ -16,30 +16,30 @@ _SCHEDULE = "schedule"
 
 
 class Configured:
-    """What the config selected at start-up."""
+    """Owns the selection that the config gave at start-up."""
 
     def __init__(self, job: TrainingJob) -> None:
         self._job = job
-        # It is resolved now, since it may be in a file that is gone by the first save. Start-up has warned already.
+        # Resolve it now, since its file may be gone by the first save. Start-up has given the warnings already.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             selected = configured_selection(job.config, job.index.catalog)
         self.parts = None if selected is None else by_name(selected)
-        """By the names of that time, as a checkpoint records it. None if the config has no selection."""
+        """The parts, by the tensors' names at start-up. None if the config has no selection."""
         self._tensors = WeakValueDictionary({tensor.name: tensor for tensor in selected or ()})
         patterns = job.config.trainable or job.config.unfrozen_parameters
         is_text = isinstance(patterns, list | tuple) or (isinstance(patterns, str) and not os.path.isfile(patterns))
         self.patterns = digest((job.config.selection_keys, patterns)) if is_text else None
-        """The same patterns select other rows if the script has resized the model before ``initialize`` this time."""
+        """A hash of the patterns. Unlike the parts, it does not change if the script resizes the model first."""
         if job.config.schedule is not None:
             self.patterns = _SCHEDULE
 
     def instead_of(
         self, saved: Mapping[str, Part] | None, patterns: object, tensors: Mapping[str, TensorInfo]
     ) -> Selected | None:
-        """What to train after loading a checkpoint that has these records, or None if its own set is to go on.
+        """Returns the config's selection if it differs from the saved one, or None to go on with the saved set.
 
-        ``tensors`` leads from the checkpoint's names to the model. Call it before the load changes the set.
+        ``tensors`` maps the checkpoint's names to the model's tensors. Call it before the load changes the set.
         """
         then = {tensors[key].name if key in tensors else key: part.edges() for key, part in (saved or {}).items()}
         same_parts = then == {name: part.edges() for name, part in (self.parts or {}).items()}

@@ -1,4 +1,4 @@
-"""What saves and loads remember from one call to the next."""
+"""The state that an engine's saves and loads keep from one call to the next."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class SaveContext:
 
 
 class CheckpointContext(SaveContext):
-    """That of an engine that trains. It also owns the record of the weights that are still the base model's."""
+    """The context of an engine that trains. It also owns the record of the weights that are still the base model's."""
 
     def __init__(self, job: TrainingJob) -> None:
         super().__init__(job.engine)
@@ -40,7 +40,7 @@ class CheckpointContext(SaveContext):
             self.base.begin(job.state.shards[tensor])
 
     def check_partitioning(self) -> None:
-        """The format has no room for a parameter that is sharded in another way than the others."""
+        """Raises if a parameter is sharded differently from the others, which the format cannot express."""
         for shard in self.job.state.shards.values():
             if (shard.partition.rank, shard.partition.world_size) != (self.rank, self.world_size):
                 raise CheckpointError(f"{shard.name} is partitioned over other ranks than the data-parallel group")

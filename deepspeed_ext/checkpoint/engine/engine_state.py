@@ -18,7 +18,7 @@ from ..format.schema import Counters
 
 
 def counters_of(engine: compat.Engine, unfinished_micro_steps: int = 0) -> Counters:
-    """They are those of the beginning of the window, which has had that many micro-steps."""
+    """Returns the counters as they were when the open window began, ``unfinished_micro_steps`` ago."""
     return Counters(
         global_steps=engine.global_steps,
         global_samples=engine.global_samples,
@@ -38,7 +38,7 @@ def restore_counters(engine: compat.Engine, saved: Counters) -> None:
 
 
 def around_optimizer(job: TrainingJob) -> dict[str, Any]:
-    """The optimizer's state that belongs to no cohort. It may hold any object."""
+    """Returns the optimizer's state that belongs to no cohort. It may hold any object."""
     optimizer = job.state.optimizer
     return {
         "param_groups": [group_options(group) for group in optimizer.param_groups],
@@ -51,7 +51,7 @@ def around_optimizer(job: TrainingJob) -> dict[str, Any]:
 
 
 def capture(job: TrainingJob) -> dict[str, Any]:
-    """All that a checkpoint holds of the engine, as plain data."""
+    """Returns the ``engine`` value of a rank's index, as plain data."""
     model, state = job.engine.module, around_optimizer(job)
     for name in ("param_groups", "optimizer"):
         state[name] = to_plain(state[name], name, job.state.optimizer, model)
@@ -66,7 +66,7 @@ def load_member(job: TrainingJob, name: str, saved: Any) -> None:
 
 
 def _scalars_on_host(job: TrainingJob) -> dict[str, bool]:
-    """Where the optimizer keeps each of its scalars. Only a run that trains on a device can tell."""
+    """Tells which of the optimizer's scalars are on the host. Only a run that trains on a device can tell."""
     if job.state.memory.device.type == "cpu":
         return {}
     entries = (entry for cohort in job.state.store.cohorts for entry in cohort.state.other.items())

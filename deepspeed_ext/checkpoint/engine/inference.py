@@ -42,7 +42,7 @@ class _FrozenShard(Shard):
 
 
 def _shards(model: torch.nn.Module, of_whole: Partition) -> dict[TensorInfo, Shard]:
-    """``of_whole`` says which stretch this rank takes of a parameter that is not sharded."""
+    """``of_whole`` is the partition to use for the parameters that ZeRO has not sharded."""
 
     def partition(param: torch.Tensor) -> Partition:
         return Partition.of(compat.group_of_parameter(param)) if compat.is_sharded(param) else of_whole

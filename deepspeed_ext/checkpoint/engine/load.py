@@ -1,4 +1,4 @@
-"""``load_checkpoint``: plan, verify, apply. The engine is first touched when every rank has verified its part."""
+"""``load_checkpoint``: plan, verify, apply. The engine changes only after every rank has verified its data."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def load(context: CheckpointContext, options: LoadOptions) -> LoadResult:
     if loading.optimizer:
         with context.vote(OPERATION):
             loading.optimizer.try_step()
-    # A step may have failed on some ranks only.
+    # An earlier optimizer step may have failed on some ranks only, so the ranks combine their damage too.
     *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
     with context.vote(OPERATION):
         loading.verify(fingerprints)
@@ -80,7 +80,7 @@ def load(context: CheckpointContext, options: LoadOptions) -> LoadResult:
 
 
 class _Load:
-    """One rank's part of one load. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+    """One rank's work in one load. Names are the checkpoint's, and ``shards`` maps them to the model's shards."""
 
     def __init__(self, context: CheckpointContext, source: Source, options: LoadOptions) -> None:
         job = context.job
@@ -102,7 +102,7 @@ class _Load:
             self.optimizer = OptimizerLoad(job, source, self.shards, self.rank, self._same_shards)
             records = manifest.configured, self._engine_state.get("configured_patterns")
             self.newly_configured = context.configured.instead_of(*records, self._match.tensors)
-            """What trains after the load, if the user has changed the config's selection."""
+            """The config's selection, if the user has changed it since the save. It then replaces the saved set."""
         else:
             masters = self._masters_to_keep().items()
             job.sequence.prepare(*({self.shards[name].info: part} for name, parts in masters for part in parts))
@@ -114,7 +114,7 @@ class _Load:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
     def to_compare(self) -> ToCompare:
-        """Each rank reads a plain DeepSpeed checkpoint from its own files, which may be from different saves."""
+        """The ranks must compare, since each reads its own files of plain DeepSpeed, perhaps from different saves."""
         saved = f"step {self.manifest.counters.global_steps} of {self.manifest.world_size} ranks"
         return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
 
@@ -130,17 +130,17 @@ class _Load:
     @torch.no_grad()
     def apply_weights(self) -> None:
         get_accelerator().synchronize()
-        self.job.state.store.follow_edits()  # for the tensors that this load passes over
+        self.job.state.store.follow_edits()  # keep edits to the tensors that this load passes over
         self.weights.write()
         if self.optimizer is None:
             self._refill_masters()
         else:
             self.optimizer.fit.restore_groups()
-            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
+            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # PEFT sets flags, so do it early
 
     @torch.no_grad()
     def apply_optimizer_state(self, damaged: bool) -> None:
-        """It communicates, and raises on every rank or on none."""
+        """Call it on every rank. It raises on all ranks or on none."""
         job, index = self.job, self.job.index
         if self.optimizer:
             self.optimizer.replace_state()
@@ -194,7 +194,7 @@ class _Load:
             warn(message)
 
     def _masters_to_keep(self) -> dict[str, list[Part]]:
-        """The saved masters of tensors for which the engine has state of its own."""
+        """Returns the parts with saved masters, among the tensors for which the engine has state of its own."""
         own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
         for cohort in self.manifest.cohorts:
@@ -204,7 +204,7 @@ class _Load:
         return found
 
     def _refill_masters(self) -> None:
-        """The engine keeps its set and its moments. Its masters take the loaded weights, with the saved low bits."""
+        """Sets the masters from the loaded weights and saved masters. The trainable set and the moments stay."""
         store, saved_masters = self.job.state.store, self._masters_to_keep()
         owners = defaultdict(list)
         for cohort in store.cohorts:
@@ -223,7 +223,7 @@ class _Load:
                 cohort.follow_weights(piece)
 
     def _follow_base(self) -> None:
-        """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
+        """Carries over which weights are the base model's. Where the checkpoint cannot tell, the next save will."""
         job, checked = self.job, {parameter.name for parameter in self.weights.checked}
         trained = trained_parameters(self.manifest) & self.shards.keys()
         mark_trained(job.engine.module, [self.shards[name].name for name in trained])
@@ -239,7 +239,7 @@ class _Load:
                 self.context.base.adopt(shard, self._checksums_of(self.source, saved))
 
     def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
-        """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
+        """Returns the saved checksums of this rank's shard, if it is one array with the present block size."""
         if not self._same_shards or len(saved.parts) != 1 or self.manifest.block_size != schema.BLOCK_SIZE:
             return None
         entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.whole))

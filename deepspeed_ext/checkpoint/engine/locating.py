@@ -1,4 +1,4 @@
-"""How every load begins, and how one that fails halfway ends."""
+"""What the loads with and without an optimizer share: their arguments, finding the tag, and reporting a failure."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ class LoadOptions:
 
 
 def locate(engine: Engine, options: LoadOptions, to_compare: ToCompare) -> tuple[Path, bytes | None] | None:
-    """The checkpoint's folder, and its manifest unless plain DeepSpeed wrote it. Call it on every rank."""
+    """Returns the tag's folder and its manifest, which is None for plain DeepSpeed. Call it on every rank."""
     group, directory = engine.seq_data_parallel_group, options.directory
     coordinator, found = Coordinator(group), None
     with coordinator.vote(OPERATION) as vote:
         if not isinstance(directory, str | os.PathLike):
             raise CheckpointError(f"load_dir is the path of a folder, not {directory!r}")
         vote.must_match = {"the tag": str(options.tag), **to_compare}
-        # Rank 0 alone says which checkpoint it is: after a kill, nodes with disks of their own may differ.
+        # Rank 0 alone chooses the checkpoint: after a kill, nodes with disks of their own may have different ones.
         if dist.get_rank(group) == 0:
             chosen = find_tag(directory, options.tag)
             found = None if chosen is None else (chosen, read_manifest(Path(directory) / chosen))
@@ -78,7 +78,7 @@ def _refuse_checkpoint_on_other_node(directory: Path) -> None:
 
 @contextmanager
 def partly_loaded(path: Path) -> Iterator[None]:
-    """Goes around the part of a load that changes the engine."""
+    """Put it around the steps of a load that change the engine. An error then says that the engine is unusable."""
     try:
         yield
     except Exception as error:

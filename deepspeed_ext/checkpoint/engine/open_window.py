@@ -1,7 +1,7 @@
 """The gradients of an open accumulation window, to and from a checkpoint.
 
-Reduced gradients are stored as masters are. What a rank has not reduced yet is stored as it is, so that the save
-changes no sum in the run, and a resume on the same ranks goes on bit for bit. Any other resume reduces it in the load.
+Reduced gradients are stored as arrays, like masters. Gradients that a rank has not reduced yet are stored unreduced, so
+that the save changes no sum and a resume on the same ranks is bit for bit. Any other resume reduces them in the load.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ from .locating import OPERATION
 
 @dataclass(frozen=True)
 class SavedWindow:
-    """This rank's part of what a save writes. It refers to the live gradients."""
+    """The gradients that this rank saves. It refers to the live tensors."""
 
     unfinished_micro_steps: int = 0
     record: schema.Window | None = None
     reduced: list[Array] = field(default_factory=list)
     local: dict[str, torch.Tensor] = field(default_factory=dict)
     is_lost: bool = False
-    """Whether the window is open, and its gradient is not that of whole micro-batches."""
+    """True if the window is open but cannot be saved, because a micro-batch's gradient is incomplete."""
 
 
 def capture(job: TrainingJob, operation: str) -> SavedWindow:
@@ -76,7 +76,7 @@ def _reduced_array(job: TrainingJob, tensor: TensorInfo) -> Array:
 
 
 def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) -> int | None:
-    """How many of this engine's micro-batches the saved ones count for, or None if that is no whole number."""
+    """Converts the saved micro-batches to a count of this engine's. Returns None if that is no whole number."""
     assert manifest.window
     saved = manifest.counters.gradient_accumulation_steps
     if saved == accumulation_steps:
@@ -86,7 +86,7 @@ def micro_steps_to_resume(manifest: schema.Manifest, accumulation_steps: int) ->
 
 
 class WindowLoad:
-    """One rank's part of a load that goes on inside a window. The constructor reads and verifies all of it."""
+    """Restores an open window on one rank. The constructor reads and verifies all the gradients."""
 
     def __init__(
         self, context: CheckpointContext, source: Source, shards: Mapping[str, Shard], micro_steps: int
@@ -136,7 +136,7 @@ class WindowLoad:
             self._local[name] = self._local[name].float() + gradient if name in self._local else gradient
 
     def _reduce(self, name: str) -> torch.Tensor:
-        """This rank's shard of the mean of the saved ranks' own gradients."""
+        """Reduces the gradients that were saved unreduced, and returns this rank's shard of their mean."""
         shard, group = self._shards[name], self._job.backend.group
         with self._job.coordinator.vote(OPERATION):
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")

@@ -1,4 +1,4 @@
-"""The part of a load that replaces the optimizer's state, and with it the trainable set."""
+"""Replaces the optimizer's state in a load, and with it the trainable set."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from .step_trial import Sample, StepTrial
 
 
 class OptimizerLoad:
-    """One rank's part of it. Tensors go by the source's names here, and ``shards`` leads to the model's."""
+    """Loads one rank's optimizer state. Names are the source's, and ``shards`` maps them to the model's shards."""
 
     def __init__(
         self, job: TrainingJob, source: Source, shards: Mapping[str, Shard], saving_rank: int, same_shards: bool
     ) -> None:
-        """It checks that the state fits. ``same_shards`` says that each rank saved the elements that it has now."""
+        """Raises unless the state fits. ``same_shards`` is true if each rank saved the elements that it has now."""
         self._job, self._source, self._shards, self._same_shards = job, source, shards, same_shards
         self._engine_state = source.value(saving_rank, "engine")
         manifest = source.manifest
@@ -64,7 +64,7 @@ class OptimizerLoad:
             raise self.fit.refuse(problem)
 
     def verify(self) -> None:
-        """Read all that ``replace_state`` will."""
+        """Reads every array that ``replace_state`` will read, to find damage first."""
         for cohort, state in zip(self._source.manifest.cohorts, self._states, strict=True):
             for field in (MASTER, *map(moment_field, state.moments)):
                 for name, part in cohort.rows.items():
@@ -72,7 +72,7 @@ class OptimizerLoad:
 
     @torch.no_grad()
     def replace_state(self) -> None:
-        """It follows ``fit.restore_groups``. It communicates, and raises on every rank or on none."""
+        """Call it on every rank, after ``fit.restore_groups``. It raises on all ranks or on none."""
         job, manifest = self._job, self._source.manifest
         trainable = self._in_model(manifest.trainable)
         cohorts = [
@@ -106,7 +106,7 @@ class OptimizerLoad:
         restore_remembered_flags(params, self._engine_state.get("adapter_flags", {}))
 
     def _state_of(self, number: int) -> SavedState:
-        """A cohort's optimizer state comes from the ranks that had this rank's elements; others may have had none."""
+        """Takes a cohort's state from the ranks that saved this rank's elements. Other ranks may have had none."""
         source, members = self._source, self._source.manifest.cohorts[number].rows
         ranks = {s.rank for name, part in members.items() for s in source.stretches(name, part, self._shards[name])}
         states = [source.cohort_state(rank, number) for rank in sorted(ranks)]

@@ -16,7 +16,7 @@ from ..format.object_state import from_plain
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Source
 
-# They keep the same state, so a run can move between them, as it must when offload is turned on or off.
+# These classes keep the same state, so a run can move between them, as it must when offload is turned on or off.
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}
 # Options that say how an optimizer computes, which is a matter of the machine and not of the run.
 _IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
@@ -68,7 +68,7 @@ class OptimizerFit:
                     raise self.refuse(f"has {key}={group[key]}, and this optimizer takes {len(default)} of them")
 
     def restore_groups(self, trial: Optimizer | None = None) -> None:
-        """And the rest of the state that belongs to no parameter. With ``trial``, that copy gets it instead."""
+        """Restores the param groups and the optimizer's own ``state_dict``, in ``trial`` if that copy is given."""
         optimizer = self._optimizer if trial is None else trial
         del optimizer.param_groups[len(self._groups) :]
         while len(optimizer.param_groups) < len(self._groups):
@@ -81,7 +81,7 @@ class OptimizerFit:
             except Exception as error:
                 raise self.refuse(f"makes this optimizer's load_state_dict raise {error!r}") from error
             for group, old in zip(optimizer.param_groups, before, strict=True):
-                # The load has replaced the dicts. A tensor goes back, since a scheduler may hold it.
+                # The load has replaced the groups. Put the old tensors back, since a scheduler may hold them.
                 group.update(
                     {key: value for key, value in old.items() if key in _IMPLEMENTATION or torch.is_tensor(value)}
                 )
@@ -101,7 +101,7 @@ class OptimizerFit:
         return SavedState(state.moments, other)
 
     def merge(self, states: list[SavedState], names: Iterable[str]) -> SavedState:
-        """The state for a rank whose elements were cut otherwise, from that of the ranks which had them."""
+        """Returns one state for a shard that was saved by several ranks. Raises if their states cannot be joined."""
         first = states[0]
         scalars = [{key: _scalar(value) for key, value in state.other.items()} for state in states]
         alike = all(state.moments == first.moments for state in states) and (
@@ -115,7 +115,7 @@ class OptimizerFit:
         return first
 
     def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
-        """State other than moments, where the optimizer expects it. ``device`` is where the cohort trains."""
+        """Moves state other than moments to where the optimizer expects it. The cohort trains on ``device``."""
         placed = dict(other)
         in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
         if "step" in other and type(self._optimizer).__name__ in _ADAMS and (in_torch or is_known(self._optimizer)):
@@ -127,7 +127,7 @@ class OptimizerFit:
         return placed
 
     def _belongs_on_host(self, key: str, group: int) -> bool:
-        """For a scalar. Of an optimizer that we do not know, the saving run tells, if it trained on a device."""
+        """Tells where a scalar belongs. For an unknown optimizer, follow the saving run if it trained on a device."""
         if key in self._on_host and not is_known(self._optimizer):
             return self._on_host[key]
         options = self._optimizer.param_groups[group]

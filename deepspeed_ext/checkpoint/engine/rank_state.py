@@ -31,14 +31,14 @@ _LABEL = Path("the state dict")
 
 
 def state_dict(context: CheckpointContext) -> dict[str, Any]:
-    """It refers to the live tensors, as torch's does, and does not communicate."""
+    """The result refers to the live tensors, as torch's does. This function does not communicate."""
     job, index = context.job, context.job.index
     job.condition.require_sound()
     cohorts, engine = job.state.store.cohorts, engine_state.around_optimizer(job)
     configured = context.configured.parts
     return {
         "state": {number: cohort.state.entries for number, cohort in enumerate(cohorts)},
-        # With no members, an optimizer that has no engine yet refuses the state, which initialize would discard.
+        # Empty groups make an optimizer that has no engine yet refuse this state, which initialize would discard.
         "param_groups": [{**group, "params": []} for group in engine.pop("param_groups")],
         _KEY: {
             "rank": context.rank,

@@ -30,11 +30,11 @@ _saving_threads: set[int] = set()
 
 
 class _NestedSaveError(CheckpointError):
-    """A signal handler can raise it at any point of the outer save, and so on one rank alone."""
+    """A save inside a save. A signal handler can cause it at any point, and so on one rank alone."""
 
 
 class Content(Protocol):
-    """What one rank saves. A save calls the methods in this order, and only ``settle_base`` may communicate."""
+    """The data that one rank saves. A save calls the methods in this order, and only ``settle_base`` communicates."""
 
     def to_compare(self) -> ToCompare: ...
     def write_what_trains(self, writer: RankWriter) -> None: ...
@@ -123,7 +123,7 @@ def _write_own_files(
 def _describe_for_export(engine: compat.Engine) -> schema.HuggingFace | None:
     try:
         return hugging_face.describe(engine.module)
-    except Exception as error:  # a resume does not need it, so it must not cost the checkpoint
+    except Exception as error:  # a resume does not need the config, so the save goes on
         warn(f"the model's config cannot be saved ({error!r}), so deepspeed-ext export will write the weights alone")
         return None
 
@@ -145,7 +145,7 @@ def not_nested() -> Iterator[None]:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """A save's records of each tensor would set off a full collection, which takes longer than the save."""
+    """The many small objects of a save would set off a full collection, which takes longer than the save."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

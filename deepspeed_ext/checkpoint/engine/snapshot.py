@@ -1,4 +1,4 @@
-"""What one rank puts into a checkpoint, and the manifest that describes it."""
+"""Collects the data that one rank puts into a checkpoint, and the manifest's description of it."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
 
 
 class Snapshot:
-    """What this rank will write. It refers to the live tensors, and neither copies nor changes them."""
+    """The ``Content`` of an engine that trains. It refers to the live tensors, and neither copies nor changes them."""
 
     def __init__(self, context: CheckpointContext, options: SaveOptions, window: SavedWindow) -> None:
         context.check_partitioning()
@@ -118,7 +118,7 @@ class Snapshot:
             self._values["gradients"] = self._small.encode(window.local, "the gradients")
         self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
         self._with_frozen_state = self._store.frozen_parts().keys()
-        # Whatever takes time for every tensor of the model waits until the disk has something to do.
+        # Work on all of the model's tensors is left to examine_the_rest, which runs while the disk is busy.
         self._weights = {tensor: self._weight_arrays(job.state.shards[tensor]) for tensor in job.state.active}
         self._aliases: dict[str, str] = {}
         self._frozen_state: list[Array] = []
@@ -141,7 +141,7 @@ class Snapshot:
         writer.write_changed("trainable", weights)
 
     def examine_the_rest(self) -> None:
-        """Read what is frozen, to find what has changed nonetheless and what is still the base model's."""
+        """Hashes the frozen state, to find what has changed all the same and what is still the base model's."""
         context, job = self._context, self._job
         self._values["module"] = encode_module_state(self._buffers, job.engine.module)
         self._weights = {t: self._weights.get(t) or self._weight_arrays(shard) for t, shard in job.state.shards.items()}
@@ -205,7 +205,7 @@ class Snapshot:
         }
 
     def _edited_shards(self) -> set[Shard]:
-        """Those whose active masters may be behind their weights. The script may undo the edit after the save."""
+        """Returns the shards with weights that may be edited. Their masters stay, since the edit may yet be undone."""
         shards = [self._job.state.shards[tensor] for tensor in self._job.state.active]
         same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
         others = [shard for shard in shards if shard not in same_dtype]
@@ -220,14 +220,14 @@ class Snapshot:
             yield from ((tensor, array) for part, array in parts.items() if part != active.get(tensor))
 
     def _as_it_is(self, shard: Shard) -> Array:
-        """The whole shard in its own dtype. Usually that is the array that is saved, which is then read only once."""
+        """Returns the whole shard in its own dtype. If the save has that array already, it is hashed only once."""
         array = self._weights[shard.info].get(shard.info.whole)
         if array is not None and array.dtype == shard.weights.dtype:
             return array
         return Array.of(shard.name, unpadded(shard))
 
     def _state_arrays(self, active: bool) -> list[Array]:
-        """The masters and moments of what trains, or else of what is kept or parked."""
+        """Returns the masters and moments of the active cohorts, or else of the kept and parked ones."""
         arrays, masters = [], {}
         for cohort, status in self._store.cohorts.items():
             if (status is Status.ACTIVE) != active:
@@ -241,7 +241,7 @@ class Snapshot:
                 arrays += own
         self._context.checksums.fill_in(arrays)
         for master, weight in masters.items():
-            # In an fp32 model the master is the weights over again.
+            # In an fp32 model the master equals the weights, and is stored as an alias of them.
             if weight and weight.count and weight.dtype == master.dtype and weight.checksums == master.checksums:
                 self._aliases[master.key] = weight.key
         return [array for array in arrays if array.key not in self._aliases]

@@ -46,5 +46,5 @@ def _try_to_save(where: str, capture: Callable[[], object]) -> None:
             f"a checkpoint could not hold this job's state: {error}. Keep that state in plain data or an ordinary "
             "object, or leave it out of the state_dict"
         ) from error
-    except Exception:  # someone's state_dict works only once training has begun, so it cannot be judged yet
+    except Exception:  # some state_dict methods work only once training has begun
         return

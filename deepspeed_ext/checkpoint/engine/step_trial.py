@@ -1,6 +1,6 @@
 """Finds out whether an optimizer can step with saved state, by stepping a copy of it on a few made-up elements.
 
-The name of a class does not tell: several libraries have an ``AdamW``, and an option can change what state one keeps.
+The class name is not enough: several libraries have an ``AdamW``, and an option can change the state that one keeps.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..storage.reader import SavedState
 
 _FEW = 8
 
-# Their copies would share state in C++ with the original, and free it.
+# A copy of these would share C++ state with the original and free it, so their moments are listed instead.
 _NATIVE = {
     "DeepSpeedCPUAdam": ("exp_avg", "exp_avg_sq"),
     "DeepSpeedCPULion": ("exp_avg",),
@@ -28,7 +28,7 @@ _NATIVE = {
 }
 
 _Layout = dict[str, str]
-"""What kind of value the state has under each key."""
+"""The kind of value that an optimizer's state has under each key."""
 
 _FLOATS, _INTEGERS, _OTHER = "a float for each element", "an integer for each element", "another value"
 
@@ -42,16 +42,16 @@ class Sample(NamedTuple):
 
 
 class StepTrial:
-    """It changes neither the optimizer nor the random generators."""
+    """Steps copies of an optimizer. It changes neither the original nor the random generators."""
 
     def __init__(
         self, optimizer: Optimizer, shared: Iterable[object], like: torch.Tensor, restore: Callable[[Optimizer], None]
     ) -> None:
-        """Copies refer to the ``shared`` objects, and get their options from ``restore``. ``like`` is like a master."""
+        """Copies share the ``shared`` objects, and ``restore`` sets their options. ``like`` has a master's type."""
         self._optimizer, self._shared, self._like, self._restore = optimizer, list(shared), like, restore
 
     def problem(self, samples: Iterable[Sample], group_count: int) -> str | None:
-        """Why the optimizer cannot go on from these. None if it can, or if it cannot be tried out."""
+        """Returns why the optimizer cannot use these states, or None if it can or if no trial is possible."""
         # Every rank makes this one step whatever it holds, in case the optimizer communicates.
         usual = self._step(dict.fromkeys(range(group_count), _FEW))
         judged = set()
@@ -65,7 +65,7 @@ class StepTrial:
         return None
 
     def _look_closer(self, sample: Sample, saved: _Layout) -> str | None:
-        """The layout may depend on the size, and a later step may add to it."""
+        """Tries a state that differs from a fresh one. The layout may depend on the size, or grow in later steps."""
         sizes = {sample.group: _FEW if is_known(self._optimizer) else sample.size}
         own = (self._step(sizes) or {}).get(sample.group, {})
         for key in sorted(own.keys() & saved.keys()):
@@ -85,7 +85,7 @@ class StepTrial:
             return None if keys is None else {group: dict.fromkeys(keys, _FLOATS) | {"step": _OTHER} for group in sizes}
         try:
             trial = blank_copy(self._optimizer, self._shared)
-        except Exception:  # it holds something that cannot be copied
+        except Exception:  # the optimizer holds something that cannot be copied
             return None
         self._restore(trial)
         params = {group: nn.Parameter(self._like.new_ones(size)) for group, size in sizes.items()}

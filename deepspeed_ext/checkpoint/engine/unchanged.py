@@ -11,7 +11,7 @@ from ..format.array import Array
 from ..format.dtypes import as_bytes
 from ..format.schema import checksum
 
-_PIECE_SIZE = 64 << 20  # it bounds the copy on the device that scattered rows or another dtype need
+_PIECE_SIZE = 64 << 20  # bounds the device copy that a scattered part or another dtype needs
 _BATCH_SIZE = 8 << 20
 
 _Identity = tuple[str, torch.dtype, int]
@@ -20,8 +20,8 @@ _Identity = tuple[str, torch.dtype, int]
 class KnownChecksums:
     """Remembers each array's checksums, beside a digest of sums that the device can take by itself.
 
-    A save needs the checksums of every array, to find it in an earlier checkpoint. Where the sums are as they were,
-    so are the checksums. An array on the host is simply hashed, which reads it once as well.
+    A save needs the checksums of every array, to find it in an earlier checkpoint. If the sums have not changed,
+    neither have the checksums. An array on the host is simply hashed, since summing it would read it once too.
     """
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class KnownChecksums:
 
 
 def _digests(arrays: Iterable[Array]) -> Iterator[tuple[Array, str]]:
-    """The sums of many arrays cross to the host together, so that it seldom waits for the device."""
+    """Copies the sums of many arrays to the host together, so that the host seldom waits for the device."""
     batch: dict[Array, torch.Tensor] = {}
     size = 0
     for array in arrays:

@@ -1,4 +1,4 @@
-"""The part of a load that needs no optimizer: the weights, buffers, extra state and client state."""
+"""Loads the state that needs no optimizer: the weights, buffers, extra state and client state."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _OTHER_BASE = ". To go on with the weights at hand, set checkpoint.check_base to
 
 
 class WeightLoad:
-    """One rank's part of it. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+    """Loads one rank's weights. Names are the checkpoint's, and ``shards`` maps them to the model's shards."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class WeightLoad:
         options: LoadOptions,
         check_base: bool,
     ) -> None:
-        """It checks that the checkpoint fits the model. The buffers come from ``saving_rank``."""
+        """Raises unless the checkpoint fits the model. The buffers come from ``saving_rank``."""
         self._source, self._model, self._custom_load_fn = source, model, options.custom_load_fn
         self.match = match = Match(source, shards)
         self.shards = {name: shards[own] for name, own in match.tensors.items()}
@@ -57,10 +57,10 @@ class WeightLoad:
             raise wrong_base(source, absent, _OTHER_BASE)
         get_accelerator().synchronize()
         self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self.checked]
-        """This rank's shares, for the omitted weights."""
+        """This rank's shares of the fingerprints of the model's weights that the checkpoint omits."""
 
     def verify(self, fingerprints: list[int], non_base: Container[TensorInfo] = ()) -> None:
-        """Read all that ``write`` will. Reading twice costs less than a copy would, which may not fit in memory."""
+        """Reads every array that ``write`` will read. A copy might not fit in memory, so each is read twice."""
         pairs = zip(self.checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
             if trained := [p.name for p in wrong if self.shards[p.name].info in non_base]:
@@ -85,13 +85,13 @@ class WeightLoad:
     @torch.no_grad()
     def write_other_state(self) -> None:
         if self._custom_load_fn is not None:
-            # As in plain ZeRO-3, it sees sharded parameters only as empty placeholders. Whole ones are loaded already.
+            # As in plain ZeRO-3, the function gets sharded parameters as empty tensors. Whole ones are loaded already.
             placeholders = {name: shard.param.detach() for shard in self.shards.values() for name in shard.info.names}
             self._custom_load_fn(src=placeholders | self._module_state, dst=self._model)
         elif self._module_state:
             load_other_state(self._model, self._module_state)
 
     def warn_if_partial(self) -> None:
-        # DeepSpeed's non-strict load of a checkpoint without frozen weights is routine, and lacks all of them.
+        # Frozen weights are expected to be missing from a DeepSpeed checkpoint that was saved without them.
         if self.match.unexpected or (self.match.missing and not self._source.lacks_frozen):
             warn(f"{self._source.path} was loaded in part: {self.match.describe()}")

@@ -92,7 +92,7 @@ class AdapterFiles:
 
     @cached_property
     def _base(self) -> BaseWeights | None:
-        """The base model's files, if they are on this machine. They only serve to keep the adapters' files small."""
+        """The base model's files, if they are on this machine. They only help to keep the adapters' files small."""
         for folder in folders_of_base(self._model) if self._weights.base is None else ():
             with suppress(CheckpointError):
                 return BaseWeights(folder)
@@ -104,7 +104,7 @@ Division = tuple[dict[str, str], dict[str, list[Item]]]
 
 
 def _divide_lora(items: dict[str, Item], model: HuggingFace) -> Division:
-    """The names alone tell, so this needs neither PEFT nor the model's code."""
+    """For plain LoRA the names are enough, so this needs neither PEFT nor the model's code."""
     plain_names, files = {}, {adapter: list[Item]() for adapter in model.adapters}
     for name, item in items.items():
         adapter, exported = exported_name(name, model)
@@ -153,12 +153,12 @@ def _ask_peft(items: dict[str, Item], model: HuggingFace) -> Division:
     files = {}
     for adapter in model.adapters:
         state = peft.get_peft_model_state_dict(wrapped, adapter_name=adapter, save_embedding_layers=False)
-        # What is still on the meta device is the base model's, such as a bias, and is added if it has changed.
+        # A tensor that is still on the meta device is the base model's. AdapterFiles adds it if it has changed.
         files[adapter] = [Item.of(key, value.detach()) for key, value in state.items() if not value.is_meta]
     return plain_names, files
 
 
 def _without_initial_data(config: dict[str, Any]) -> dict[str, Any]:
-    """The saved values replace the initial ones, so those need not come from a tokenizer, a file or the weights."""
+    """Returns options that make the adapter cheap to create. The saved values replace the initial ones anyway."""
     cheap = {"prompt_tuning_init": "RANDOM", "init_lora_weights": True, "inference_mode": False}
     return {key: value for key, value in cheap.items() if key in config}

@@ -47,7 +47,7 @@ class BaseWeights:
         self._fingerprints: dict[tuple[int, torch.dtype], str] = {}
 
     def find(self, parameter: Parameter, manifest: Manifest) -> torch.Tensor | None:
-        """Given the manifest, it also finds a weight that transformers puts together from the files' tensors."""
+        """Returns an omitted weight, also one that transformers puts together from several of the files' tensors."""
         whole = self._search(parameter)
         if whole is None and manifest.hugging_face and not self._has_converted:
             self._add(as_loaded(self._stored, manifest.hugging_face, plain_shapes(manifest)))
@@ -56,7 +56,7 @@ class BaseWeights:
         return whole
 
     def has(self, name: str, tensor: torch.Tensor) -> bool:
-        """Tells whether the tensor of the files whose name is most like this one has these values."""
+        """Compares these values with the one tensor in the files whose name is closest to ``name``."""
         candidates = self._candidates([name], tuple(tensor.shape))
         return any(torch.equal(item.read().to(tensor.dtype), tensor) for item in candidates[:1])
 
@@ -111,7 +111,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _items_of(file: Path) -> list[Item]:
-    """The dtype of an item is not that of the file: a weight is converted to the run's dtype once it has been read."""
+    """Lists a file's tensors. An item's dtype may be wrong, since each is converted to the run's dtype when read."""
     with _reading(file):
         if file.suffix == ".bin":
             state = torch.load(file, map_location="cpu", mmap=True, weights_only=True)

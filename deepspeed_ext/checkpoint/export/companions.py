@@ -20,12 +20,12 @@ _TOKENIZER_FILES = (
     *("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "*vocab.*", "merges.txt"),
     *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
 )
-# ms-swift reads the model's type and its chat template from the first, and further settings of LoRA from the second.
+# ms-swift reads the model's type and chat template from the first file, and more LoRA settings from the second.
 _FILES_OF_TRAINERS = ("args.json", "additional_config.json")
 
 
 class Companions:
-    """Owns the folders to look in. The run's come before the base model's, since the run may have added tokens."""
+    """Owns the folders to search. The run's come before the base model's, since the run may have added tokens."""
 
     def __init__(self, checkpoint: Path, base: Path | None, model: HuggingFace) -> None:
         self._model = model
@@ -59,7 +59,7 @@ class Companions:
                 shutil.copyfile(path, destination / path.name)
 
     def copy_tokenizer(self, destination: Path) -> Path | None:
-        """Returns the folder that it came from."""
+        """Returns the folder that the tokenizer came from, or None if none was found."""
         source = next(filter(self._has_fitting_tokenizer, self._folders), None)
         if source is None:
             return None
@@ -70,7 +70,7 @@ class Companions:
         return source
 
     def _has_fitting_tokenizer(self, folder: Path) -> bool:
-        """The base model's tokenizer would split the tokens that a run has added, and nothing would show it."""
+        """Rejects a base tokenizer with another vocabulary size, which would silently split the run's added tokens."""
         with suppress(OSError, ValueError):
             if folder not in self._of_run:
                 size = _vocabulary(json.loads((folder / "config.json").read_bytes()))
@@ -88,9 +88,9 @@ def _copy_first(name: str, folders: list[Path], destination: Path) -> None:
 
 
 def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
-    """The tag, its save directory, and Trainer's ``output_dir`` above that."""
+    """Yields the tag's folder, its save directory, and Trainer's ``output_dir`` above that."""
     yield checkpoint
-    # A tag may have slashes. One that has been moved lies beside who knows what.
+    # A tag may have slashes, so find its save directory by the script there. A moved tag has no save directory.
     if directory := next((f for f in (checkpoint, *checkpoint.parents) if (f / "zero_to_fp32.py").exists()), None):
         yield directory
         if re.fullmatch(r"checkpoint-\d+", directory.name):

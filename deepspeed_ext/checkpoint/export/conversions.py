@@ -31,13 +31,13 @@ _ADVICE = ". Install the release of transformers that the run used"
 
 
 def record_conversions(model: Any) -> list[Record] | None:
-    """Returns those that ``model.save_pretrained`` would undo, or None if one of them is not transformers' own."""
+    """Records the conversions that ``save_pretrained`` would undo. Returns None if one is not transformers' own."""
     try:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         used = getattr(model, "_weight_conversions", None)
-        if used is None:  # it was not loaded from files, so those cannot have had another prefix
+        if used is None:  # the model was not loaded from files, so it had no other prefix there
             usual = get_model_conversion_mapping(model, add_legacy=False)
             used = [each for each in usual if not isinstance(each, getattr(loading, "PrefixChange", ()))]
         return json.loads(json.dumps(used, default=partial(_record, loading)))
@@ -105,25 +105,25 @@ def converted(items: Iterable[Item], convert: Convert) -> Iterator[Item]:
 def _independent_groups(
     inputs: Tensors, convert: Convert, outputs: Tensors, depth: int
 ) -> Iterator[tuple[list[str], Tensors]]:
-    """Split meta tensors by submodule for as long as converting the parts gives what converting them together does."""
+    """Splits the tensors by submodule, for as long as the groups convert separately to the same ``outputs``."""
     if len(inputs) > 1:
-        parts: dict[tuple[str, ...], Tensors] = defaultdict(dict)
+        subsets: dict[tuple[str, ...], Tensors] = defaultdict(dict)
         for name, value in inputs.items():
-            parts[tuple(name.split(".")[:depth])][name] = value
-        results = [outputs] if len(parts) == 1 else _convert_apart(list(parts.values()), convert, outputs)
+            subsets[tuple(name.split(".")[:depth])][name] = value
+        results = [outputs] if len(subsets) == 1 else _convert_apart(list(subsets.values()), convert, outputs)
         if results:
-            for part, own in zip(parts.values(), results, strict=True):
-                yield from _independent_groups(part, convert, own, depth + 1)
+            for subset, own in zip(subsets.values(), results, strict=True):
+                yield from _independent_groups(subset, convert, own, depth + 1)
             return
     yield list(inputs), outputs
 
 
-def _convert_apart(parts: list[Tensors], convert: Convert, together: Tensors) -> list[Tensors]:
+def _convert_apart(subsets: list[Tensors], convert: Convert, together: Tensors) -> list[Tensors]:
     try:
-        results = [convert(part) for part in parts]
-    except Exception:  # the conversion worked on all inputs together, so this part lacks one
+        results = [convert(subset) for subset in subsets]
+    except Exception:  # the conversion worked on all inputs together, so this subset lacks one
         return []
-    shapes = sorted((name, tuple(value.shape)) for part in results for name, value in part.items())
+    shapes = sorted((name, tuple(value.shape)) for subset in results for name, value in subset.items())
     return results if shapes == sorted((name, tuple(value.shape)) for name, value in together.items()) else []
 
 
@@ -145,7 +145,7 @@ class _Group:
 
 
 def _usual_records(model: HuggingFace, shapes: Tensors) -> list[Record]:
-    """Returns the conversions of the model's class, which have to do for a checkpoint that records none."""
+    """Returns the usual conversions of the model's class, for a checkpoint that records none."""
     if model.library != "transformers" or str(model.config.get("transformers_version", "4.")).startswith("4."):
         return []
     try:

@@ -158,13 +158,13 @@ class Export:
 
 
 def _needs_peft_model(model: HuggingFace, adapters: dict[str, list[Item]]) -> bool:
-    """transformers fails on a model's folder that also has an adapter which it cannot inject, as one of prompts."""
+    """Whether the model needs a folder of its own: transformers fails beside an adapter that it cannot inject."""
     first = model.adapters[next(iter(adapters))] if adapters else {}
     return "num_virtual_tokens" in first or first.get("peft_type") in ("ADAPTION_PROMPT", "XLORA")
 
 
 def _diffusers_model_of_base(weights: Weights) -> HuggingFace | None:
-    """Earlier releases did not record the config of a diffusers model, so the base model's has to do."""
+    """Checkpoints before format 3 lack the config of a diffusers model, so the base model's is used."""
     with suppress(OSError, ValueError, TypeError):
         config = json.loads((weights.base.path / "config.json").read_bytes()) if weights.base else {}
         if "_diffusers_version" in config:

@@ -101,7 +101,10 @@ def _whereabouts(name: str) -> str | None:
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
-    """T5 and its kin would also stop scaling their output. They keep the flag, and still load a head that differs."""
+    """Turns off ``tie_word_embeddings``, except in T5 and its kin, which would also stop scaling their output.
+
+    Those models load a head that differs even with the flag on.
+    """
     if config.get("is_encoder_decoder"):
         return config
     parts = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}

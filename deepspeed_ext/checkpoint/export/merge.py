@@ -21,7 +21,7 @@ from .weights import Weights
 
 BY_HAND = "Build the PEFT model, call deepspeed_ext.checkpoint.load_state_dict_from_zero_checkpoint on it, and then"
 
-# Any other option that is named so and is set belongs to a variant whose forward is not that of LoRA.
+# An option that matches this and is not in _KNOWN turns on a variant whose forward is not that of LoRA.
 _VARIANT = regex.compile(r"use_.*|.*_config|alora_invocation_tokens|layer_replication|target_parameters")
 _KNOWN = {"use_dora", "use_rslora", "loftq_config", "eva_config", "corda_config", "lora_ga_config"}
 # The models of transformers whose linear layers store their weights transposed.
@@ -29,18 +29,18 @@ _TRANSPOSING = {"gpt2", "openai-gpt", "imagegpt"}
 
 
 class _Update(NamedTuple):
-    """What one adapter adds to one tensor: ``up @ down``, or for a bias ``up`` alone, times ``scale``."""
+    """The change that one adapter makes to one tensor: ``up @ down``, or for a bias ``up`` alone, times ``scale``."""
 
     up: str
     down: str | None
     scale: float
     transposed: bool = False
     magnitude: str | None = None
-    """DoRA's."""
+    """The name of DoRA's magnitude vector."""
 
 
 class Merge:
-    """Owns the list of the merged model's tensors. The constructor checks that all of each adapter has a place."""
+    """Owns the list of the merged model's tensors. The constructor raises if any tensor of an adapter is left over."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype | None) -> None:
         manifest = weights.reader.manifest
@@ -61,7 +61,7 @@ class Merge:
                 self.items.append(Item.of(target, buffer))
 
     def _items_of(self, parameter: Parameter) -> list[Item]:
-        """An adapter on one of two tied layers has changed that one alone, so the names may go separate ways."""
+        """Returns several items for a tied parameter if the adapters change its layers differently."""
         by_updates: dict[tuple[_Update, ...], list[str]] = defaultdict(list)
         replaced = False
         for name in map(unwrapped, parameter.names):
@@ -77,7 +77,7 @@ class Merge:
         ]
 
     def _target(self, name: str, known: Container[str]) -> str | None:
-        """The tensor's name in the merged model, or None if it has no place of its own there."""
+        """Returns the tensor's name in the merged model, or None if it is merged into or replaced by another."""
         copies = [f".modules_to_save.{adapter}." for adapter in self._active]
         if ".original_module." in name and any(name.replace(".original_module.", c) in known for c in copies):
             return None
@@ -112,12 +112,12 @@ class Merge:
                 yield _Update(up, down, scale, transposed, magnitude if magnitude in self._parameters else None)
 
     def _transposes(self, layer: str, config: dict[str, Any]) -> bool:
-        """For a square weight, whose shape does not tell."""
+        """Whether a layer stores its weight transposed. The shape of a square weight does not tell."""
         if self._model.transposed is not None:
             return layer in self._model.transposed
         if self._model.config.get("model_type") in _TRANSPOSING:
             return True
-        # PEFT's one flag is only that of the last layer that it has wrapped.
+        # PEFT's fan_in_fan_out describes only the last layer that it wrapped.
         parts = {part.get("model_type") for part in self._model.config.values() if isinstance(part, dict)}
         if config.get("fan_in_fan_out") or parts & {*_TRANSPOSING, "clvp_decoder"}:
             raise _cannot_merge(f"a checkpoint of format 1 does not say whether {layer} is transposed")
@@ -160,7 +160,7 @@ def _active_adapters(model: HuggingFace, recorded: dict[str, list[str]]) -> list
 
 
 def _alpha(config: dict[str, Any], layer: str) -> float:
-    """The first of PEFT's patterns that matches the end of the layer's path counts."""
+    """Returns a layer's alpha. As in PEFT, the first pattern that matches the end of the layer's path counts."""
     for pattern, alpha in (config.get("alpha_pattern") or {}).items():
         if regex.fullmatch(rf"(?:.*\.)?(?:{pattern})", layer, timeout=10):
             return float(alpha)

@@ -44,7 +44,7 @@ class Weights:
         return [p for p in self.reader.manifest.parameters if self.base is not None or not p.omitted]
 
     def buffers(self, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-        """Returns rank 0's buffers."""
+        """Returns the buffers that rank 0 saved."""
         return {
             name: convert(value, self.output_dtype(value.dtype, dtype), name)
             for name, value in self.reader.value(0, "module").items()

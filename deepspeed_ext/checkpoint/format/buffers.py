@@ -1,4 +1,4 @@
-"""Loading what a model's state dict holds besides parameters: persistent buffers and extra state."""
+"""Saves and loads a model's "other state": its persistent buffers and extra state."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def other_state(model: nn.Module) -> dict[str, Any]:
 
 
 def plain_other_state(model: nn.Module) -> dict[str, Any]:
-    """What ``other_state`` gave, with the objects in the modules' extra state turned into plain data."""
+    """Returns the other state, with the objects in the modules' extra state turned into plain data."""
     return {
         name: value if torch.is_tensor(value) else to_plain(value, name, _owner(model, name), model)
         for name, value in other_state(model).items()
@@ -30,7 +30,7 @@ def plain_other_state(model: nn.Module) -> dict[str, Any]:
 
 
 def with_objects(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of ``plain_other_state``."""
+    """Rebuilds the objects that ``plain_other_state`` turned into plain data."""
     names = [name for name, value in saved.items() if holds_objects(value)]
     own = other_state(model) if names else {}
     return {**saved, **{n: from_plain(saved[n], n, own.get(n), _owner(model, n), model) for n in names}}
@@ -44,7 +44,7 @@ def _owner(model: nn.Module, name: str) -> nn.Module:
 
 
 def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
-    """Runs the modules' own loaders, and returns the keys other than parameters' that did not match."""
+    """Runs the modules' own loaders. Returns the keys that did not match, apart from those of parameters."""
     params = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     state = OrderedDict((name, value) for name, value in with_objects(model, saved).items() if name not in params)
     # Without the modules' versions, loaders take the state for an old format and fill in defaults over it.
@@ -54,7 +54,7 @@ def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatibl
 
 
 def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
-    """What ``load_other_state`` would return or raise. A loader may resize or create a buffer, so it must be asked."""
+    """A dry run of ``load_other_state``. Shapes alone cannot tell, since a loader may resize or create a buffer."""
     own, saved = other_state(model), with_objects(model, saved)
     extra = {name for name in own if name.endswith("_extra_state")}
     buffers = {name: value for name, value in saved.items() if name not in extra}

@@ -36,13 +36,13 @@ _DATA_CLASSES = {
 
 
 def name_of(value: Any) -> str:
-    """The name under which pickle would save a class or a function."""
+    """Returns the name under which pickle would save a class or a function."""
     module = getattr(value, "__module__", None) or type(value).__module__
     return f"{module}.{getattr(value, '__qualname__', None) or getattr(value, '__name__', value)}"
 
 
 def imported(name: str) -> Any:
-    """What the name stands for, or None if the process has not imported it. It triggers no lazy import either."""
+    """Returns the object with this name, or None if it has not been imported. It triggers no lazy import."""
     parts = name.split(".")
     for length in range(len(parts) - 1, 0, -1):
         found: Any = sys.modules.get(".".join(parts[:length]))
@@ -60,7 +60,7 @@ def data_classes() -> dict[str, Any]:
 
 
 def allowed_by_user() -> dict[str, Any]:
-    """What the script has passed to ``torch.serialization.add_safe_globals``."""
+    """Returns the classes and functions that the script has passed to ``torch.serialization.add_safe_globals``."""
     return _by_name(torch.serialization.get_safe_globals())
 
 

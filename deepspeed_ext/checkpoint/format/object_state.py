@@ -1,17 +1,17 @@
-"""Turns other people's objects into plain data and back: those in a scheduler's state, in ``client_state``, and so on.
+"""Turns arbitrary objects into plain data and back, such as those in a scheduler's state or in ``client_state``.
 
-DeepSpeed pickles them. We take an object apart by the same protocol, ``__reduce_ex__``, and save the parts as data.
+DeepSpeed pickles them. We take an object apart by pickle's protocol, ``__reduce_ex__``, and save the result as data.
 
 Note [Trust]
-    A checkpoint holds names of classes and functions, and a load must not run whichever it is told to. It trusts those
-    in ``data_classes``, those that the user has allowed, and those in the live state, for the use that they have there.
+    A checkpoint names classes and functions, and a load must not run just any of them. A load trusts those in
+    ``data_classes``, those that the user has allowed, and those in the live state, for the use that they have there.
     It returns no other function or class, since whatever receives one may call it.
 
-    It also fills in instances of some classes that the process has imported already: enums, dataclasses, named tuples,
-    and classes from the package of the state's owner. It refuses one whose own code would have to run for that.
+    A load also fills in instances of some classes that are imported already: enums, dataclasses, named tuples, and
+    classes from the package of the state's owner. It refuses a class whose own code would have to run for that.
 
 Note [Live objects]
-    What the script builds again stays as it is: functions, the model, optimizers, files, locks and threads.
+    Objects that the script builds again are not replaced: functions, the model, optimizers, files, locks and threads.
 """
 
 from __future__ import annotations
@@ -64,14 +64,14 @@ def from_plain(saved: Any, where: str, live: Any = None, owner: object = None, m
 
 
 def holds_objects(saved: Any) -> bool:
-    """Whether ``from_plain`` would do more than copy it."""
+    """Whether ``from_plain`` would do more than copy this value."""
     if type(saved) is dict:
         return _KIND in saved or any(map(holds_objects, saved.values()))
     return type(saved) in (list, tuple) and any(map(holds_objects, saved))
 
 
 def as_data(value: Any) -> Any:
-    """Keeps ``from_plain`` from finding objects in what ``to_plain`` did not write. Only an exact dict can mark one."""
+    """Protects data that ``to_plain`` did not write, so that ``from_plain`` takes none of its dicts for an object."""
     if not holds_objects(value):
         return value
     if type(value) is dict:
@@ -91,7 +91,7 @@ class _Reduced(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> _Reduced:
-        """Pickle saves some objects by their name alone. Their parts have no ``maker``."""
+        """For an object that pickle saves by its name alone, the result has no ``maker``."""
         reducer: Any = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(2)
         if isinstance(reduced, str):
@@ -104,15 +104,15 @@ class _Reduced(NamedTuple):
 
 
 class _Flattener:
-    """Walks one value. It records the names that it has written, which for a live value are the trusted ones."""
+    """Turns one value into plain data, and records the names that it writes. Those of a live value are trusted."""
 
     def __init__(self, root: str, owner: object, model: nn.Module | None) -> None:
         self._root, self._owner, self._model = root, owner, model
-        self._seen: dict[int, tuple[str, Any]] = {}  # it holds each value, so that no other gets its id
+        self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that no other gets its id
         self.makers: dict[str, Any] = {}
-        """What is called to build an object."""
+        """The callables that build objects."""
         self.classes: dict[str, Any] = {}
-        """Those of the objects that are built without a call of their class."""
+        """The classes of the objects that are built without a call of their class."""
         self.held: dict[str, Any] = {}
         """The functions, classes, methods and live objects that are values themselves."""
 
@@ -170,7 +170,7 @@ class _Flattener:
             self.held[f"a {name_of(type(value))}"] = value
             return _marked("live", f"a {name_of(type(value))}")
         if torch.is_tensor(value):
-            Encoder("trial").encode(value, self._root + path)  # it raises, and says why
+            Encoder("trial").encode(value, self._root + path)  # raises an error that gives the reason
         self._seen[id(value)] = path, value
         if self._owner is not None and _saves_itself(value):
             return _marked("state_dict", self.write(value.state_dict(), f"{path}.state_dict()", depth))
@@ -200,7 +200,7 @@ _FIELDS = {"arguments": ".args", "state": ".__dict__", "items": ".values()", "pa
 
 
 class _Rebuilder:
-    """Walks a saved value beside the live one. See Note [Trust]."""
+    """Rebuilds a saved value, walking the live value alongside. See Note [Trust]."""
 
     def __init__(self, root: str, live: Any, owner: object, model: nn.Module | None) -> None:
         self._root, self._live, self._owner, self._model = root, live, owner, model
@@ -313,7 +313,7 @@ class _Rebuilder:
         return value
 
     def _check_inputs(self, maker: Any, inputs: Sequence[Any], path: str) -> None:
-        """A data class takes data. Given another object, ``dict`` would call its ``keys``, whatever that is set to."""
+        """Refuses inputs other than data. Given an object, ``dict`` would call its ``keys``, which may be any code."""
         data, allowed = self._data_classes.values(), self._allowed.values()
         if maker not in data and maker in (*self._present.makers.values(), *self._present.classes.values(), *allowed):
             return
@@ -325,7 +325,7 @@ class _Rebuilder:
                 raise self._untrusted(name_of(type(item)), path)
 
     def _find(self, name: str, live: Any, present: Mapping[str, Any], path: str, hooks: list[str] | None = None) -> Any:
-        """``live`` is what the live state has in the same place. It may have moved to another module since the save.
+        """Returns the trusted object with this name. ``live``, its live counterpart, may now be in another module.
 
         ``hooks`` is given for a class that is only to be filled in, and names the methods which that would run.
         """
@@ -371,7 +371,7 @@ def _package(value: Any) -> str:
 
 
 def _set_attributes(value: Any, state: Any) -> None:
-    """Unlike ``setattr``, it runs no property and no ``__setattr__``."""
+    """Sets an object's state without running a property or ``__setattr__``."""
     attributes, slots = state if type(state) is tuple else (state, {})
     if attributes is not None:
         vars(value).update(dict.items(attributes))
@@ -380,7 +380,7 @@ def _set_attributes(value: Any, state: Any) -> None:
 
 
 def _saves_itself(value: Any) -> bool:
-    """A scheduler is taken apart instead, since one scheduler may create another in mid-run."""
+    """Whether to save the object's ``state_dict``. Not for a scheduler, since one may create another in mid-run."""
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, torch.optim.lr_scheduler.LRScheduler)
 

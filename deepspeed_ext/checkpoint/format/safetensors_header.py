@@ -18,7 +18,7 @@ import torch
 def lay_out(
     tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: dict[str, str] | None = None
 ) -> tuple[bytes, dict[str, int]]:
-    """From each name's dtype and shape. Returns the header, and the offsets in the file in ascending order."""
+    """Takes each tensor's dtype and shape. Returns the header, and the offsets in the file in ascending order."""
     entries: dict[str, Any] = {}
     end = 0
     # Putting the widest dtypes first aligns every tensor.
@@ -35,7 +35,7 @@ def lay_out(
 
 @functools.cache
 def _in_the_format(dtype: torch.dtype) -> tuple[str, int]:
-    """The library's name for it, and how many values it counts in an element: two, if they have four bits."""
+    """Returns safetensors' name for a dtype, and the values in one element: two for a four-bit dtype."""
     probe = torch.zeros(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
     entry = json.loads(safetensors.torch.save({"probe": probe})[8 : -dtype.itemsize])["probe"]
     return entry["dtype"], entry["shape"][0]

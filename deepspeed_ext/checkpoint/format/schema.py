@@ -54,7 +54,7 @@ def state_fields(master: torch.Tensor, moments: Mapping[str, torch.Tensor]) -> d
 
 
 def array_key(field: str, name: str, part: Part) -> str:
-    """Returns an array's key. The arrays of one field have no row in common, so the first row tells them apart."""
+    """Returns an array's key. The arrays of one field do not overlap, so the first row tells them apart."""
     return f"{field}/{part.first_row}/{name}"
 
 
@@ -103,7 +103,7 @@ AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
 class StoredPart(BaseModel):
-    """The rows whose weights are stored as one array. Frozen rows are a separate part, so they need no rewriting."""
+    """A part whose weights are stored as one array. The frozen part is separate, so that it needs no rewriting."""
 
     rows: SomePart
     dtype: DType
@@ -117,7 +117,7 @@ class Parameter(BaseModel):
     dtype: DType
     parts: list[StoredPart] = []
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
-    """It is set only if the weights are omitted."""
+    """Set only if the weights are omitted."""
     base: bool = False
     reached: bool = False
     """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
@@ -138,7 +138,7 @@ class Parameter(BaseModel):
         return Part.whole(self.shape)
 
     def fit(self, part: Part) -> Part:
-        """A file holds a part without its shape, which it gets here."""
+        """Gives this parameter's shape to a part from a file, which stores none."""
         if (part := part.with_shape(self.shape)) - self.whole:
             raise ValueError(f"some rows lie outside {self.name}")
         return part
@@ -182,7 +182,7 @@ def parameter_record(
 
 
 class CohortRecord(BaseModel):
-    """The manifest's record of a cohort: a set of rows that share a param group and an optimizer step count."""
+    """The manifest's record of a cohort: the parts that share a param group and an optimizer step count."""
 
     status: Literal["active", "kept", "parked"]
     group: Count
@@ -195,7 +195,7 @@ class CohortRecord(BaseModel):
 
 
 class Layer(BaseModel):
-    """The steps in which any part of a layer trained, and the same for those of its tensors that ever did."""
+    """Counts the steps in which any of a layer trained, and the steps of each of its tensors that ever trained."""
 
     name: Name
     steps: Count
@@ -203,7 +203,7 @@ class Layer(BaseModel):
 
 
 class HistoryRecord(BaseModel):
-    """What trained in the last ``steps`` steps that were applied: all of them, unless a load had no record."""
+    """Counts what trained in the last ``steps`` steps. These are all steps, unless a load had no record."""
 
     steps: Count
     layers: list[Layer] = Field(max_length=_MAX_ITEMS)
@@ -234,20 +234,20 @@ class Window(BaseModel):
     """The record of an accumulation window that was open. The counters are those of its beginning."""
 
     micro_steps: Count
-    """How many calls of ``engine.step()`` it has had."""
+    """The calls of ``engine.step()`` since the window began."""
     stepped: bool
-    """Whether one of those followed the last backward."""
+    """Whether ``engine.step()`` was called after the last backward."""
     complete: bool
-    """Whether the next one would have been the optimizer's step."""
+    """Whether the next ``engine.step()`` would have stepped the optimizer."""
     loss_scale: Positive
     reduced: dict[str, DType]
     """The parameters that have a ``gradient`` array."""
     divisor: Positive | None
-    """What the sum of the ranks' own gradients is to be divided by, or None if the ranks have none."""
+    """The divisor for the sum of the ranks' unreduced gradients, or None if the backend keeps none."""
 
 
 class HuggingFace(BaseModel):
-    """Holds what ``export`` needs to write a folder for ``from_pretrained``."""
+    """The facts that ``export`` needs to write a folder for ``from_pretrained``."""
 
     config: JsonObject
     generation_config: JsonObject | None = None
@@ -282,7 +282,7 @@ class Manifest(BaseModel):
     checksum: Checksum = _UNSEALED
     data: DataName
     save: Token | None = None
-    """It tells this save's files from those of others in the same folders. Format 1 has a folder for each save."""
+    """The token in the names of this save's files. Format 1 has a folder for each save instead."""
     hosts: list[Name] | None = Field(default=None, max_length=MAX_RANKS)
     """With node-local storage, the name of each rank's host."""
     world_size: int = Field(ge=1, le=MAX_RANKS)
@@ -293,7 +293,7 @@ class Manifest(BaseModel):
     parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
     trainable: dict[str, SomePart]
     configured: dict[str, SomePart] | None = None
-    """What the config selected at start-up, by the names of that time. These parts have no shapes."""
+    """The config's selection, by the tensors' names at start-up. These parts have no shapes."""
     cohorts: list[CohortRecord] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
@@ -393,7 +393,7 @@ def to_json(document: BaseModel) -> bytes:
 
 
 def seal(manifest: Manifest) -> bytes:
-    """Returns the manifest's text. Its checksum is that of the same text with zeros in the checksum's place."""
+    """Returns the manifest's text. The checksum in it is that of the text with zeros in the checksum's place."""
     text = to_json(manifest.model_copy(update={"checksum": _UNSEALED}))
     return text.replace(_UNSEALED.encode(), checksum(text).encode(), 1)
 

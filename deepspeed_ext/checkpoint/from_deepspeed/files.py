@@ -1,4 +1,4 @@
-"""What one rank of plain DeepSpeed has saved, under our keys, and the files that hold it at stage 3."""
+"""Presents what one rank of plain DeepSpeed saved under our array keys, and reads its files at stage 3."""
 
 from __future__ import annotations
 
@@ -27,19 +27,19 @@ class SubGroup(NamedTuple):
     group: int
     shapes: dict[str, torch.Size]
     dtype: torch.dtype
-    """That of the masters."""
+    """The dtype of the masters."""
     state: SavedState
 
 
 class SavedRank(ABC):
-    """The files are mapped into memory, and a tensor is read only when its chunks are."""
+    """One rank's saved state. The files are mapped into memory, so a tensor is read only when its chunks are."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = unpickle(path)
         self.weights: dict[str, tuple[torch.Size, torch.dtype]] = {}
         self.frozen_by_flag: set[str] = set()
-        """What was frozen after ``initialize`` still has optimizer state."""
+        """The tensors whose flag was off. One that was frozen after ``initialize`` still has optimizer state."""
         self.lacks_frozen = False
         self.module_state: dict[str, Any] = {}
         self.optimizer: dict[str, Any] = {"state": {}, "param_groups": []}
@@ -105,7 +105,7 @@ class Stage3Files(SavedRank):
 def split_state(
     master: torch.Tensor, state: Mapping[str, Any], shape: torch.Size
 ) -> tuple[dict[str, torch.Tensor], SavedState]:
-    """The master and the moments, which have this shape, by field; and the description of the state."""
+    """Returns the master and the moments by field, and the state's description. A moment has the given shape."""
     moments = {k: v for k, v in state.items() if torch.is_tensor(v) and v.shape == shape and k != "step"}
     other = {key: value for key, value in state.items() if key not in moments}
     return schema.state_fields(master, moments), SavedState(
@@ -118,7 +118,7 @@ def stage3_model_file(folder: Path, rank: int) -> Path:
 
 
 def optimizer_file(folder: Path, rank: int) -> Path:
-    """A tag that was saved in two precisions has two, and the model file belongs to the later one."""
+    """Returns a rank's optimizer file. A tag that was saved in two precisions has two, and the later one counts."""
     plain = folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
     present = [file for file in (plain, plain.with_name(f"bf16_{plain.name}")) if file.exists()]
     return max(present, key=lambda file: file.stat().st_mtime_ns, default=plain)

@@ -19,7 +19,7 @@ from ..format.data_classes import allowed_by_user, data_classes, how_to_allow, i
 
 
 def unpickle(path: Path) -> Any:
-    """The tensors are mapped into memory."""
+    """Loads a file, with its tensors mapped into memory."""
     stand_ins = _StandIns()
     with _allowing(data_classes() | _deepspeed_classes() | allowed_by_user() | stand_ins.makers()):
         try:
@@ -30,7 +30,7 @@ def unpickle(path: Path) -> Any:
 
 @contextmanager
 def _allowing(by_name: dict[str, Any]) -> Iterator[None]:
-    """torch's own ``safe_globals`` would end by withdrawing what the user had allowed too."""
+    """Allows only these names in the block. torch's ``safe_globals`` would withdraw the user's names at its end."""
     before = torch.serialization.get_safe_globals()
     # NumPy's dtypes have classes of their own, which a pickle builds and does not name.
     dtypes: list[Any] = [type(np.dtype(code)) for code in np.typecodes["All"]]
@@ -44,10 +44,10 @@ def _allowing(by_name: dict[str, Any]) -> Iterator[None]:
 
 
 class _StandIns:
-    """torch fills only plain dicts and lists, so those stand in for a ``defaultdict`` or a ``deque`` meanwhile."""
+    """torch's safe loader fills only plain dicts and lists, so those stand in for a ``defaultdict`` or a ``deque``."""
 
     def __init__(self) -> None:
-        self._real: dict[int, tuple[Any, Any]] = {}  # it holds each stand-in, so that no other value gets its id
+        self._real: dict[int, tuple[Any, Any]] = {}  # holds each stand-in, so that no other value gets its id
         self._visited: set[int] = set()
 
     def makers(self) -> dict[str, Callable[..., Any]]:
@@ -89,7 +89,7 @@ def _explain(path: Path, error: Exception) -> str:
 
 
 def _deepspeed_classes() -> dict[str, Any]:
-    """Those that DeepSpeed itself puts into a checkpoint. Each release has only some of them."""
+    """Returns the classes that DeepSpeed itself puts into a checkpoint. Each release has only some of them."""
     found: dict[str, Any] = {}
     for module, names in {
         "deepspeed.runtime.fp16.loss_scaler": "DynamicLossScaler LossScaleConfig LossScaleProfile LossScaler",

@@ -36,7 +36,7 @@ class DeepSpeedCheckpoint(Source):
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
         first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
         self.lacks_frozen, self.doubts = first.lacks_frozen, first.doubts
-        self._sub_groups: list[int] = []  # of each cohort
+        self._sub_groups: list[int] = []  # the number of each cohort's sub-group
         with schema.decoding(first.path):
             self._groups = self._map_groups(first)
             super().__init__(path, self._describe(first))
@@ -83,7 +83,7 @@ class DeepSpeedCheckpoint(Source):
         return self._ranks[rank]
 
     def _own_state(self, files: SavedRank, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """The optimizer's ``state_dict`` as it would be without its parameters."""
+        """Returns the optimizer's ``state_dict`` without the state of its parameters."""
         if not (self._job and self._with_optimizer and has_own_state(self._job.state.optimizer)):
             return None
         extra = {key: value for key, value in files.optimizer.items() if key not in ("state", "param_groups")}
@@ -130,7 +130,7 @@ class DeepSpeedCheckpoint(Source):
         )
 
     def _map_groups(self, files: SavedRank) -> dict[int, int] | None:
-        """DeepSpeed deletes empty param groups. If it did, each saved group's members show which of ours it is."""
+        """Maps the saved param groups to ours by their members, if DeepSpeed has deleted empty ones."""
         count = len(files.param_groups)
         if self._job is None or count >= len(self._own_groups):
             return None
@@ -140,7 +140,7 @@ class DeepSpeedCheckpoint(Source):
         return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
 
     def _spread(self, saved: list[Any], own: list[Any]) -> list[Any]:
-        """A list with an item for each of DeepSpeed's groups, filled up from ours."""
+        """Moves the items for DeepSpeed's groups to the places of our groups, and fills the gaps from ``own``."""
         if self._groups is None:
             return saved
         moved = {self._groups[number]: item for number, item in enumerate(saved)}
@@ -171,7 +171,7 @@ def _has_arrays(value: Any) -> bool:
 
 
 def _holds_whole_weights(folder: Path) -> bool:
-    """A tag that was saved at two stages has the files of both, and the later ones count."""
+    """Whether the tag is from a stage below 3. If it was saved at two stages, the later files count."""
     files = list(folder.glob("*mp_rank_00_model_states.pt"))
     return max(files, key=lambda file: file.stat().st_mtime_ns, default=None) == whole_model_file(folder)
 

@@ -25,16 +25,16 @@ from .pickles import unpickle
 
 
 class WholeFiles(SavedRank):
-    """It stands for every saving rank. DeepSpeed cuts a param group, and not each tensor, so it opens all files."""
+    """Stands for all saving ranks and opens all their files, since DeepSpeed shards a param group as a whole."""
 
     def __init__(self, folder: Path, module: nn.Module, listed: Mapping[str, Listed], with_optimizer: bool) -> None:
-        """``listed`` is what the script gave its optimizer."""
+        """``listed`` has the parameters that the script gave its optimizer."""
         super().__init__(whole_model_file(folder))
         self._module, self._listed = module, listed
         self._fragments: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._sizes: dict[str, int] = {}
         self._partition_starts: dict[int, int] = defaultdict(int)
-        """For each param group, where the next rank's part begins."""
+        """For each param group, where the next rank's partition begins."""
         self._tensors: dict[str, torch.Tensor] = {}
         """The weights, under each of their names."""
         with schema.decoding(self.path):
@@ -116,7 +116,7 @@ class WholeFiles(SavedRank):
                 raise CheckpointError(f"{optimizer_file(file.parent, 0)} and {file} are from different saves")
 
     def _read_stage0(self, saved: dict[str, Any] | None) -> None:
-        """The state is by position, so the script's own optimizer has to tell the names, as it does in DeepSpeed."""
+        """Stage 0 saves state by position. As in DeepSpeed, the script's own optimizer supplies the names."""
         if saved is None:
             raise CheckpointError(f"{self.path} was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
         inner = saved.get("optimizer_state_dict", saved)
@@ -157,7 +157,7 @@ class WholeFiles(SavedRank):
     def _by_position(
         self, saved: dict[str, Any], inner: dict[str, Any], group: int, names: list[str]
     ) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
-        """Each tensor's master and state, in its own shape."""
+        """Yields each tensor's name, master and state, in the tensor's own shape."""
         states = [inner["state"].get(number, {}) for number in inner["param_groups"][group]["params"]]
         weights = [self._tensors.get(name) for name in names]
         if "fp32_groups_flat" in saved:  # with FusedAdam, a group is one flat tensor

@@ -7,16 +7,16 @@ Note [Commit]
     4. commit  It renames the manifest, which switches the tag to the new files. Then it replaces ``latest``.
     5. tidy    Each rank deletes the files in its folder that the new index does not name.
 
-    Step 4 starts when all before it is durable on every rank. With node-local storage the lowest rank on each other
-    disk copies it afterwards, so rank 0's manifest is always the one that counts.
+    Step 4 starts when steps 1 to 3 are durable on every rank. With node-local storage the lowest rank on each other
+    disk repeats step 4 afterwards, so rank 0's manifest is always the one that counts.
 
 Note [Other saves]
-    A marker may belong to a job that was killed, or to one that is still saving. Both are cancelled alike: the marker
-    goes, then the staged manifest, and only then is the tag's manifest read to see which files are needed. A
-    save looks for its marker between staging and renaming, so after that it either has committed or never will.
+    A marker may belong to a job that was killed, or to one that is still saving. Both are cancelled alike: rank 0
+    deletes the marker, then the staged manifest, and only then reads the tag's manifest to see which files are needed.
+    A save checks its marker between staging and renaming, so a cancelled save either has committed or never will.
 
-    Only files with that save's token go at once. All else that step 5 deletes is listed in step 2. A save that
-    began before that listing would have cancelled this one, so a save that commits deletes nothing of a later one.
+    Only files with the cancelled save's token are deleted at once. Step 5 deletes only files that were listed in step
+    2. Any save that began before that listing would have cancelled this one, so no save deletes a later one's files.
 """
 
 from __future__ import annotations
@@ -35,9 +35,9 @@ from pydantic import BaseModel
 
 from ...errors import CheckpointError
 from ..format.schema import TOKEN, DataName, Token
-from . import directory as layout
 from . import files
-from .directory import DEEPSPEED_FILES, LATEST, MANIFEST, MARKER, RANKS, index_name, rank_name
+from .directory import DEEPSPEED_FILES, LATEST, MANIFEST, MARKER, RANKS, check_tag, index_name, latest_tag, rank_name
+from .saved_scripts import missing_scripts
 
 _DATA_FOLDER = re.compile(rf"{RANKS}|data-{TOKEN}")
 _RANK_FOLDER = re.compile(r"rank-(\d{5})")
@@ -47,7 +47,7 @@ _LEFTOVER = re.compile(rf"\.(?:saving|discarded)-({TOKEN})")  # a marker, or a f
 
 
 class _Committed(BaseModel):
-    """As much of a tag's manifest as tells where its files are."""
+    """The fields of a tag's manifest that tell where its files are."""
 
     data: DataName
     save: Token | None = None
@@ -63,7 +63,7 @@ class Tag(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What rank 0 tells the others after step 1, so that they need not look for what does not exist."""
+    """Rank 0's findings in step 1. The other ranks get them, so that they need not look for missing files."""
 
     token: str
     own: Tag
@@ -73,7 +73,7 @@ class Survey(NamedTuple):
 
 
 class Commit:
-    """Owns one rank's part in one save, apart from the content of its files. See Note [Commit]."""
+    """Owns one rank's steps in one save, apart from the content of its files. See Note [Commit]."""
 
     def __init__(self, directory: Path, tag: str, rank: int, world_size: int, syncs: files.Syncs) -> None:
         self._directory, self._tag, self._rank, self._world_size = directory, tag, rank, world_size
@@ -89,7 +89,7 @@ class Commit:
         return self._directory / f"{MARKER}{self.token}"
 
     def begin(self) -> Survey:
-        """On rank 0."""
+        """Step 1. Call it on rank 0 alone."""
         self._make(self._directory)
         with files.io_errors("write", self._marker):
             with self._marker.open("x", encoding="utf-8", errors="surrogateescape") as marker:
@@ -98,11 +98,11 @@ class Commit:
             cancelled = dict(self._cancel_others())
             latest = None
             with suppress(CheckpointError):
-                latest = layout.latest_tag(self._directory)
+                latest = latest_tag(self._directory)
             return Survey(self.token, self._survey(self._tag), self._survey(latest) if latest else None, cancelled)
 
     def join(self, survey: Survey, node_local: bool) -> None:
-        """On every rank, before it writes. It frees the space that cancelled saves have taken."""
+        """Call it on every rank before step 2. It frees the space that cancelled saves have taken."""
         self.token = survey.token
         if self._rank != 0 and not node_local and not files.appears(self._marker):
             raise CheckpointError(
@@ -134,7 +134,7 @@ class Commit:
             return not any((path / index_name(self.token)).exists() for path in lower)
 
     def stage(self, manifest: bytes, latest: bool) -> None:
-        self._replacements = list(layout.missing_scripts(self._directory, self.token))
+        self._replacements = list(missing_scripts(self._directory, self.token))
         self._replacements.append(files.Replacement(self._checkpoint / MANIFEST, manifest, self.token))
         if latest:
             self._replacements.append(files.Replacement(self._directory / LATEST, self._tag.encode(), self.token))
@@ -143,7 +143,7 @@ class Commit:
         self._syncs.wait()
         try:
             if self._rank == 0:
-                self._marker.read_bytes()  # a mount may answer a mere look from its cache
+                self._marker.read_bytes()  # read it, since a mount may answer a stat from its cache
         except OSError:
             raise CheckpointError(f"another job has begun to save to {self._directory}, which cancels this") from None
 
@@ -154,17 +154,17 @@ class Commit:
                 files.sync_directory(replacement.path.parent)
 
     def tidy(self, needed: Container[str]) -> None:
-        """The checkpoint is complete already, so whatever cannot be deleted is left for the tag's next save."""
+        """Step 5. The checkpoint is complete already, so a file that cannot be deleted is left for the next save."""
         files.delete(path for path in self._earlier_files if path.parent != self.folder or path.name not in needed)
         if self._rank == 0:
             files.delete([self._marker])
         self._remove_empty_folders()
 
     def abandon(self) -> None:
-        """Only when all ranks know that the save will not commit."""
+        """Deletes this save's files. Call it only when all ranks know that the save will not commit."""
         for folder in (self.folder, self._checkpoint, self._directory):
             with suppress(OSError):
-                # The other ranks of a disk may be at it too.
+                # Other ranks on this disk may be deleting these files too.
                 files.delete(path for path in list(folder.iterdir()) if self.token in path.name)
         self._maybe_empty += [self.folder, self.folder.parent, self._checkpoint]
         self._remove_empty_folders()
@@ -186,7 +186,7 @@ class Commit:
                 else:
                     name = path.read_text(encoding="utf-8", errors="surrogateescape")
                     path.unlink()
-                    staged = files.Replacement(self._directory / layout.check_tag(name) / MANIFEST, b"", token).staged
+                    staged = files.Replacement(self._directory / check_tag(name) / MANIFEST, b"", token).staged
                     staged.unlink(missing_ok=True)
                     files.delete(self._directory.glob(f".*.{token}"))
                 tag = self._survey(name)
@@ -206,7 +206,7 @@ class Commit:
         return Tag(name, committed, folders)
 
     def _unneeded_in(self, tag: Tag) -> list[Path]:
-        """A token proves nothing, since a later save may have kept the file. Only the committed index can tell."""
+        """Lists the files that the committed index does not name. A later save may have kept files of any token."""
         unneeded = []
         for folder, paths in itertools.groupby(self._files_in(tag), lambda path: path.parent):
             needed = set()
@@ -220,7 +220,7 @@ class Commit:
         return unneeded
 
     def _files_in(self, tag: Tag) -> Iterator[Path]:
-        """This rank's share: its own folder, and some of those that a larger job has left."""
+        """Yields the files that this rank may delete: its own, and a share of those that a larger job has left."""
         checkpoint = self._directory / tag.name
         self._maybe_empty.append(checkpoint)
         for data, count in tag.folders.items():
@@ -232,7 +232,7 @@ class Commit:
                     self._maybe_empty += [folder, folder.parent, checkpoint]
 
     def _remove_empty_folders(self) -> None:
-        """Every rank tries, and the last one out succeeds."""
+        """Every rank tries each folder, and the last rank to empty a shared one succeeds."""
         for folder in self._maybe_empty:
             if folder != self._directory:
                 with suppress(OSError):

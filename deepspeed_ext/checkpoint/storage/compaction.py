@@ -1,8 +1,8 @@
 """Decides which files of earlier saves a new save keeps.
 
-A save appends what has changed as new files, and keeps the files that hold the rest. Left alone, those would grow ever
-more numerous and hold ever more outdated arrays. So now and then the arrays that are still in use are written again,
-together, and their old files are let go.
+A save writes the changed arrays to new files, and keeps the old files that hold the rest. Left alone, the old files
+would grow in number and hold ever more outdated arrays. So now and then a save writes the arrays that are still in use
+to one new file, and drops their old files.
 """
 
 from __future__ import annotations
@@ -14,18 +14,18 @@ from typing import NamedTuple, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 MOST_FILES = 15
-"""In a rank's folder. With its index that makes 16."""
+"""The limit on the data files in a rank's folder. With the index that makes 16."""
 
 
 class Use(NamedTuple):
-    """The bytes of a file's arrays."""
+    """The bytes of all arrays in a file, and of those that the new checkpoint needs."""
 
     total: int
     needed: int
 
 
 def files_to_keep(files: Mapping[K, Use], new_bytes: int, room: int) -> list[K]:
-    """What is needed from the others joins ``new_bytes`` in one file. With that one, there are at most ``room``."""
+    """Chooses at most ``room`` files, counting one for ``new_bytes`` and the needed arrays of the dropped files."""
     # A checkpoint may take twice the size of its content. The file that is dropped for that is less than half in use,
     # so writing it again costs less than the changes that have outdated it.
     kept = sorted(files, key=lambda name: files[name].needed / files[name].total, reverse=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 from ...errors import CheckpointError
@@ -17,28 +16,6 @@ MARKER = ".saving-"
 DEEPSPEED_FILES = "*mp_rank_*_states.pt"
 
 StrPath = str | os.PathLike[str]
-
-_SCRIPT = '''#!/usr/bin/env python
-"""Convert this checkpoint to ordinary weights; see --help. It needs the package deepspeed-ext."""
-
-from deepspeed_ext.checkpoint import load_state_dict_from_zero_checkpoint
-from deepspeed_ext.checkpoint.scripts import (
-    convert_zero_checkpoint_to_fp32_state_dict,
-    convert_zero_checkpoint_to_state_dict,
-    get_fp32_state_dict_from_zero_checkpoint,
-    main,
-)
-
-__all__ = [
-    "convert_zero_checkpoint_to_fp32_state_dict",
-    "convert_zero_checkpoint_to_state_dict",
-    "get_fp32_state_dict_from_zero_checkpoint",
-    "load_state_dict_from_zero_checkpoint",
-]
-
-if __name__ == "__main__":
-    raise SystemExit(main(asks_dtype={asks_dtype}))
-'''
 
 
 def rank_name(rank: int) -> str:
@@ -103,12 +80,3 @@ def holds_our_format(directory: StrPath, tag: object) -> bool:
         return name is not None and FORMAT.encode() in (read_manifest(Path(directory) / name) or b"")
     except (CheckpointError, OSError, TypeError, ValueError):
         return False
-
-
-def missing_scripts(directory: Path, token: str) -> Iterator[files.Replacement]:
-    """Yields the converters that the directory lacks or has outdated. Their code is in ``checkpoint.scripts``."""
-    for name, asks_dtype in (("zero_to_fp32.py", False), ("zero_to_torch.py", True)):
-        path, text = directory / name, _SCRIPT.format(asks_dtype=asks_dtype).encode()
-        with files.io_errors("write", path):
-            if not path.is_file() or path.read_bytes() != text:
-                yield files.Replacement(path, text, token, mode=0o777)

@@ -28,7 +28,7 @@ class EarlierSave:
     """One rank's index in an earlier checkpoint. It is only a hint: no file is used without ``is_intact``."""
 
     def __init__(self, path: Path, index: Index | None = None, stamps: Mapping[str, Stamp] | None = None) -> None:
-        """``stamps`` are those of the files that this process has written or verified."""
+        """``stamps`` identify the files that this process has written or verified, which need no second check."""
         self.path, self._index, self._stamps = path, index, stamps or {}
 
     @cached_property
@@ -85,7 +85,7 @@ class SaveHistory:
         self.add(self._known(path))
 
     def candidates(self, own_tag: Path | None, latest: Path | None) -> list[EarlierSave]:
-        """The indexes in which to look for an array, the best first. The files of ``own_tag`` need not even a link."""
+        """Returns the saves in which to look for an array. ``own_tag`` is first, since its files need no link."""
         paths = [own_tag, *(save.path for save in self._saves), latest]
         return [self._known(path) for path in dict.fromkeys(paths) if path is not None]
 

@@ -49,7 +49,7 @@ class Syncs(ExitStack):
         self._pending.append((path, self._threads.submit(_sync_unless_gone, path)))
 
     def wait(self) -> None:
-        """When it returns, all is durable."""
+        """Returns when every file and folder so far is durable."""
         while self._pending:
             path, outcome = self._pending.pop(0)
             with io_errors("write", path):
@@ -67,7 +67,7 @@ def _write_new(path: Path, chunks: Iterable[bytes | memoryview], mode: int) -> B
 
 
 def _create(path: Path, mode: int) -> BinaryIO:
-    """On a bucket a folder may vanish with its last file, which another rank can delete at any moment."""
+    """Creates the file, and its folder again if need be: on a bucket a folder vanishes with its last file."""
 
     def create() -> BinaryIO:
         return open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode))
@@ -90,7 +90,7 @@ def _sync_and_close(file: BinaryIO) -> None:
 
 
 class Replacement:
-    """New content for a small file, which a reader finds whole or not at all. ``current`` is the reader's side.
+    """Replaces a small file so that a reader, which uses ``current``, finds the old or the new content whole.
 
     Where files cannot be renamed, a spare copy stands in while the file is deleted and written again.
     """
@@ -103,7 +103,7 @@ class Replacement:
         syncs.write_new(self.staged, [self._content], self._mode)
 
     def commit(self) -> None:
-        """The caller syncs the folder."""
+        """Puts the staged content in place. The caller must sync the folder."""
         spare = _spare_of(self.path)
         with io_errors("write", self.path):
             try:
@@ -127,7 +127,7 @@ class Replacement:
 
 
 def current(path: Path) -> Path:
-    """Where to read a file that ``Replacement`` writes: at its path, unless a save was stopped while it was gone."""
+    """Returns the path to read for a file that ``Replacement`` writes: its spare copy if a kill left no other."""
     spare = _spare_of(path)
     return spare if not (exists(path) and _has_content(path)) and _has_content(spare) else path
 
@@ -144,7 +144,7 @@ def _has_content(path: Path) -> bool:
 
 
 def delete(paths: Iterable[Path]) -> None:
-    """For what is no longer needed, and does no harm if it stays."""
+    """Deletes files that do no harm if they stay, and ignores errors."""
     for path in paths:
         with suppress(OSError):
             path.unlink()
@@ -171,7 +171,7 @@ def appears(path: Path) -> bool:
 
 
 def make_directories(path: Path) -> list[Path]:
-    """Returns those that it has made. It looks for none of them first, so a client has no miss to remember."""
+    """Returns the folders that it made. It does not look for them first, since an NFS client would cache the miss."""
     made: list[Path] = []
     for attempts_left in reversed(range(_MKDIR_ATTEMPTS)):
         try:

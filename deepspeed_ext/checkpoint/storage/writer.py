@@ -28,7 +28,7 @@ class RankWriter:
     ) -> None:
         """``present`` is this rank's index in the checkpoint that the save replaces."""
         self._folder, self._token, self._syncs = folder, token, syncs
-        # Other files in this folder than the present checkpoint's are about to be deleted, perhaps by another job.
+        # This folder's files from any save but the present checkpoint are about to be deleted, perhaps by another job.
         self._earlier = [save for save in earlier if save.path.parent != folder or save.path == present]
         self._numbers = itertools.count()
         self._files: dict[str, File] = {}
@@ -38,7 +38,7 @@ class RankWriter:
         self._damaged: set[_EarlierFile] = set()
 
     def write_changed(self, kind: str, arrays: Iterable[Array]) -> None:
-        """Give the new ones a file of their own, because they will also be outdated together."""
+        """Writes the arrays that no earlier save has to one file, since they will also become outdated together."""
         changed: list[Array] = []
         for array in arrays:
             (self._waiting if self._find(array) else changed).append(array)
@@ -66,7 +66,7 @@ class RankWriter:
         return checksum(text)
 
     def wait(self) -> EarlierSave:
-        """Wait for the disk. Returns what a later save needs to know of this one."""
+        """Waits for the disk, and returns the record of this save that later saves use."""
         self._syncs.wait()
         with files.io_errors("write", self._folder):
             stamps = {name: stamp_of(self._folder / name) for name in self._files}
@@ -80,7 +80,7 @@ class RankWriter:
         return None
 
     def _adopt_files_for(self, arrays: list[Array]) -> dict[_EarlierFile, dict[str, ArrayEntry]] | None:
-        """Returns the files to keep with their arrays, or None if one has proved useless and the choice is void."""
+        """Returns the files to keep with their arrays, or None if one has proved unusable and the caller must retry."""
         held: dict[_EarlierFile, dict[str, ArrayEntry]] = defaultdict(dict)
         needed: dict[_EarlierFile | None, int] = defaultdict(int)
         for array in arrays:
@@ -100,11 +100,11 @@ class RankWriter:
             try:
                 if name != old_name:
                     os.link(save.path.with_name(old_name), self._folder / name)
-            except OSError:  # it is gone, on another file system, or on one without links
+            except OSError:  # the file is gone, on another file system, or on one without links
                 self._earlier.remove(save)
                 return False
             self._adopted[file] = name
-        # Under its new name, since another file could have taken the old one meanwhile.
+        # Check the file under its new name, since another file could have taken the old name meanwhile.
         if save.is_intact(old_name, self._folder / self._adopted[file], entries):
             return True
         self._damaged.add(file)
