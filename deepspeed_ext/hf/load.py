@@ -96,7 +96,7 @@ class _NeedsValues(Exception):
 
 
 class _ShardingLoad:
-    """Owns this rank's shards of the loaded tensors until the model is sharded. See Note [Plain load]."""
+    """Loads and shards one model, and owns this rank's shards in between. See Note [Plain load]."""
 
     def __init__(self, init: compat.ZeroInit) -> None:
         self._init, self._group = init, compat.group_of_init(init)
@@ -158,7 +158,7 @@ class _ShardingLoad:
     def _on_parameter(self, owner: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
         if not self._streaming or not _was_loaded(param) or isinstance(param, StandIn) or param in self._whole:
             return None
-        # Vectors are small, and tying compares the tensors that it is about to tie.
+        # Keep vectors whole, since they are small, and tied tensors, since transformers compares their values.
         if param.dim() < 2 or type(param) is not nn.Parameter or owner in self._owners_of_ties():
             self._whole.add(param)
             return None

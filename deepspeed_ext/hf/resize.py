@@ -3,7 +3,7 @@
 Note [Resizing a replica]
     A model's own method knows which tensors, buffers and config entries follow the vocabulary, and how new rows start.
     So it runs twice on a replica: on the meta device, to learn which parameters change, and then with those gathered.
-    Only the differences are then copied into the model, in place, so it is unchanged if either pass fails.
+    Only then are the differences copied into the model, so the model is unchanged if either pass fails.
 """
 
 from __future__ import annotations

@@ -104,7 +104,7 @@ def _adapter_parameters(model: Any, options: dict[str, Any]) -> set[torch.Tensor
 
     embeddings = options.get("save_embedding_layers", "auto")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the save itself gives them again
+        warnings.simplefilter("ignore")  # the save itself gives these warnings again
         states = [
             get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=embeddings)
             for adapter in model.peft_config
@@ -127,7 +127,7 @@ def _write_model(model: Any, path: Path, max_shard_size: int, original_format: b
 
 
 def _without_ties(model: nn.Module, state: Tensors) -> list[str]:
-    # transformers finds ties by their memory, so each parameter is shown as one element of its own.
+    # transformers finds ties by their memory, so each parameter is represented by its own one-element tensor.
     tokens: dict[torch.Tensor, torch.Tensor] = defaultdict(lambda: torch.empty(1))
     shown = {name: tokens[value.source] if isinstance(value, StandIn) else value for name, value in state.items()}
     return list(remove_tied_weights_from_state_dict(shown, model))  # type: ignore[arg-type]

@@ -1,1 +1,1 @@
-"""All that the package wraps in DeepSpeed, Accelerate, PEFT and transformers. ``table.py`` lists it."""
+"""The wrappers around DeepSpeed, torch, Accelerate, PEFT and transformers. ``table.py`` lists them."""

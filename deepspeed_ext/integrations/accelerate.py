@@ -11,13 +11,13 @@ from ..errors import ConfigError
 
 
 def fill_match(original: Callable, plugin: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
-    """Accelerate takes every "auto" in a config for one that it has to fill, and would raise on a schedule's."""
+    """Skips our block. Accelerate tries to fill every "auto" in a config, and would raise on a schedule's."""
     if not ds_key_long.startswith(f"{BLOCK_PATH}."):
         original(plugin, ds_key_long, *args, **kwargs)
 
 
 def lines_of_env_file(original: Callable, environment: dict[str, str]) -> Any:
-    """They go into .deepspeed_env, where the block would outlive its job and override that of the next."""
+    """Keeps the block out of .deepspeed_env, where it would outlive its job and override the next job's block."""
     return original({name: value for name, value in environment.items() if name != BLOCK_VARIABLE})
 
 

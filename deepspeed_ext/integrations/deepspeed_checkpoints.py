@@ -1,4 +1,4 @@
-"""Hands the engine's ``save_checkpoint`` and ``load_checkpoint`` to our checkpoint format."""
+"""Our changes to the engine's saves and loads: our checkpoint format, and state dicts with all that has trained."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def load_checkpoint(
 
 
 def consolidated_state_dict(original: Callable, engine: compat.Engine, exclude_frozen_parameters: bool = False) -> Any:
-    """Trainer saves PEFT models through it."""
+    """Trainer saves PEFT models through this method."""
     job = job_of(engine.optimizer)
     if job is None:
         return original(engine, exclude_frozen_parameters)
@@ -68,7 +68,7 @@ def module_state_dict(
     keep_vars: bool = False,
     exclude_frozen_parameters: bool = False,
 ) -> Any:
-    """``save_16bit_model`` goes through it below stage 3."""
+    """``save_16bit_model`` calls this method below stage 3."""
     job = job_of(engine.optimizer)
     with _flagging_what_has_trained(job) if job and exclude_frozen_parameters else nullcontext():
         return original(engine, destination, prefix, keep_vars, exclude_frozen_parameters)
@@ -76,7 +76,7 @@ def module_state_dict(
 
 @contextmanager
 def _flagging_what_has_trained(job: TrainingJob) -> Iterator[None]:
-    """DeepSpeed excludes frozen parameters by their flags, and would leave out what trained earlier."""
+    """Turns on the flags of weights that trained earlier, since DeepSpeed excludes frozen ones by their flags."""
     model = job.engine.module
     kept = {tensor.param for tensor in job.index.non_base}
     kept.update(map(model.get_parameter, adapter_names(model)))

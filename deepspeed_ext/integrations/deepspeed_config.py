@@ -1,4 +1,4 @@
-"""Teaches DeepSpeed's config parser our block."""
+"""Gets our block through DeepSpeed's launcher and its config parser."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _stray_block(config: dict[str, Any]) -> str | None:
 
 
 def log_config(original: Callable, config: compat.Config) -> None:
-    """Rank 0 alone logs the config as JSON, and would fail on a slice or a tensor in a selection."""
+    """Logs the block as text. Rank 0 alone logs the config as JSON, and would fail on a slice or a tensor."""
     settings = compat.config_dict(config)
     if hasattr(config.zero_config, BLOCK_KEY):
         zero = settings["zero_optimization"]
@@ -72,7 +72,10 @@ def log_config(original: Callable, config: compat.Config) -> None:
 
 
 def forward_variables(original: Callable, hostfile: Any) -> Any:
-    """``PYTHONPATH`` is among them. Without the block's variable too, no rank would know that one is missing."""
+    """Adds our variables to the few that the ``deepspeed`` launcher passes through ssh to the ranks of every node.
+
+    Otherwise the ranks would train without the block, and none would know that it is missing.
+    """
     nodes = original(hostfile)
     if nodes and os.environ.get(BLOCK_VARIABLE, "").lstrip().startswith("{"):
         raise ConfigError(f"the deepspeed launcher cannot pass JSON to other nodes; set {BLOCK_VARIABLE} to a file")

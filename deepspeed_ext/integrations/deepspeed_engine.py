@@ -25,7 +25,7 @@ def backward(
 
 
 def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
-    """A step that we refuse can be tried again, and one that fails after the update cannot."""
+    """Lets the script repeat a step that we refused. A step that fails after the update marks the job as damaged."""
     job = job_of(engine.optimizer)
     if job is None:
         return original(engine, *args, **kwargs)
@@ -44,7 +44,7 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
 
 
 def destroy(original: Callable, engine: compat.Engine) -> None:
-    """It also runs when an engine is collected, long after another may have taken over the model."""
+    """``destroy`` also runs when an engine is collected, by when another engine may have taken over the model."""
     if job_of(vars(engine).get("optimizer")) is None:
         original(engine)
     elif not compat.is_destroyed(engine):
@@ -68,7 +68,7 @@ def flush_coalesced(original: Callable, engine: compat.Engine, optimizer: Any) -
 
 
 def clip_gradients(original: Callable, engine: compat.Engine) -> None:
-    """Our step clips, as ZeRO's does."""
+    """Skips the engine's own clipping below stage 3, since our step clips."""
     if not _backend_of(engine):
         original(engine)
 

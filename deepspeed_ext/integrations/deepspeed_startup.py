@@ -30,7 +30,7 @@ from .omitted_keys import check_batch_size, gather_on_model_save
 def begin_zero_init(original: Callable, init: compat.ZeroInit, *args: Any, **kwargs: Any) -> None:
     sign_in()  # given a module, the constructor broadcasts it
     original(init, *args, **kwargs)
-    sign_in()  # it may also have been the one to start torch.distributed
+    sign_in()  # the constructor may also have started torch.distributed
 
 
 def check_features(original: Callable, engine: compat.Engine) -> None:
@@ -50,7 +50,7 @@ def configure_optimizer(original: Callable, engine: compat.Engine, client: Any, 
     rivals, retired = live_engines.rivals_of(engine.module, plain_ones_too=block is not None), False
     try:
         call_roll(engine.seq_data_parallel_group, has_block=block is not None)
-        # Whatever can be checked comes first, so that a mistake in the config does not cost the earlier engine.
+        # Check first and retire the earlier engine afterwards, so that a mistake in the config does not cost it.
         if block is None:
             _refuse_block_in_accelerate_yaml()
             _refuse_selection_without_block(engine.module)
@@ -118,7 +118,7 @@ def _configure_dynamic_optimizer(
         cls = _optimizer_class(engine, block)
         whole = issubclass(cls, DynamicZeroOptimizer)
         if whole:
-            check_optimizer(optimizer)  # first, since its advice is the better one
+            check_optimizer(optimizer)  # first, since its error gives the better advice
             check_whole_weights(engine, optimizer, is_elementwise(optimizer))
         startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
         zero = cls(engine, optimizer) if whole else compat.build_stage3_optimizer(engine, optimizer, cls)
@@ -134,7 +134,7 @@ def _configure_dynamic_optimizer(
 
 
 def _optimizer_class(engine: compat.Engine, block: ExtConfig) -> type:
-    """Either of our own classes stands for that of the stage, so that only the stage need change."""
+    """Either of our own classes means the class for the config's stage, so that a user can change only the stage."""
     stage = int(compat.config_of(engine).zero_config.stage)
     base = DynamicStage3Optimizer if stage == 3 else DynamicZeroOptimizer
     try:

@@ -59,7 +59,7 @@ def leave(original: Callable, context: Any, *error: Any) -> Any:
 def gather_list(
     original: Callable, init: compat.ZeroInit, params: list[nn.Parameter], *args: Any, **kwargs: Any
 ) -> None:
-    """One at a time, they take the same all-gathers."""
+    """Gathers the parameters one at a time if DeepSpeed's list form is unsafe. That takes as many all-gathers."""
     for batch in [params] if compat.gathers_lists_safely(params) else [[param] for param in params]:
         original(init, batch, *args, **kwargs)
 

@@ -14,7 +14,7 @@ _GATHERS_BY_DEFAULT = "deepspeed_ext_gathers_by_default"
 
 
 def assume_batch_size(original: Callable, config: Any) -> None:
-    """DeepSpeed insists on a batch size. A script that makes its own batches needs it only to count samples."""
+    """Assumes a batch size of 1. DeepSpeed insists on one, which only counts samples if the script makes batches."""
     if _has_block_and_no_batch_size(compat.config_dict(config)):
         config.train_micro_batch_size_per_gpu = 1
     original(config)
@@ -28,7 +28,7 @@ def check_batch_size(engine: Any) -> None:
 
 
 def leave_batches_to_trainer(original: Callable, holder: Any, *args: Any, **kwargs: Any) -> None:
-    """Trainer and Accelerate fill in only the keys that say "auto", and would not apply their own settings otherwise.
+    """Sets omitted keys to "auto", since Trainer and Accelerate apply their own settings only to such keys.
 
     Plain DeepSpeed refuses a config without a batch size, so no config that works there changes its meaning.
     """
@@ -46,7 +46,7 @@ def leave_batches_to_trainer(original: Callable, holder: Any, *args: Any, **kwar
 
 
 def gather_on_model_save(config: compat.Config) -> None:
-    """Without that key, Trainer's ``save_model`` and the engine's ``save_16bit_model`` write no model at stage 3."""
+    """Turns gathering on by default. Otherwise ``save_model`` and ``save_16bit_model`` write no model at stage 3."""
     zero = config.zero_config
     if zero.stage == 3 and "gather_16bit_weights_on_model_save" not in zero.model_fields_set:
         zero.gather_16bit_weights_on_model_save = vars(config)[_GATHERS_BY_DEFAULT] = True

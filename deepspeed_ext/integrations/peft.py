@@ -19,7 +19,7 @@ from ..training.job import job_of
 
 @contextmanager
 def disable_adapter(original: Callable, model: nn.Module) -> Iterator[None]:
-    """On its way out PEFT thaws the whole adapter, which would replace the selection at every reference pass."""
+    """Keeps the flags. At the block's end PEFT thaws the whole adapter, which would replace the selection."""
     with keeping_flags(model.parameters() if _is_ours(model) else ()), original(model):
         yield
 
@@ -35,14 +35,14 @@ def enable_adapters(original: Callable, layer: nn.Module, *args: Any, **kwargs: 
 
 
 def enable_module_to_save(original: Callable, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Older releases also call it on their way to setting any adapter. That is no request to train the present one."""
+    """Older PEFT releases also call this method from ``_set_adapter``. Such a call must not start any training."""
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())}
     with keeping_selection(layer, may_start="_set_adapter" not in callers):
         original(layer, *args, **kwargs)
 
 
 def inject_adapter(original: Callable, tuner: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Adding a further adapter thaws the active one. In older releases it also freezes all that is not an adapter."""
+    """Keeps the flags. Adding an adapter thaws the active one, and in older PEFT releases freezes the base model."""
     params = dict(model.named_parameters())
     is_selected = job_of(compat.optimizer_of(model)) or remembered_flags(params)
     with keeping_flags(params.values() if is_selected and adapter_names(model) else ()):

@@ -70,7 +70,7 @@ def merge_adapter(original: Callable, tuner: nn.Module, *args: Any, **kwargs: An
 
 
 def unmerge_adapter(original: Callable, tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """An unchanged adapter leaves only rounding errors in the base weights, and a changed one leaves training.
+    """Marks the base weights as trained if the adapter has changed since its merge, and otherwise as only rounded.
 
     One rank may merge alone, so this does not communicate.
     """
@@ -87,7 +87,7 @@ def unmerge_adapter(original: Callable, tuner: nn.Module, *args: Any, **kwargs: 
 
 
 def share_marks(edited: Collection[Any]) -> None:
-    """Every rank gets the weights that a ``modifier_rank`` has merged into, and so must get their marks too."""
+    """Shares the marks of weights that a ``modifier_rank`` has merged into, since every rank gets those weights."""
     adapted: dict[TrainingJob, list[str]] = defaultdict(list)
     for param in set(filter(torch.is_tensor, edited)):
         job = job_of(compat.optimizer_of_parameter(param))
@@ -128,7 +128,7 @@ def _mark_loaded(model: nn.Module, missing_keys: Collection[str]) -> None:
 
 
 def _mark_changed(model: nn.Module, params: Collection[nn.Parameter]) -> None:
-    """A later engine reads the marks on the model, and a live engine has to be told."""
+    """Marks the weights on the model, for a later engine, and tells the live engine too."""
     if not params:
         return
     names = [name for name, param in model.named_parameters(remove_duplicate=False) if param in params]
@@ -143,7 +143,7 @@ def _merged_layers(tuner: nn.Module) -> Iterator[Any]:
 
 
 def _contents(layer: nn.Module, adapter: str) -> dict[str, object]:
-    """Describes what the adapter adds to this layer's weights. Tensors that are offloaded or FSDP's are left out."""
+    """Returns digests of an adapter's tensors in this layer, and its scaling. Offloaded and FSDP ones are skipped."""
     digests = {
         name: content_digest(tensor)
         for name, tensor in chain(layer.named_parameters(), layer.named_buffers())

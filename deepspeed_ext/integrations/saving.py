@@ -20,7 +20,7 @@ from .deepspeed_config import block_of
 
 
 def note_engine(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> None:
-    """The note is on the model, because a script may save it after the engine has been destroyed."""
+    """Notes on the model whether its engine has our block, since a script may save it after the engine is gone."""
     original(engine, *args, **kwargs)
     note_block(engine.module, block_of(compat.config_of(engine)) is not None)
 
@@ -35,14 +35,14 @@ def save_model(original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any
     if not _only_attends(arguments, writes):
         state = arguments.get("state_dict")
         if hasattr(type(model), "get_adapter_state_dict") and vars(model).get("_hf_peft_config_loaded"):
-            model.get_adapter_state_dict(state_dict=state)  # only that is saved, and ``injected_state`` checks it
+            model.get_adapter_state_dict(state_dict=state)  # only the adapter is saved, and injected_state checks it
         else:
             refuse_empty(empty_entries(model, model.state_dict() if state is None else state))
     return original(model, *args, **kwargs)
 
 
 def _only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
-    """Tells whether this rank just takes part in another's save. A gathered state dict is None on all but that rank."""
+    """Whether this rank only takes part in another rank's save. A gathered state dict is None on such a rank."""
     return not writes and arguments.get("state_dict", ()) is None
 
 

@@ -92,14 +92,14 @@ def install() -> None:
 
 
 def wrap_imported() -> None:
-    """A module that imports DeepSpeed, and so this package, half-way through its own import was not ready then."""
+    """Retries the wrappers. A module that imported this package during its own import was incomplete at the time."""
     for patch in PATCHES:
         if module := sys.modules.get(patch.original.partition(":")[0]):
             _wrap(patch, module)
 
 
 def _import_compiler(_: ModuleType) -> None:
-    """Our lazy imports and transformers' need it, and may come inside ``zero.Init``, where its import fails."""
+    """Imports ``torch._dynamo`` early. A lazy import may need it inside ``zero.Init``, where importing it fails."""
     import torch._dynamo  # noqa: F401
 
 
@@ -128,5 +128,5 @@ def _wrap(patch: Patch, module: ModuleType) -> None:
 
 @functools.cache
 def _replacement(name: str) -> Callable[..., Any]:
-    # Not at installation, which may come in the middle of an import that the replacement depends on.
+    # Import at the first call, since installation may come in the middle of an import that the replacement needs.
     return pkgutil.resolve_name(f"{__package__}.{name}")

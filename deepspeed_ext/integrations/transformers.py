@@ -46,6 +46,6 @@ def resize_embeddings(original: Callable, model: nn.Module, *args: Any, **kwargs
             f"{type(model).__name__} has a resize_token_embeddings of its own, which a running engine cannot follow; "
             "call deepspeed_ext.hf.resize_token_embeddings(model, ...) instead"
         )
-    from .. import hf  # not above, since this folder must import without transformers
+    from .. import hf  # imported late, since this folder must import without transformers
 
     return hf.resize_token_embeddings(model, *args, **kwargs)

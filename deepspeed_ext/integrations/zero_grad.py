@@ -1,4 +1,4 @@
-"""A module's ``zero_grad()`` clears only ``param.grad``, where few of ZeRO's gradients are. See Note [zero_grad]."""
+"""Makes ``zero_grad()`` also discard the gradients that ZeRO keeps outside ``param.grad``. See Note [zero_grad]."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def of_module(original: Callable, module: nn.Module, *args: Any, **kwargs: Any) 
 
 
 def end_micro_batch(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Accelerate calls ``engine.step()`` only at a window's end. ``optimizer.step()`` stands for the others."""
+    """Accelerate calls ``engine.step()`` only at a window's end, so ``optimizer.step()`` ends a micro-batch."""
     if job := job_of(wrapper.optimizer):
         job.window.end_micro_batch()
     return original(wrapper, *args, **kwargs)

@@ -28,7 +28,7 @@ class ModelAccess:
     """Serves one call that reads or writes a module's whole tensors. If nothing is sharded, it does not communicate."""
 
     def __init__(self, module: nn.Module, optimizer: object) -> None:
-        """``optimizer`` is that of the module's engine, or None."""
+        """``optimizer`` belongs to the module's engine, and is None if there is no engine."""
         self.module = module
         self.optimizer = optimizer
         self.job = job_of(optimizer)
@@ -95,7 +95,7 @@ class ModelAccess:
         get_accelerator().synchronize()
 
     def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of the first rank's tensor."""
+        """Returns a copy of the first rank's tensor."""
         return broadcast(tensor, self.group) if self.is_sharded else tensor.detach().clone()
 
     def check_shards(self, operation: str) -> None:
@@ -107,7 +107,7 @@ class ModelAccess:
 
 
 def gather(param: torch.Tensor) -> torch.Tensor:
-    """The whole values, in new memory on the accelerator. For a sharded parameter, call it on every rank."""
+    """Returns a copy of the whole tensor. For a sharded one, call it on every rank; the copy is on the accelerator."""
     if not compat.is_sharded(param):
         return param.detach().clone()
     return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.group_of_parameter(param))
@@ -118,7 +118,7 @@ def with_whole_parameters(
 ) -> None:
     """Run ``work`` on the first rank, or on every rank. It may fetch parameters, and must not communicate otherwise.
 
-    Each fetch is announced, so the other ranks need not know what the work is, and none waits for one that has failed.
+    Each fetch is announced, so the other ranks need not know the work, and no rank waits for a rank that has failed.
     """
     params = access.params
     layout = [(tuple(compat.full_shape(param)), param.dtype) for param in params]

@@ -1,4 +1,4 @@
-"""Copies a sharded model around other parameters, so that one rank can run its code without communicating."""
+"""Copies a sharded model with replacement parameters, so that one rank can run its code without communicating."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def replica(model: nn.Module, values_of: Callable[[nn.Parameter], torch.Tensor]) -> Any:
-    """Copies the model's modules and ties around other parameters. The copy has its own configs and no forward hooks.
+    """Copies the modules and ties, with parameters from ``values_of``, separate configs and no forward hooks.
 
-    ``deepcopy`` would follow the hooks to the engine and copy that too.
+    ``deepcopy`` would follow the forward hooks to the engine and copy that too.
     """
     modules: dict[nn.Module, Any] = {module: object.__new__(type(module)) for module in model.modules()}
     params = {param: nn.Parameter(values_of(param), param.requires_grad) for param in model.parameters()}

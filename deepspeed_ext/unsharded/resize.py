@@ -54,7 +54,7 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
 def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) -> None:
     """Give each parameter the shape of its tensor. Call it on every rank, once ``check_resize`` has passed on all.
 
-    What lies inside the old shape keeps its values and optimizer state; the rest comes from the first rank's tensor.
+    Elements inside the old shape keep their values and optimizer state. New ones come from the first rank's tensor.
     """
     if not resized:
         return

@@ -18,16 +18,16 @@ from ..state.trainable_state import TrainableState
 
 
 class _StateOutline(NamedTuple):
-    """What the inner optimizer keeps for a cohort. A rank on which the cohort is empty has to be told."""
+    """Describes a cohort's optimizer state, for the ranks on which the cohort is empty and so has none."""
 
     moments: dict[str, torch.dtype]
     scalars: dict[str, Any]
     on_accelerator: frozenset[str]
-    """The scalars that live there, as a fused optimizer's step count does."""
+    """The scalars that are on the accelerator, as a fused optimizer's step count is."""
 
 
 def resized_cohorts(state: TrainableState, tensor: TensorInfo, shape: torch.Size) -> list[NewCohort]:
-    """Copies of the state of the rows that remain, for the shard of the new shape. Call it on every rank."""
+    """Returns copies of the state of the remaining elements, sharded for the new shape. Call it on every rank."""
     shard, store = state.shards[tensor], state.store
     pieces = [(cohort, piece) for cohort, piece in store.pieces_of(shard) if piece.part.within(shape)]
     if not pieces:
@@ -48,7 +48,7 @@ def resized_cohorts(state: TrainableState, tensor: TensorInfo, shape: torch.Size
             flat = cohort.master if key is None else cohort.state.moments.get(key)
             if flat is not None and piece.table:
                 unpack(piece.of(flat), piece.table, values)
-        # The host has the room, and the store is about to copy what shared a cohort with this tensor.
+        # Keep the result on the host: the store is about to copy the state that shared a cohort with this tensor.
         fields[key] = resize_shards(values, shard.info.numel, shape.numel(), group).cpu()
     return cohorts
 

@@ -73,7 +73,7 @@ def changed_base_names(model: Any) -> list[str]:
 def adapter_state(
     model: nn.Module, adapter: str, given: State | None, select: Callable[[State | None], State]
 ) -> State:
-    """What ``select``, which is PEFT's, takes from the state dict, plus the base weights that have changed."""
+    """Returns the tensors that PEFT's ``select`` takes from the state dict, and the base weights that changed."""
     # Trainer passes an empty state dict when it wants only the configs.
     if not is_in_our_job(model) or (given is not None and not given):
         return select(given)
@@ -90,7 +90,7 @@ def adapter_state(
             f"{name_some(twice, limit=3)} have trained and now hold a merged adapter, which a load would add a second "
             "time. Call unmerge_adapter before the save"
         )
-    # A module to save brings its own statistics.
+    # One of PEFT's modules_to_save is saved with its own statistics.
     shared = [name for name in own if {"modules_to_save", "original_module"}.isdisjoint(name.split("."))]
     statistics = [name for name in shared if name.endswith(adapters.RUNNING_STATISTICS)]
     keys = adapters.AdapterKeys(adapter, adapters.adapter_names(model))
@@ -105,7 +105,7 @@ def adapter_state(
 
 @contextmanager
 def _local_prompt_encoder(model: nn.Module, values: State) -> Iterator[None]:
-    """PEFT runs the encoder to save its prompts. Under Trainer rank 0 saves alone, and cannot gather the weights."""
+    """Swaps in an unsharded prompt encoder. PEFT runs it in a save, which under Trainer rank 0 makes alone."""
     encoder = model._modules.get("prompt_encoder")
     if encoder is None or not any(map(compat.is_sharded, encoder.parameters())):
         yield

@@ -18,7 +18,7 @@ class StandIn(torch.Tensor):
     """Any operation on it calls ``read`` for the values. A ``copy_`` into it calls ``write``, if there is one."""
 
     source: torch.Tensor
-    """What it stands for."""
+    """The tensor that this one stands for."""
     read: Callable[[], torch.Tensor]
     write: Callable[[torch.Tensor], None] | None
 

@@ -52,7 +52,7 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
     values: dict[nn.Parameter, torch.Tensor] = {}
 
     def record(param: nn.Parameter, value: torch.Tensor) -> None:
-        # A copy of one element meets the errors that the whole would, as from a meta tensor.
+        # Copying one element raises any error that copying the tensor would, as for a meta tensor.
         corner = value[(slice(0, 1),) * value.dim()]
         param.new_empty(corner.shape).copy_(corner)
         values[param] = value.expand(full_shape(param))

@@ -1,7 +1,7 @@
 """One parameter's gradient, master or moment in the shape of its shard, for DeepSpeed's ``safe_*`` functions.
 
-Getters return copies. A frozen row reads as its weight, or as zeros. Its weight can be set, and it has no gradient or
-moment to set.
+Getters return copies. The master of a frozen element reads as its weight, and its gradient and moments as zeros.
+Only the weight of a frozen element can be set.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..training.job import TrainingJob
 
 
 class TensorAccess:
-    """Owns no state. The ``full`` calls are made on every rank, and the ``local`` ones on any."""
+    """Owns no state. Make the ``full`` calls on every rank; a rank may make the ``local`` ones alone."""
 
     def __init__(self, job: TrainingJob) -> None:
         self._job = job
@@ -53,7 +53,7 @@ class TensorAccess:
             self._window.receive([param])
 
     def local_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
-        """The master if ``key`` is None. A moment is zero before its first step."""
+        """Returns the moment ``key``, or the master if that is None. A moment is zero before its first step."""
         if not param.requires_grad:
             return None
         shard, store = self._state.shard_of(param), self._state.store
@@ -66,11 +66,11 @@ class TensorAccess:
                 ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
         if key is not None:
             return values
-        # An edited weight counts, but only a step makes it the master, since the script may yet put the old one back.
+        # Report an edited weight, but leave the master until the next step: the script may yet undo the edit.
         return newest_values(values, weights).to(store.master_dtype)
 
     def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
-        # A rank that holds none of the rows cannot tell that the key is wrong.
+        # A rank that holds no element of the trainable part cannot tell that the key is wrong.
         with self._job.coordinator.vote("reading optimizer state"):
             values = self.local_state(param, key)
         return None if values is None else self._all_gather(param, values)
@@ -86,7 +86,7 @@ class TensorAccess:
         value = _like_shard(shard, value, full)
         self._state.set_masters(shard, value)
         real = shard.stop - shard.start
-        # Through the masters' dtype, or the next look at the weights could take their rounding for an edit.
+        # Round through the masters' dtype, or the next check for edits could take the rounding for one.
         shard.weights[:real].copy_(value[:real].to(self._state.store.master_dtype))
         get_accelerator().synchronize()
         if full:
