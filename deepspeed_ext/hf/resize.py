@@ -3,7 +3,7 @@
 Note [Resizing a replica]
     A model's own method knows which tensors, buffers and config entries follow the vocabulary, and how new rows start.
     So it runs twice on a replica: on the meta device, to learn which parameters change, and then with those gathered.
-    Only the differences are then copied into the model, in place, so it is unchanged if either pass fails.
+    Only then are the differences copied into the model, so the model is unchanged if either pass fails.
 """
 
 from __future__ import annotations
@@ -17,12 +17,13 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ..api.engine_lookup import look_up
+from ..checkpoint.export.hugging_face import is_peft_model
 from ..compat import full_shape
 from ..errors import ConfigError, UnsupportedError
 from ..unsharded.model_access import gather
 from ..unsharded.replica import replica
 from ..unsharded.resize import check_resize, resize
-from .plain import is_peft_model, transformers_model, without_zero3
+from .plain import transformers_model, without_zero3
 
 _LAYER_SIZES = ("num_embeddings", "padding_idx", "in_features", "out_features")
 

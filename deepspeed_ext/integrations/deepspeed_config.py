@@ -1,7 +1,8 @@
-"""Teaches DeepSpeed's config parser our block."""
+"""Gets our block through DeepSpeed's launcher and its config parser."""
 
 from __future__ import annotations
 
+import os
 import re
 import reprlib
 from collections.abc import Callable
@@ -61,10 +62,22 @@ def _stray_block(config: dict[str, Any]) -> str | None:
 
 
 def log_config(original: Callable, config: compat.Config) -> None:
-    """Rank 0 alone logs the config as JSON, and would fail on a slice or a tensor in a selection."""
+    """Logs the block as text. Rank 0 alone logs the config as JSON, and would fail on a slice or a tensor."""
     settings = compat.config_dict(config)
     if hasattr(config.zero_config, BLOCK_KEY):
         zero = settings["zero_optimization"]
         settings = {**settings, "zero_optimization": {**zero, BLOCK_KEY: reprlib.repr(zero[BLOCK_KEY])}}
     with compat.with_config_dict(config, settings):
         original(config)
+
+
+def forward_variables(original: Callable, hostfile: Any) -> Any:
+    """Adds our variables to the few that the ``deepspeed`` launcher passes through ssh to the ranks of every node.
+
+    Otherwise the ranks would train without the block, and none would know that it is missing.
+    """
+    nodes = original(hostfile)
+    if nodes and os.environ.get(BLOCK_VARIABLE, "").lstrip().startswith("{"):
+        raise ConfigError(f"the deepspeed launcher cannot pass JSON to other nodes; set {BLOCK_VARIABLE} to a file")
+    compat.forward_to_other_nodes("DEEPSPEED_EXT_")
+    return nodes

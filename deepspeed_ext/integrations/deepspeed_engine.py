@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import compat
+from ..backends.replicated.backend import WholeBackend
 from ..runtime.passes import engine_backward
 from ..training.backward_pass import run_backward
 from ..training.job import job_of
@@ -24,7 +25,7 @@ def backward(
 
 
 def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> Any:
-    """A step that we refuse can be tried again, and one that fails after the update cannot."""
+    """Lets the script repeat a step that we refused. A step that fails after the update marks the job as damaged."""
     job = job_of(engine.optimizer)
     if job is None:
         return original(engine, *args, **kwargs)
@@ -43,10 +44,35 @@ def step(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -
 
 
 def destroy(original: Callable, engine: compat.Engine) -> None:
-    """It also runs when an engine is collected, long after another may have taken over the model."""
+    """``destroy`` also runs when an engine is collected, by when another engine may have taken over the model."""
     if job_of(vars(engine).get("optimizer")) is None:
         original(engine)
     elif not compat.is_destroyed(engine):
         original(engine)
         compat.remove_engine_hooks(engine)
     compat.mark_destroyed(engine)
+
+
+def allreduce_gradients(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> None:
+    if backend := _backend_of(engine):
+        backend.backward.reduce_if_due()
+    else:
+        original(engine, *args, **kwargs)
+
+
+def flush_coalesced(original: Callable, engine: compat.Engine, optimizer: Any) -> None:
+    if _backend_of(engine):
+        optimizer.reduce_gradients()
+    else:
+        original(engine, optimizer)
+
+
+def clip_gradients(original: Callable, engine: compat.Engine) -> None:
+    """Skips the engine's own clipping below stage 3, since our step clips."""
+    if not _backend_of(engine):
+        original(engine)
+
+
+def _backend_of(engine: compat.Engine) -> WholeBackend | None:
+    job = job_of(engine.optimizer)
+    return job.backend if job and isinstance(job.backend, WholeBackend) else None

@@ -20,7 +20,7 @@ from .deepspeed_config import block_of
 
 
 def note_engine(original: Callable, engine: compat.Engine, *args: Any, **kwargs: Any) -> None:
-    """The note is on the model, because a script may save it after the engine has been destroyed."""
+    """Notes on the model whether its engine has our block, since a script may save it after the engine is gone."""
     original(engine, *args, **kwargs)
     note_block(engine.module, block_of(compat.config_of(engine)) is not None)
 
@@ -32,17 +32,17 @@ def save_model(original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any
     writes = arguments.get("is_main_process", True)
     if hasattr(type(model), "should_save_on_this_rank"):
         writes = model.should_save_on_this_rank(writes)
-    if not only_attends(arguments, writes):
+    if not _only_attends(arguments, writes):
         state = arguments.get("state_dict")
         if hasattr(type(model), "get_adapter_state_dict") and vars(model).get("_hf_peft_config_loaded"):
-            model.get_adapter_state_dict(state_dict=state)  # only that is saved, and ``injected_state`` checks it
+            model.get_adapter_state_dict(state_dict=state)  # only the adapter is saved, and injected_state checks it
         else:
             refuse_empty(empty_entries(model, model.state_dict() if state is None else state))
     return original(model, *args, **kwargs)
 
 
-def only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
-    """Tells whether this rank just takes part in another's save. A gathered state dict is None on all but that rank."""
+def _only_attends(arguments: Mapping[str, Any], writes: bool) -> bool:
+    """Whether this rank only takes part in another rank's save. A gathered state dict is None on such a rank."""
     return not writes and arguments.get("state_dict", ()) is None
 
 
@@ -53,7 +53,7 @@ class _Unwritten(dict[str, Any]):
 def save_peft_model(original: Callable, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     writes = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("is_main_process", True)
     if kwargs.get("state_dict", ()) is None and is_in_our_job(model):
-        kwargs["state_dict"] = _Unwritten() if only_attends(kwargs, writes) else model.state_dict()
+        kwargs["state_dict"] = _Unwritten() if _only_attends(kwargs, writes) else model.state_dict()
     return original(model, *args, **kwargs)
 
 
@@ -61,7 +61,6 @@ def peft_model_state(
     original: Callable, model: nn.Module, state_dict: State | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> State:
     """``PeftModel.save_pretrained`` writes what this returns."""
-
     if isinstance(state_dict, _Unwritten):
         return {}
 

@@ -31,7 +31,7 @@ PATCHES = (
     Patch(compat.PARSE_ZERO_CONFIG, "deepspeed_config:parse_zero_config"),
     Patch(compat.LOG_CONFIG, "deepspeed_config:log_config"),
     Patch(compat.CONFIGURE_BATCH_SIZE, "omitted_keys:assume_batch_size"),
-    Patch(compat.READ_HOSTFILE, "deepspeed_launcher:forward_variables"),
+    Patch(compat.READ_HOSTFILE, "deepspeed_config:forward_variables"),
     Patch(f"{compat.ZERO_INIT}.__init__", "deepspeed_startup:begin_zero_init"),
     Patch(f"{compat.ENGINE}.__init__", "saving:note_engine"),
     Patch(compat.ENGINE_SANITY_CHECK, "deepspeed_startup:check_features"),
@@ -41,27 +41,27 @@ PATCHES = (
     Patch(f"{compat.ENGINE}.destroy", "deepspeed_engine:destroy"),
     Patch(f"{compat.ENGINE}.save_checkpoint", "deepspeed_checkpoints:save_checkpoint"),
     Patch(f"{compat.ENGINE}.load_checkpoint", "deepspeed_checkpoints:load_checkpoint"),
-    Patch(compat.ENGINE_16BIT_STATE_DICT, "deepspeed_state_dict:consolidated_state_dict"),
-    Patch(f"{compat.ENGINE}.module_state_dict", "deepspeed_state_dict:module_state_dict"),
-    Patch(f"{compat.ENGINE}.allreduce_gradients", "whole_weights:allreduce_gradients"),
-    Patch(compat.ENGINE_FLUSH_COALESCED, "whole_weights:flush_coalesced"),
-    Patch(f"{compat.ENGINE}.clip_fp32_gradients", "whole_weights:clip_gradients"),
+    Patch(compat.ENGINE_16BIT_STATE_DICT, "deepspeed_checkpoints:consolidated_state_dict"),
+    Patch(f"{compat.ENGINE}.module_state_dict", "deepspeed_checkpoints:module_state_dict"),
+    Patch(f"{compat.ENGINE}.allreduce_gradients", "deepspeed_engine:allreduce_gradients"),
+    Patch(compat.ENGINE_FLUSH_COALESCED, "deepspeed_engine:flush_coalesced"),
+    Patch(f"{compat.ENGINE}.clip_fp32_gradients", "deepspeed_engine:clip_gradients"),
     Patch(f"{compat.ENGINE}.zero_grad", "zero_grad:of_module"),
     Patch(f"{compat.GATHERED_PARAMETERS}.__init__", "gathered_parameters:create"),
     Patch(f"{compat.GATHERED_PARAMETERS}.__enter__", "gathered_parameters:enter"),
     Patch(f"{compat.GATHERED_PARAMETERS}.__exit__", "gathered_parameters:leave"),
     Patch(compat.GATHER_LIST, "gathered_parameters:gather_list"),
-    Patch(compat.ZERO3_LINEAR, "deepspeed_linear:apply"),
-    Patch(compat.TILED_LOSS, "tiled_loss:apply"),
+    Patch(compat.ZERO3_LINEAR, "autograd_functions:linear"),
+    Patch(compat.TILED_LOSS, "autograd_functions:tiled_loss"),
     Patch("torch.nn.modules.module:Module.zero_grad", "zero_grad:of_module", True),
-    Patch("torch.utils.checkpoint:CheckpointFunction.apply", "reentrant:apply", True),
+    Patch("torch.utils.checkpoint:CheckpointFunction.apply", "autograd_functions:checkpoint_function", True),
     Patch("accelerate.utils.dataclasses:DeepSpeedPlugin.fill_match", "accelerate:fill_match"),
     Patch("accelerate.utils.environment:convert_dict_to_env_variables", "accelerate:lines_of_env_file"),
     Patch("accelerate.accelerator:Accelerator.prepare_optimizer", "accelerate:prepare_optimizer"),
     Patch("accelerate.utils.deepspeed:DeepSpeedOptimizerWrapper.step", "zero_grad:end_micro_batch", True),
     Patch("accelerate.utils.deepspeed:HfDeepSpeedConfig.__init__", "omitted_keys:leave_batches_to_trainer"),
     Patch("transformers.trainer:Trainer._save_checkpoint", "omitted_keys:save_trainer_checkpoint"),
-    Patch("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", "resizing:resize_token_embeddings"),
+    Patch("transformers.modeling_utils:PreTrainedModel.resize_token_embeddings", "transformers:resize_embeddings"),
     Patch("peft.peft_model:PeftModel.disable_adapter", "peft:disable_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTuner.inject_adapter", "peft:inject_adapter"),
     Patch("peft.tuners.tuners_utils:BaseTunerLayer.set_adapter", "peft:set_adapter"),
@@ -79,7 +79,7 @@ PATCHES = (
     Patch("transformers.modeling_utils:PreTrainedModel.save_pretrained", "saving:save_model", True),
     Patch("diffusers.models.modeling_utils:ModelMixin.save_pretrained", "saving:save_model", True),
     Patch("diffusers.loaders.peft:PeftAdapterMixin.save_lora_adapter", "saving:save_lora_adapter", True),
-    Patch("transformers.trainer:deepspeed_init", "trainer:prepare_engine"),
+    Patch("transformers.trainer:deepspeed_init", "transformers:prepare_engine"),
 )
 
 _WRAPPED = "_deepspeed_ext_wrapped"
@@ -92,14 +92,14 @@ def install() -> None:
 
 
 def wrap_imported() -> None:
-    """A module that imports DeepSpeed, and so this package, half-way through its own import was not ready then."""
+    """Retries the wrappers. A module that imported this package during its own import was incomplete at the time."""
     for patch in PATCHES:
         if module := sys.modules.get(patch.original.partition(":")[0]):
             _wrap(patch, module)
 
 
 def _import_compiler(_: ModuleType) -> None:
-    """Our lazy imports and transformers' need it, and may come inside ``zero.Init``, where its import fails."""
+    """Imports ``torch._dynamo`` early. A lazy import may need it inside ``zero.Init``, where importing it fails."""
     import torch._dynamo  # noqa: F401
 
 
@@ -128,5 +128,5 @@ def _wrap(patch: Patch, module: ModuleType) -> None:
 
 @functools.cache
 def _replacement(name: str) -> Callable[..., Any]:
-    # Not at installation, which may come in the middle of an import that the replacement depends on.
+    # Import at the first call, since installation may come in the middle of an import that the replacement needs.
     return pkgutil.resolve_name(f"{__package__}.{name}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -13,17 +13,22 @@ from torch import nn
 from .. import compat
 from ..config.block import BLOCK_PATH
 from ..distributed.collectives import Group, all_gather_shards, broadcast
+from ..distributed.comparing import digest
+from ..distributed.requests import Requests
 from ..errors import DeepSpeedExtError, UnsupportedError
 from ..runtime.coordinator import Coordinator, Vote
 from ..training.interruption import in_step_with_other_ranks
 from ..training.job import job_of
+
+Fetch = Callable[[nn.Parameter], torch.Tensor]
+"""Returns a copy of a whole parameter in host memory."""
 
 
 class ModelAccess:
     """Serves one call that reads or writes a module's whole tensors. If nothing is sharded, it does not communicate."""
 
     def __init__(self, module: nn.Module, optimizer: object) -> None:
-        """``optimizer`` is that of the module's engine, or None."""
+        """``optimizer`` belongs to the module's engine, and is None if there is no engine."""
         self.module = module
         self.optimizer = optimizer
         self.job = job_of(optimizer)
@@ -90,7 +95,7 @@ class ModelAccess:
         get_accelerator().synchronize()
 
     def from_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of the first rank's tensor."""
+        """Returns a copy of the first rank's tensor."""
         return broadcast(tensor, self.group) if self.is_sharded else tensor.detach().clone()
 
     def check_shards(self, operation: str) -> None:
@@ -102,7 +107,38 @@ class ModelAccess:
 
 
 def gather(param: torch.Tensor) -> torch.Tensor:
-    """The whole values, in new memory on the accelerator. For a sharded parameter, call it on every rank."""
+    """Returns a copy of the whole tensor. For a sharded one, call it on every rank; the copy is on the accelerator."""
     if not compat.is_sharded(param):
         return param.detach().clone()
     return all_gather_shards(compat.local_weights(param), compat.full_shape(param), compat.group_of_parameter(param))
+
+
+def with_whole_parameters(
+    access: ModelAccess, operation: str, work: Callable[[Fetch], None], every_rank: bool = False
+) -> None:
+    """Run ``work`` on the first rank, or on every rank. It may fetch parameters, and must not communicate otherwise.
+
+    Each fetch is announced, so the other ranks need not know the work, and no rank waits for a rank that has failed.
+    """
+    params = access.params
+    layout = [(tuple(compat.full_shape(param)), param.dtype) for param in params]
+    with access.vote(operation) as vote:
+        vote.must_match = {"the model's shapes": digest(layout), "rank0_only": str(not every_rank)}
+    requests = Requests(access.group, lambda number: gather(params[number]))
+    numbers = {param: number for number, param in enumerate(params)}
+
+    def fetch(param: nn.Parameter) -> torch.Tensor:
+        return (requests.ask(numbers[param]) if param in numbers else param.detach()).to("cpu", copy=True)
+
+    failure = None
+    try:
+        if every_rank or access.is_first_rank:
+            work(fetch)
+    except Exception as error:
+        failure = error
+    if params:
+        requests.serve()
+
+    with access.vote(operation):
+        if failure:
+            raise failure

@@ -11,14 +11,13 @@ from torch.autograd.graph import increment_version
 
 from .. import compat
 from ..compat import full_shape
+from ..config.block import BLOCK_PATH
 from ..errors import SwitchError, UnsupportedError, warn
 from ..model.provenance import mark_created
 from ..model.requires_grad import set_flag
 from ..model.restrictions import RecordedSelection
 from ..schedules.added_rows import recording_added_rows
-from ..selection import (
-    Selected,
-)
+from ..selection import Selected
 from ..state.trainable_state import TrainableState
 from ..switching.replacement import NewState
 from .model_access import ModelAccess, gather
@@ -35,7 +34,7 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
     if access.plain_optimizer:
         raise UnsupportedError(
             "plain DeepSpeed's optimizer cannot follow a resize; resize before deepspeed.initialize, or add the "
-            "zero_optimization.deepspeed_ext block to the config"
+            f"{BLOCK_PATH} block to the config"
         )
     if access.job is None:
         return
@@ -55,7 +54,7 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
 def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) -> None:
     """Give each parameter the shape of its tensor. Call it on every rank, once ``check_resize`` has passed on all.
 
-    What lies inside the old shape keeps its values and optimizer state; the rest comes from the first rank's tensor.
+    Elements inside the old shape keep their values and optimizer state. New ones come from the first rank's tensor.
     """
     if not resized:
         return

@@ -16,8 +16,7 @@ from ..compat import full_shape
 from ..distributed.shard_math import Partition, shard_of
 from ..errors import UnsupportedError
 from ..model.provenance import mark_created, mark_trained
-from .fetching import Fetch, with_whole_parameters
-from .model_access import ModelAccess
+from .model_access import Fetch, ModelAccess, with_whole_parameters
 from .stand_in import StandIn, replaced_parameters
 
 
@@ -53,7 +52,7 @@ def write_state_dict(access: ModelAccess, state_dict: Mapping[str, Any], strict:
     values: dict[nn.Parameter, torch.Tensor] = {}
 
     def record(param: nn.Parameter, value: torch.Tensor) -> None:
-        # A copy of one element meets the errors that the whole would, as from a meta tensor.
+        # Copying one element raises any error that copying the tensor would, as for a meta tensor.
         corner = value[(slice(0, 1),) * value.dim()]
         param.new_empty(corner.shape).copy_(corner)
         values[param] = value.expand(full_shape(param))

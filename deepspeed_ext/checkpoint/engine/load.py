@@ -1,9 +1,8 @@
-"""``load_checkpoint``: plan, verify, apply. The engine is first touched when every rank has verified its part."""
+"""``load_checkpoint``: plan, verify, apply. The engine changes only after every rank has verified its data."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -14,10 +13,7 @@ from ...distributed.comparing import ToCompare
 from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
-from ...selection import (
-    Part,
-    whole,
-)
+from ...selection import Part, whole
 from ...state.runs import pack
 from ...switching.replacement import NewState
 from ...training import calls
@@ -25,20 +21,17 @@ from ..export.adapter_files import trained_parameters
 from ..format import schema
 from ..format.schema import MASTER, WEIGHT
 from ..from_deepspeed.source import DeepSpeedCheckpoint
-from ..storage.directory import StrPath
 from ..storage.reader import Reader, Source
 from . import engine_state
 from .arrays import PackedRuns, round_again
 from .context import CheckpointContext
-from .locating import OPERATION, locate, partly_loaded
+from .locating import OPERATION, LoadOptions, LoadResult, locate, partly_loaded
 from .open_window import WindowLoad, micro_steps_to_resume
 from .optimizer_load import OptimizerLoad
-from .weights import LoadOptions, WeightLoad
+from .weights import WeightLoad
 
 
-def load(
-    context: CheckpointContext, directory: StrPath, tag: str | None, options: LoadOptions
-) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+def load(context: CheckpointContext, options: LoadOptions) -> LoadResult:
     job = context.job
     to_compare: ToCompare = {
         "load_optimizer_states": str(options.optimizer),
@@ -48,24 +41,20 @@ def load(
     }
     job.condition.require_running()
     job.switcher.follow_model()
-    found = locate(context.group, directory, tag, to_compare, job.engine.use_node_local_storage())
+    found = locate(job.engine, options, to_compare)
     if found is None:
         return None, None
-    path, manifest = found
+    path, text = found
 
     with context.vote(OPERATION) as vote:
         context.check_partitioning()
-        source = (
-            Reader(path, manifest)
-            if manifest is not None
-            else DeepSpeedCheckpoint(path, job.engine, options.optimizer, job)
-        )
+        source = DeepSpeedCheckpoint(path, job.engine, options.optimizer) if text is None else Reader(path, text)
         loading = _Load(context, source, options)
         vote.must_match |= loading.to_compare()
     if loading.optimizer:
         with context.vote(OPERATION):
             loading.optimizer.try_step()
-    # A step may have failed on some ranks only.
+    # An earlier optimizer step may have failed on some ranks only, so the ranks combine their damage too.
     *fingerprints, damaged = sum_unsigned(context.group, [*loading.weights.fingerprints, bool(job.condition.damage)])
     with context.vote(OPERATION):
         loading.verify(fingerprints)
@@ -81,11 +70,9 @@ def load(
             loading.apply_the_rest()
         if loading.window:
             with partly_loaded(path):
-                loading.window.apply(OPERATION)
+                loading.window.apply()
     job.backend.after_load()
-    loading.weights.warn_if_partial()
-    for message in loading.warnings():
-        warn(message)
+    loading.give_warnings()
     if selected := loading.newly_configured:
         calls.select(job, lambda: (selected, None))
     job.reporter.after_load(path, job.switcher.source, job.state.active)
@@ -93,7 +80,7 @@ def load(
 
 
 class _Load:
-    """One rank's part of one load. Tensors go by the checkpoint's names here, and ``shards`` leads to the model's."""
+    """One rank's work in one load. Names are the checkpoint's, and ``shards`` maps them to the model's shards."""
 
     def __init__(self, context: CheckpointContext, source: Source, options: LoadOptions) -> None:
         job = context.job
@@ -109,25 +96,25 @@ class _Load:
         self.weights = WeightLoad(
             source, self.rank, job.engine.module, job.state.shards, options, job.config.checkpoint.check_base
         )
-        self.shards, self._match, self._read = self.weights.shards, self.weights.match, self.weights.read
+        self.shards, self._match = self.weights.shards, self.weights.match
         self.optimizer = self.newly_configured = None
         if options.optimizer:
-            self.optimizer = OptimizerLoad(context, source, self.shards, self.rank, self._same_shards)
+            self.optimizer = OptimizerLoad(job, source, self.shards, self.rank, self._same_shards)
             records = manifest.configured, self._engine_state.get("configured_patterns")
             self.newly_configured = context.configured.instead_of(*records, self._match.tensors)
-            """What trains after the load, if the user has changed the config's selection."""
+            """The config's selection, if the user has changed it since the save. It then replaces the saved set."""
         else:
             masters = self._masters_to_keep().items()
-            job.sequence.prepare(*({self.shards[name].info: rows} for name, pieces in masters for rows in pieces))
+            job.sequence.prepare(*({self.shards[name].info: part} for name, parts in masters for part in parts))
         self.window = None
         if manifest.window and self.optimizer and not self.newly_configured:
             micro_steps = micro_steps_to_resume(manifest, job.engine.gradient_accumulation_steps())
-            self.window = None if micro_steps is None else WindowLoad(job, source, self.shards, micro_steps)
+            self.window = None if micro_steps is None else WindowLoad(context, source, self.shards, micro_steps)
         if options.scheduler and job.engine.lr_scheduler is not None:
             engine_state.try_scheduler(job, self._engine_state.get("lr_scheduler"))
 
     def to_compare(self) -> ToCompare:
-        """Each rank reads a plain DeepSpeed checkpoint from its own files, which may be from different saves."""
+        """The ranks must compare, since each reads its own files of plain DeepSpeed, perhaps from different saves."""
         saved = f"step {self.manifest.counters.global_steps} of {self.manifest.world_size} ranks"
         return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
 
@@ -136,25 +123,24 @@ class _Load:
         if self.optimizer:
             self.optimizer.verify()
             return
-        for name, pieces in self._masters_to_keep().items():
-            for rows in pieces:
-                for _ in self._read(MASTER, name, rows):
-                    pass
+        for name, parts in self._masters_to_keep().items():
+            for part in parts:
+                self.source.verify(MASTER, name, part, self.shards[name])
 
     @torch.no_grad()
     def apply_weights(self) -> None:
         get_accelerator().synchronize()
-        self.job.state.store.follow_edits()  # for the tensors that this load passes over
+        self.job.state.store.follow_edits()  # keep edits to the tensors that this load passes over
         self.weights.write()
         if self.optimizer is None:
             self._refill_masters()
         else:
             self.optimizer.fit.restore_groups()
-            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # first, since it sets flags too
+            adapters.activate(self.job.engine.module, self.manifest.active_adapters)  # PEFT sets flags, so do it early
 
     @torch.no_grad()
     def apply_optimizer_state(self, damaged: bool) -> None:
-        """It communicates, and raises on every rank or on none."""
+        """Call it on every rank. It raises on all ranks or on none."""
         job, index = self.job, self.job.index
         if self.optimizer:
             self.optimizer.replace_state()
@@ -192,32 +178,33 @@ class _Load:
         # The all-gather stream does not wait for the one that wrote the shards.
         get_accelerator().synchronize()
 
-    def warnings(self) -> list[str]:
-        messages = []
-        if self.manifest.window and self.optimizer and not self.window:
-            messages.append(
-                f"{self.source.path} was saved inside an accumulation window, whose gradients do not fit this config's "
+    def give_warnings(self) -> None:
+        self.weights.warn_if_partial()
+        if not self.optimizer:
+            return
+        path = self.source.path
+        if self.manifest.window and not self.window:
+            warn(
+                f"{path} was saved inside an accumulation window, whose gradients do not fit this config's "
                 "selection or gradient_accumulation_steps. That step begins again"
             )
-        if self.optimizer and self.optimizer.fit.lacks_own_state:
-            messages.append(
-                f"{self.source.path} holds the optimizer's state by parameter only, and not the rest of its state_dict"
-            )
-        messages += self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) and self.optimizer else []
-        return messages
+        if self.optimizer.fit.lacks_own_state:
+            warn(f"{path} holds the optimizer's state by parameter only, and not the rest of its state_dict")
+        for message in self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) else ():
+            warn(message)
 
     def _masters_to_keep(self) -> dict[str, list[Part]]:
-        """The saved masters of tensors for which the engine has state of its own."""
+        """Returns the parts with saved masters, among the tensors for which the engine has state of its own."""
         own = {shard for cohort in self.job.state.store.cohorts for shard in cohort.pieces}
         found = defaultdict(list)
         for cohort in self.manifest.cohorts:
-            for name, rows in cohort.rows.items():
+            for name, part in cohort.rows.items():
                 if self.shards.get(name) in own:
-                    found[name].append(rows)
+                    found[name].append(part)
         return found
 
     def _refill_masters(self) -> None:
-        """The engine keeps its set and its moments. Its masters take the loaded weights, with the saved low bits."""
+        """Sets the masters from the loaded weights and saved masters. The trainable set and the moments stay."""
         store, saved_masters = self.job.state.store, self._masters_to_keep()
         owners = defaultdict(list)
         for cohort in store.cohorts:
@@ -227,16 +214,16 @@ class _Load:
             if shard not in owners or self.source.parameters[name].omitted:
                 continue
             values = shard.weights.to("cpu", store.master_dtype, copy=True)
-            for rows in saved_masters.get(name, ()):
-                packed = PackedRuns(values, shard.table(rows))
-                packed.fill(self._read(MASTER, name, rows))
-                round_again(shard, rows, packed, self.source.parameters[name].dtype)
+            for part in saved_masters.get(name, ()):
+                packed = PackedRuns(values, shard.table(part))
+                packed.fill(self.source.read(MASTER, name, part, shard))
+                round_again(shard, part, packed, self.source.parameters[name].dtype)
             for cohort, piece in owners[shard]:
                 pack(values, piece.table, piece.of(cohort.master))
                 cohort.follow_weights(piece)
 
     def _follow_base(self) -> None:
-        """Carry over which weights are the base model's. Where the checkpoint cannot tell, their content will."""
+        """Carries over which weights are the base model's. Where the checkpoint cannot tell, the next save will."""
         job, checked = self.job, {parameter.name for parameter in self.weights.checked}
         trained = trained_parameters(self.manifest) & self.shards.keys()
         mark_trained(job.engine.module, [self.shards[name].name for name in trained])
@@ -252,7 +239,7 @@ class _Load:
                 self.context.base.adopt(shard, self._checksums_of(self.source, saved))
 
     def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
-        """Those of this rank's shard, if it was stored as one array in the blocks that a save would use now."""
+        """Returns the saved checksums of this rank's shard, if it is one array with the present block size."""
         if not self._same_shards or len(saved.parts) != 1 or self.manifest.block_size != schema.BLOCK_SIZE:
             return None
         entry = reader.index(self.rank).arrays.get(schema.array_key(WEIGHT, saved.name, saved.whole))

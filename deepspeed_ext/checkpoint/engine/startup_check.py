@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ... import compat
 from ...errors import CheckpointError, DeepSpeedExtError, UnsupportedError
 from ...training.live_engines import retire
-from ..format.buffers import other_state, plain_other_state
+from ..format.buffers import plain_other_state
 from ..format.dtypes import STORABLE
 from ..format.values import Encoder
 from . import engine_state
@@ -34,7 +34,7 @@ def _check(context: CheckpointContext) -> None:
     for shard in job.state.shards.values():
         if shard.weights.dtype not in STORABLE:
             raise UnsupportedError(f"{shard.name} has the dtype {shard.weights.dtype}, which a checkpoint cannot hold")
-    _try_to_save("the model's state_dict()", lambda: plain_other_state(model, other_state(model)))
+    _try_to_save("the model's state_dict()", lambda: plain_other_state(model))
     _try_to_save("the engine's state", lambda: engine_state.capture(job))
 
 
@@ -46,5 +46,5 @@ def _try_to_save(where: str, capture: Callable[[], object]) -> None:
             f"a checkpoint could not hold this job's state: {error}. Keep that state in plain data or an ordinary "
             "object, or leave it out of the state_dict"
         ) from error
-    except Exception:  # someone's state_dict works only once training has begun, so it cannot be judged yet
+    except Exception:  # some state_dict methods work only once training has begun
         return

@@ -11,7 +11,7 @@ from ..format.array import Array
 from ..format.dtypes import as_bytes
 from ..format.schema import checksum
 
-_PIECE_SIZE = 64 << 20  # it bounds the copy on the device that scattered rows or another dtype need
+_PIECE_SIZE = 64 << 20  # bounds the device copy that a scattered part or another dtype needs
 _BATCH_SIZE = 8 << 20
 
 _Identity = tuple[str, torch.dtype, int]
@@ -20,8 +20,8 @@ _Identity = tuple[str, torch.dtype, int]
 class KnownChecksums:
     """Remembers each array's checksums, beside a digest of sums that the device can take by itself.
 
-    A save needs the checksums of every array, to find it in an earlier checkpoint. Where the sums are as they were,
-    so are the checksums. An array on the host is simply hashed, which reads it once as well.
+    A save needs the checksums of every array, to find it in an earlier checkpoint. If the sums have not changed,
+    neither have the checksums. An array on the host is simply hashed, since summing it would read it once too.
     """
 
     def __init__(self) -> None:
@@ -32,9 +32,9 @@ class KnownChecksums:
         on_device = (array for array in arrays if array.count and array.device.type != "cpu")
         for array, digest in _digests(on_device):
             identity = (array.key, array.dtype, array.count)
-            before, checksums = self._known.get(identity, (None, None))
+            before, checksums = self._known.get(identity, ("", []))
             if before == digest:
-                array.known_checksums = checksums
+                array.assume_checksums(checksums)
             self._known[identity] = digest, array.checksums
             self._seen.add(identity)
 
@@ -45,11 +45,11 @@ class KnownChecksums:
 
 
 def _digests(arrays: Iterable[Array]) -> Iterator[tuple[Array, str]]:
-    """The sums of many arrays cross to the host together, so that it seldom waits for the device."""
+    """Copies the sums of many arrays to the host together, so that the host seldom waits for the device."""
     batch: dict[Array, torch.Tensor] = {}
     size = 0
     for array in arrays:
-        batch[array] = torch.cat([part for piece in array.pieces(_PIECE_SIZE) for part in grid_sums(piece)])
+        batch[array] = torch.cat([sums for piece in array.pieces(_PIECE_SIZE) for sums in grid_sums(piece)])
         size += len(batch[array])
         if size >= _BATCH_SIZE:
             yield from _on_host(batch)
@@ -58,5 +58,5 @@ def _digests(arrays: Iterable[Array]) -> Iterator[tuple[Array, str]]:
 
 
 def _on_host(batch: dict[Array, torch.Tensor]) -> Iterator[tuple[Array, str]]:
-    parts = torch.cat(list(batch.values())).cpu().split([len(sums) for sums in batch.values()])
-    return zip(batch, (checksum(as_bytes(part)) for part in parts), strict=True)
+    on_host = torch.cat(list(batch.values())).cpu().split([len(sums) for sums in batch.values()])
+    return zip(batch, (checksum(as_bytes(sums)) for sums in on_host), strict=True)

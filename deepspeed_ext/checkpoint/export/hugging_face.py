@@ -20,8 +20,7 @@ from .conversions import record_conversions
 def describe(model: nn.Module) -> HuggingFace | None:
     """Collects the model's configs and ties. Returns None for a model that ``from_pretrained`` could not build."""
     root: Any = getattr(model, "_orig_mod", model)
-    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
-    inner = root.get_base_model() if hasattr(type(root), "get_base_model") else root
+    inner = root.get_base_model() if is_peft_model(root) else root
     if is_diffusers_model(inner):
         own: dict[str, Any] = {"library": "diffusers", "config": json.loads(inner.to_json_string())}
     elif hasattr(type(inner), "save_pretrained") and hasattr(getattr(inner, "config", None), "to_json_string"):
@@ -52,6 +51,11 @@ def describe(model: nn.Module) -> HuggingFace | None:
             for name in sorted(configs, key=lambda name: name not in active)
         },
     )
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    # Looked up on the class, since wrappers forward unknown attributes to what they wrap.
+    return hasattr(type(model), "get_base_model")
 
 
 def is_diffusers_model(model: nn.Module) -> bool:
@@ -97,7 +101,10 @@ def _whereabouts(name: str) -> str | None:
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
-    """T5 and its kin would also stop scaling their output. They keep the flag, and still load a head that differs."""
+    """Turns off ``tie_word_embeddings``, except in T5 and its kin, which would also stop scaling their output.
+
+    Those models load a head that differs even with the flag on.
+    """
     if config.get("is_encoder_decoder"):
         return config
     parts = {"text_config": untied(config["text_config"])} if isinstance(config.get("text_config"), dict) else {}

@@ -1,4 +1,4 @@
-"""Loading what a model's state dict holds besides parameters: persistent buffers and extra state."""
+"""Saves and loads a model's "other state": its persistent buffers and extra state."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ def other_state(model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in entries if id(value) not in params and name not in names}
 
 
-def plain_other_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    """What ``other_state`` gave, with the objects in the modules' extra state turned into plain data."""
+def plain_other_state(model: nn.Module) -> dict[str, Any]:
+    """Returns the other state, with the objects in the modules' extra state turned into plain data."""
     return {
         name: value if torch.is_tensor(value) else to_plain(value, name, _owner(model, name), model)
-        for name, value in state.items()
+        for name, value in other_state(model).items()
     }
 
 
 def with_objects(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of ``plain_other_state``."""
+    """Rebuilds the objects that ``plain_other_state`` turned into plain data."""
     names = [name for name, value in saved.items() if holds_objects(value)]
     own = other_state(model) if names else {}
     return {**saved, **{n: from_plain(saved[n], n, own.get(n), _owner(model, n), model) for n in names}}
@@ -44,7 +44,7 @@ def _owner(model: nn.Module, name: str) -> nn.Module:
 
 
 def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
-    """Runs the modules' own loaders, and returns the keys other than parameters' that did not match."""
+    """Runs the modules' own loaders. Returns the keys that did not match, apart from those of parameters."""
     params = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     state = OrderedDict((name, value) for name, value in with_objects(model, saved).items() if name not in params)
     # Without the modules' versions, loaders take the state for an old format and fill in defaults over it.
@@ -54,14 +54,14 @@ def load_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatibl
 
 
 def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _IncompatibleKeys:
-    """What ``load_other_state`` would return or raise. A loader may resize or create a buffer, so it must be asked."""
+    """A dry run of ``load_other_state``. Shapes alone cannot tell, since a loader may resize or create a buffer."""
     own, saved = other_state(model), with_objects(model, saved)
     extra = {name for name in own if name.endswith("_extra_state")}
     buffers = {name: value for name, value in saved.items() if name not in extra}
     shapes = [{n: getattr(v, "shape", None) for n, v in state.items() if n not in extra} for state in (own, buffers)]
     missing, unexpected = [name for name in own if name in extra and name not in saved], []
     if shapes[0] != shapes[1]:
-        with trial_buffers(model):
+        with _trial_buffers(model):
             result = load_other_state(model, buffers)
         missing += [name for name in result.missing_keys if name not in extra]
         unexpected = result.unexpected_keys
@@ -69,7 +69,7 @@ def try_other_state(model: nn.Module, saved: Mapping[str, Any]) -> _Incompatible
 
 
 @contextmanager
-def trial_buffers(model: nn.Module) -> Iterator[None]:
+def _trial_buffers(model: nn.Module) -> Iterator[None]:
     """Inside the block the model has copies of its buffers. Whatever is done to them is dropped afterwards."""
     originals = {module: dict(module._buffers) for module in model.modules()}
     with torch.no_grad():

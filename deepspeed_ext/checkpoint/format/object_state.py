@@ -1,17 +1,17 @@
-"""Turns other people's objects into plain data and back: those in a scheduler's state, in ``client_state``, and so on.
+"""Turns arbitrary objects into plain data and back, such as those in a scheduler's state or in ``client_state``.
 
-DeepSpeed pickles them. We take an object apart by the same protocol, ``__reduce_ex__``, and save the parts as data.
+DeepSpeed pickles them. We take an object apart by pickle's protocol, ``__reduce_ex__``, and save the result as data.
 
 Note [Trust]
-    A checkpoint holds names of classes and functions, and a load must not run whichever it is told to. It trusts those
-    in ``data_classes``, those that the user has allowed, and those in the live state, for the use that they have there.
+    A checkpoint names classes and functions, and a load must not run just any of them. A load trusts those in
+    ``data_classes``, those that the user has allowed, and those in the live state, for the use that they have there.
     It returns no other function or class, since whatever receives one may call it.
 
-    It also fills in instances of some classes that the process has imported already: enums, dataclasses, named tuples,
-    and classes from the package of the state's owner. It refuses one whose own code would have to run for that.
+    A load also fills in instances of some classes that are imported already: enums, dataclasses, named tuples, and
+    classes from the package of the state's owner. It refuses a class whose own code would have to run for that.
 
 Note [Live objects]
-    What the script builds again stays as it is: functions, the model, optimizers, files, locks and threads.
+    Objects that the script builds again are not replaced: functions, the model, optimizers, files, locks and threads.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from ...compat import is_sharded
 from ...errors import CheckpointError
 from ...messages import clip
 from .data_classes import allowed_by_user, data_classes, how_to_allow, imported, name_of
-from .schema import MAX_DEPTH
+from .schema import MAX_DEPTH, foreign_errors
 from .values import Encoder
 
 _KIND = "deepspeed_ext.object"
@@ -54,28 +54,24 @@ _RESOURCES = (
 
 def to_plain(value: Any, where: str, owner: object = None, model: nn.Module | None = None) -> Any:
     """``where`` names the value in errors. ``owner`` is the object whose state it is, if a load will have one too."""
-    return _Writer(where, owner, model).write(value, "", 0)
+    return _Flattener(where, owner, model).write(value, "", 0)
 
 
 def from_plain(saved: Any, where: str, live: Any = None, owner: object = None, model: nn.Module | None = None) -> Any:
     """``live`` is the owner's present state. The result shares no container with ``saved``, since loaders pop keys."""
-    try:
-        return _Reader(where, live, owner, model).read(saved, live, "")
-    except CheckpointError:
-        raise
-    except Exception as error:  # other people's code has been given the file's data
-        raise CheckpointError(f"{where} cannot be restored: {clip(repr(error))}") from error
+    with foreign_errors(f"{where} cannot be restored"):
+        return _Rebuilder(where, live, owner, model).read(saved, live, "")
 
 
 def holds_objects(saved: Any) -> bool:
-    """Whether ``from_plain`` would do more than copy it."""
+    """Whether ``from_plain`` would do more than copy this value."""
     if type(saved) is dict:
         return _KIND in saved or any(map(holds_objects, saved.values()))
     return type(saved) in (list, tuple) and any(map(holds_objects, saved))
 
 
 def as_data(value: Any) -> Any:
-    """Keeps ``from_plain`` from finding objects in what ``to_plain`` did not write. Only an exact dict can mark one."""
+    """Protects data that ``to_plain`` did not write, so that ``from_plain`` takes none of its dicts for an object."""
     if not holds_objects(value):
         return value
     if type(value) is dict:
@@ -83,7 +79,7 @@ def as_data(value: Any) -> Any:
     return type(value)(map(as_data, value))
 
 
-class _Parts(NamedTuple):
+class _Reduced(NamedTuple):
     """The result of ``__reduce_ex__``. With ``allocates``, ``maker`` is a class whose constructor is not called."""
 
     maker: Any = None
@@ -94,8 +90,8 @@ class _Parts(NamedTuple):
     pairs: Any = ()
 
     @classmethod
-    def of(cls, value: Any) -> _Parts:
-        """Pickle saves some objects by their name alone. Their parts have no ``maker``."""
+    def of(cls, value: Any) -> _Reduced:
+        """For an object that pickle saves by its name alone, the result has no ``maker``."""
         reducer: Any = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(2)
         if isinstance(reduced, str):
@@ -107,16 +103,16 @@ class _Parts(NamedTuple):
         return cls(maker, allocates, arguments, state, list(items or ()), list(pairs or ()))
 
 
-class _Writer:
-    """Walks one value. It records the names that it has written, which for a live value are the trusted ones."""
+class _Flattener:
+    """Turns one value into plain data, and records the names that it writes. Those of a live value are trusted."""
 
     def __init__(self, root: str, owner: object, model: nn.Module | None) -> None:
         self._root, self._owner, self._model = root, owner, model
-        self._seen: dict[int, tuple[str, Any]] = {}  # it holds each value, so that no other gets its id
+        self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that no other gets its id
         self.makers: dict[str, Any] = {}
-        """What is called to build an object."""
+        """The callables that build objects."""
         self.classes: dict[str, Any] = {}
-        """Those of the objects that are built without a call of their class."""
+        """The classes of the objects that are built without a call of their class."""
         self.held: dict[str, Any] = {}
         """The functions, classes, methods and live objects that are values themselves."""
 
@@ -174,7 +170,7 @@ class _Writer:
             self.held[f"a {name_of(type(value))}"] = value
             return _marked("live", f"a {name_of(type(value))}")
         if torch.is_tensor(value):
-            Encoder("trial").encode(value, self._root + path)  # it raises, and says why
+            Encoder("trial").encode(value, self._root + path)  # raises an error that gives the reason
         self._seen[id(value)] = path, value
         if self._owner is not None and _saves_itself(value):
             return _marked("state_dict", self.write(value.state_dict(), f"{path}.state_dict()", depth))
@@ -185,15 +181,15 @@ class _Writer:
         if self.stays_live(value) or isinstance(value, torch.UntypedStorage | torch.TypedStorage):
             raise self._refuse(path, problem)
         try:
-            parts = _Parts.of(value)
+            reduced = _Reduced.of(value)
         except Exception as error:
             raise self._refuse(path, f"{problem}: {clip(str(error))}") from error
-        if parts.maker is None:
+        if reduced.maker is None:
             return _marked("name", _record(value, self.held))
-        maker = _record(parts.maker, self.classes if parts.allocates else self.makers)
-        content = {"maker": maker, "allocates": parts.allocates}
+        maker = _record(reduced.maker, self.classes if reduced.allocates else self.makers)
+        content = {"maker": maker, "allocates": reduced.allocates}
         for field, suffix in _FIELDS.items():
-            content[field] = self.write(getattr(parts, field), path + suffix, depth)
+            content[field] = self.write(getattr(reduced, field), path + suffix, depth)
         return _marked("parts", content)
 
     def _refuse(self, path: str, problem: str) -> CheckpointError:
@@ -203,8 +199,8 @@ class _Writer:
 _FIELDS = {"arguments": ".args", "state": ".__dict__", "items": ".values()", "pairs": ".items()"}
 
 
-class _Reader:
-    """Walks a saved value beside the live one. See Note [Trust]."""
+class _Rebuilder:
+    """Rebuilds a saved value, walking the live value alongside. See Note [Trust]."""
 
     def __init__(self, root: str, live: Any, owner: object, model: nn.Module | None) -> None:
         self._root, self._live, self._owner, self._model = root, live, owner, model
@@ -229,11 +225,11 @@ class _Reader:
         return value
 
     @cached_property
-    def _present(self) -> _Writer:
-        writer = _Writer(self._root, self._owner, self._model)
+    def _present(self) -> _Flattener:
+        flattener = _Flattener(self._root, self._owner, self._model)
         with suppress(CheckpointError):
-            writer.write([self._live, getattr(self._owner, "optimizer", None)], "", 0)
-        return writer
+            flattener.write([self._live, getattr(self._owner, "optimizer", None)], "", 0)
+        return flattener
 
     @cached_property
     def _data_classes(self) -> dict[str, Any]:
@@ -286,15 +282,12 @@ class _Reader:
 
     def _put_together(self, content: dict[str, Any], live: Any, path: str) -> Any:
         """Methods are looked up on the type, because the checkpoint chooses the attributes of each instance."""
-        own = _Parts()
+        own = _Reduced()
         with suppress(Exception):
-            own = _Parts.of(live)
+            own = _Reduced.of(live)
 
-        def part(field: str) -> Any:
+        def restored(field: str) -> Any:
             return self.read(content[field], getattr(own, field), path + _FIELDS[field])
-
-        def elements(field: str) -> Sequence[Any]:
-            return _sequence(part(field))
 
         name, allocates = content["maker"], content["allocates"]
         same = own.maker if own.allocates == allocates else None
@@ -304,23 +297,23 @@ class _Reader:
             maker = self._find(name, same, self._present.classes, path, hooks)
         else:
             maker = self._find(name, same, self._present.makers, path)
-        arguments = elements("arguments")
+        arguments = _sequence(restored("arguments"))
         # A defaultdict only stores its factory, and so does a named tuple its fields.
         if not hasattr(maker, "_fields"):
             self._check_inputs(maker, arguments[1:] if maker is defaultdict else arguments, path)
         value = self._restored[path] = maker.__new__(maker, *arguments) if allocates else maker(*arguments)
         kind = type(value)
-        if (state := part("state")) is not None:
+        if (state := restored("state")) is not None:
             self._check_inputs(maker, [state], path)
             getattr(kind, "__setstate__", _set_attributes)(value, state)
-        for item in elements("items"):
+        for item in _sequence(restored("items")):
             kind.append(value, item)
-        for key, item in map(_sequence, elements("pairs")):
+        for key, item in map(_sequence, _sequence(restored("pairs"))):
             kind.__setitem__(value, key, item)
         return value
 
     def _check_inputs(self, maker: Any, inputs: Sequence[Any], path: str) -> None:
-        """A data class takes data. Given another object, ``dict`` would call its ``keys``, whatever that is set to."""
+        """Refuses inputs other than data. Given an object, ``dict`` would call its ``keys``, which may be any code."""
         data, allowed = self._data_classes.values(), self._allowed.values()
         if maker not in data and maker in (*self._present.makers.values(), *self._present.classes.values(), *allowed):
             return
@@ -332,7 +325,7 @@ class _Reader:
                 raise self._untrusted(name_of(type(item)), path)
 
     def _find(self, name: str, live: Any, present: Mapping[str, Any], path: str, hooks: list[str] | None = None) -> Any:
-        """``live`` is what the live state has in the same place. It may have moved to another module since the save.
+        """Returns the trusted object with this name. ``live``, its live counterpart, may now be in another module.
 
         ``hooks`` is given for a class that is only to be filled in, and names the methods which that would run.
         """
@@ -378,7 +371,7 @@ def _package(value: Any) -> str:
 
 
 def _set_attributes(value: Any, state: Any) -> None:
-    """Unlike ``setattr``, it runs no property and no ``__setattr__``."""
+    """Sets an object's state without running a property or ``__setattr__``."""
     attributes, slots = state if type(state) is tuple else (state, {})
     if attributes is not None:
         vars(value).update(dict.items(attributes))
@@ -387,7 +380,7 @@ def _set_attributes(value: Any, state: Any) -> None:
 
 
 def _saves_itself(value: Any) -> bool:
-    """A scheduler is taken apart instead, since one scheduler may create another in mid-run."""
+    """Whether to save the object's ``state_dict``. Not for a scheduler, since one may create another in mid-run."""
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, torch.optim.lr_scheduler.LRScheduler)
 

@@ -6,10 +6,11 @@ has a default, and ``VERSION`` rises when an older reader would go wrong by igno
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,10 +21,7 @@ from pydantic import AfterValidator, BaseModel, Field, PlainSerializer, PlainVal
 
 from ...errors import CheckpointError
 from ...messages import clip
-from ...selection import (
-    Part,
-    union,
-)
+from ...selection import Part, union
 from .dtypes import dtype_name, parse_dtype
 
 FORMAT = "deepspeed-ext-checkpoint"
@@ -50,8 +48,13 @@ def moment_field(key: str) -> str:
     return f"state.{key}"
 
 
+def state_fields(master: torch.Tensor, moments: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns a cohort's master and moments under the names of their fields."""
+    return {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
+
+
 def array_key(field: str, name: str, part: Part) -> str:
-    """Returns an array's key. The arrays of one field have no row in common, so the first row tells them apart."""
+    """Returns an array's key. The arrays of one field do not overlap, so the first row tells them apart."""
     return f"{field}/{part.first_row}/{name}"
 
 
@@ -100,7 +103,7 @@ AdapterName = Annotated[str, Field(pattern=r"^[^./\\\x00]+$")]
 
 
 class StoredPart(BaseModel):
-    """The rows whose weights are stored as one array. Frozen rows are a separate part, so they need no rewriting."""
+    """A part whose weights are stored as one array. The frozen part is separate, so that it needs no rewriting."""
 
     rows: SomePart
     dtype: DType
@@ -114,7 +117,7 @@ class Parameter(BaseModel):
     dtype: DType
     parts: list[StoredPart] = []
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
-    """It is set only if the weights are omitted."""
+    """Set only if the weights are omitted."""
     base: bool = False
     reached: bool = False
     """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
@@ -135,7 +138,7 @@ class Parameter(BaseModel):
         return Part.whole(self.shape)
 
     def fit(self, part: Part) -> Part:
-        """A file holds a part without its shape, which it gets here."""
+        """Gives this parameter's shape to a part from a file, which stores none."""
         if (part := part.with_shape(self.shape)) - self.whole:
             raise ValueError(f"some rows lie outside {self.name}")
         return part
@@ -148,8 +151,7 @@ class Parameter(BaseModel):
     def _is_consistent(self) -> Parameter:
         if math.prod(max(size, 1) for size in self.shape) >= _MAX_COUNT:
             raise ValueError(f"{self.name} has an impossible shape")
-        for part in self.parts:
-            part.rows = self.fit(part.rows)
+        self.parts = [part.model_copy(update={"rows": self.fit(part.rows)}) for part in self.parts]
         self.restriction = self.restriction and self.fit(self.restriction)
         stored = _disjoint_union(self.name, [part.rows for part in self.parts])
         if stored != (self.whole if self.whole and not self.omitted else None):
@@ -162,8 +164,25 @@ class Parameter(BaseModel):
         return self
 
 
+@functools.lru_cache(maxsize=1 << 16)
+def parameter_record(
+    names: tuple[str, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    parts: tuple[tuple[Part, torch.dtype], ...] | None = None,
+    **flags: Any,
+) -> Parameter:
+    """By default the weights are one array in ``dtype``. Do not change the result, which is cached.
+
+    Most records are equal at every save, and validating them would take rank 0 longer than writing its files.
+    """
+    parts = ((Part.whole(shape), dtype),) if parts is None else parts
+    stored = [StoredPart(rows=part, dtype=stored_as) for part, stored_as in parts if part]
+    return Parameter(names=list(names), shape=list(shape), dtype=dtype, parts=stored, **flags)
+
+
 class CohortRecord(BaseModel):
-    """The manifest's record of a cohort: a set of rows that share a param group and an optimizer step count."""
+    """The manifest's record of a cohort: the parts that share a param group and an optimizer step count."""
 
     status: Literal["active", "kept", "parked"]
     group: Count
@@ -176,7 +195,7 @@ class CohortRecord(BaseModel):
 
 
 class Layer(BaseModel):
-    """The steps in which any part of a layer trained, and the same for those of its tensors that ever did."""
+    """Counts the steps in which any of a layer trained, and the steps of each of its tensors that ever trained."""
 
     name: Name
     steps: Count
@@ -184,7 +203,7 @@ class Layer(BaseModel):
 
 
 class HistoryRecord(BaseModel):
-    """What trained in the last ``steps`` steps that were applied: all of them, unless a load had no record."""
+    """Counts what trained in the last ``steps`` steps. These are all steps, unless a load had no record."""
 
     steps: Count
     layers: list[Layer] = Field(max_length=_MAX_ITEMS)
@@ -215,20 +234,20 @@ class Window(BaseModel):
     """The record of an accumulation window that was open. The counters are those of its beginning."""
 
     micro_steps: Count
-    """How many calls of ``engine.step()`` it has had."""
+    """The calls of ``engine.step()`` since the window began."""
     stepped: bool
-    """Whether one of those followed the last backward."""
+    """Whether ``engine.step()`` was called after the last backward."""
     complete: bool
-    """Whether the next one would have been the optimizer's step."""
+    """Whether the next ``engine.step()`` would have stepped the optimizer."""
     loss_scale: Positive
     reduced: dict[str, DType]
     """The parameters that have a ``gradient`` array."""
     divisor: Positive | None
-    """What the sum of the ranks' own gradients is to be divided by, or None if the ranks have none."""
+    """The divisor for the sum of the ranks' unreduced gradients, or None if the backend keeps none."""
 
 
 class HuggingFace(BaseModel):
-    """Holds what ``export`` needs to write a folder for ``from_pretrained``."""
+    """The facts that ``export`` needs to write a folder for ``from_pretrained``."""
 
     config: JsonObject
     generation_config: JsonObject | None = None
@@ -263,7 +282,7 @@ class Manifest(BaseModel):
     checksum: Checksum = _UNSEALED
     data: DataName
     save: Token | None = None
-    """It tells this save's files from those of others in the same folders. Format 1 has a folder for each save."""
+    """The token in the names of this save's files. Format 1 has a folder for each save instead."""
     hosts: list[Name] | None = Field(default=None, max_length=MAX_RANKS)
     """With node-local storage, the name of each rank's host."""
     world_size: int = Field(ge=1, le=MAX_RANKS)
@@ -274,7 +293,7 @@ class Manifest(BaseModel):
     parameters: list[Parameter] = Field(max_length=_MAX_ITEMS)
     trainable: dict[str, SomePart]
     configured: dict[str, SomePart] | None = None
-    """What the config selected at start-up, by the names of that time. These parts have no shapes."""
+    """The config's selection, by the tensors' names at start-up. These parts have no shapes."""
     cohorts: list[CohortRecord] = Field(max_length=_MAX_ITEMS)
     active_adapters: dict[str, list[str]] = {}
     hugging_face: HuggingFace | None = None
@@ -308,9 +327,8 @@ class Manifest(BaseModel):
                     f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
                 )
             _disjoint_union(name, [c.rows[name] for c in cohorts])
-            if _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"]) != self.trainable.get(
-                name
-            ):
+            active = _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"])
+            if active != self.trainable.get(name):
                 raise ValueError(f"the active cohorts of {name} are not its trainable rows")
         return self
 
@@ -375,7 +393,7 @@ def to_json(document: BaseModel) -> bytes:
 
 
 def seal(manifest: Manifest) -> bytes:
-    """Returns the manifest's text. Its checksum is that of the same text with zeros in the checksum's place."""
+    """Returns the manifest's text. The checksum in it is that of the text with zeros in the checksum's place."""
     text = to_json(manifest.model_copy(update={"checksum": _UNSEALED}))
     return text.replace(_UNSEALED.encode(), checksum(text).encode(), 1)
 
@@ -427,6 +445,17 @@ def decoding(path: Path) -> Iterator[None]:
         raise damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".lstrip(": ")) from None
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:
         raise damaged(path, str(error)) from None
+
+
+@contextmanager
+def foreign_errors(problem: str, advice: str = "") -> Iterator[None]:
+    """Reports any error as a ``CheckpointError``. Put it around another library's code that is given a file's data."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{problem}: {clip(repr(error))}{advice}") from error
 
 
 def _disjoint_union(name: str, parts: list[Part]) -> Part | None:

@@ -1,4 +1,4 @@
-"""What one rank of plain DeepSpeed has saved, under our keys, and the files that hold it at stage 3."""
+"""Presents what one rank of plain DeepSpeed saved under our array keys, and reads its files at stage 3."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...compat import loss_scaler_state
+from ...distributed.shard_math import shard_size
 from ...errors import CheckpointError
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ..format import schema
-from ..format.schema import MASTER, WEIGHT, array_key, moment_field
+from ..format.schema import WEIGHT, array_key
 from ..storage.reader import SavedState, Stretch
 from .pickles import unpickle
 
@@ -28,19 +27,19 @@ class SubGroup(NamedTuple):
     group: int
     shapes: dict[str, torch.Size]
     dtype: torch.dtype
-    """That of the masters."""
+    """The dtype of the masters."""
     state: SavedState
 
 
 class SavedRank(ABC):
-    """The files are mapped into memory, and a tensor is read only when its chunks are."""
+    """One rank's saved state. The files are mapped into memory, so a tensor is read only when its chunks are."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = unpickle(path)
         self.weights: dict[str, tuple[torch.Size, torch.dtype]] = {}
         self.frozen_by_flag: set[str] = set()
-        """What was frozen after ``initialize`` still has optimizer state."""
+        """The tensors whose flag was off. One that was frozen after ``initialize`` still has optimizer state."""
         self.lacks_frozen = False
         self.module_state: dict[str, Any] = {}
         self.optimizer: dict[str, Any] = {"state": {}, "param_groups": []}
@@ -82,7 +81,7 @@ class Stage3Files(SavedRank):
             self.loss_scaler = loss_scaler_state(zero["loss_scaler"])
             for group, options in enumerate(self.param_groups):
                 for number in options["params"]:
-                    state = zero["optimizer_state_dict"]["state"].get(number, {})
+                    state = self.optimizer["state"].get(number, {})
                     self._add_sub_group(group, model["param_shapes"][number], zero["fp32_flat_groups"][number], state)
 
     def chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:
@@ -96,21 +95,22 @@ class Stage3Files(SavedRank):
         fields, saved = split_state(master, state, master.shape)
         self.sub_groups.append(SubGroup(group, shapes, master.dtype, saved))
         self.weights |= {name: (shape, master.dtype) for name, shape in shapes.items()}
-        sizes = [-(-shape.numel() // self.model["dp_world_size"]) for shape in shapes.values()]
+        sizes = [shard_size(shape.numel(), self.model["dp_world_size"]) for shape in shapes.values()]
         for field, flat in {WEIGHT: master, **fields}.items():  # DeepSpeed stores no weights for what trains
-            for (name, shape), part in zip(shapes.items(), flat.detach().split(sizes), strict=True):
+            for (name, shape), values in zip(shapes.items(), flat.detach().split(sizes), strict=True):
                 if shape.numel():
-                    self._arrays[array_key(field, name, Part.whole(shape))] = part
+                    self._arrays[array_key(field, name, Part.whole(shape))] = values
 
 
 def split_state(
     master: torch.Tensor, state: Mapping[str, Any], shape: torch.Size
 ) -> tuple[dict[str, torch.Tensor], SavedState]:
-    """The master and the moments, which have this shape, by field; and the description of the state."""
+    """Returns the master and the moments by field, and the state's description. A moment has the given shape."""
     moments = {k: v for k, v in state.items() if torch.is_tensor(v) and v.shape == shape and k != "step"}
     other = {key: value for key, value in state.items() if key not in moments}
-    fields = {MASTER: master, **{moment_field(key): moment for key, moment in moments.items()}}
-    return fields, SavedState({key: moment.dtype for key, moment in moments.items()}, other)
+    return schema.state_fields(master, moments), SavedState(
+        {key: moment.dtype for key, moment in moments.items()}, other
+    )
 
 
 def stage3_model_file(folder: Path, rank: int) -> Path:
@@ -118,7 +118,7 @@ def stage3_model_file(folder: Path, rank: int) -> Path:
 
 
 def optimizer_file(folder: Path, rank: int) -> Path:
-    """A tag that was saved in two precisions has two, and the model file belongs to the later one."""
+    """Returns a rank's optimizer file. A tag that was saved in two precisions has two, and the later one counts."""
     plain = folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
     present = [file for file in (plain, plain.with_name(f"bf16_{plain.name}")) if file.exists()]
     return max(present, key=lambda file: file.stat().st_mtime_ns, default=plain)

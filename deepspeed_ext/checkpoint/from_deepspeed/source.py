@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from ...compat import CHECKPOINT_KEYS, Engine
 from ...errors import CheckpointError, name_some
 from ...selection import Part, by_name
 from ...state.inner_optimizer import group_options, has_own_state
-from ...training.job import TrainingJob
+from ...training.job import job_of
 from ..format import schema
 from ..format.object_state import as_data
+from ..storage.directory import RANKS
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Source, Stretch
 from .files import SavedRank, Stage3Files, stage3_model_file
@@ -25,9 +26,8 @@ from .whole_files import WholeFiles, whole_model_file
 class DeepSpeedCheckpoint(Source):
     """Opens the ranks' files as they are needed, and describes them by a manifest that it makes up."""
 
-    def __init__(self, path: Path, engine: Engine, with_optimizer: bool, job: TrainingJob | None = None) -> None:
-        """An engine with no optimizer has no ``job``."""
-        self.path = path
+    def __init__(self, path: Path, engine: Engine, with_optimizer: bool) -> None:
+        self.path, job = path, job_of(engine.optimizer)  # an engine with no optimizer has no job
         self._engine, self._job, self._with_optimizer = engine, job, with_optimizer
         self._own_groups = job.state.optimizer.param_groups if job else []
         self._ranks: dict[int, SavedRank] = {}
@@ -36,7 +36,7 @@ class DeepSpeedCheckpoint(Source):
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
         first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
         self.lacks_frozen, self.doubts = first.lacks_frozen, first.doubts
-        self._sub_groups: list[int] = []  # of each cohort
+        self._sub_groups: list[int] = []  # the number of each cohort's sub-group
         with schema.decoding(first.path):
             self._groups = self._map_groups(first)
             super().__init__(path, self._describe(first))
@@ -44,8 +44,7 @@ class DeepSpeedCheckpoint(Source):
     def value(self, rank: int, name: str) -> dict[Any, Any]:
         files = self._files(rank)
         with schema.decoding(files.path):
-            value: dict[Any, Any] = as_data(self._value(files, name))
-        return value
+            return as_data(self._value(files, name))
 
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
         state = self._files(rank).sub_groups[self._sub_groups[cohort]].state
@@ -84,7 +83,7 @@ class DeepSpeedCheckpoint(Source):
         return self._ranks[rank]
 
     def _own_state(self, files: SavedRank, groups: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """The optimizer's ``state_dict`` as it would be without its parameters."""
+        """Returns the optimizer's ``state_dict`` without the state of its parameters."""
         if not (self._job and self._with_optimizer and has_own_state(self._job.state.optimizer)):
             return None
         extra = {key: value for key, value in files.optimizer.items() if key not in ("state", "param_groups")}
@@ -98,29 +97,25 @@ class DeepSpeedCheckpoint(Source):
 
     def _describe(self, files: SavedRank) -> schema.Manifest:
         model, job = files.model, self._job
-        parameters = {name: _parameter(name, *weight) for name, weight in files.weights.items()}
         cohorts = []
+        # A tensor with no optimizer state may be the base model's, for all that the files tell.
+        flags: dict[str, dict[str, Any]] = {name: {"base": True} for name in files.weights}
         for number, (group, shapes, dtype, state) in enumerate(files.sub_groups):
             group = group if self._groups is None else self._groups[group]
             for name in shapes:
-                parameters[name] = _parameter(name, *files.weights[name], group)
-                parameters[name].requires_grad = name not in files.frozen_by_flag
+                flags[name] = {"reached": True, "group": group, "requires_grad": name not in files.frozen_by_flag}
             steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
-            rows = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
-            together = rows and (job is None or job.state.rule.can_split)
-            for members in [rows] if together else [{name: rows[name]} for name in rows]:
-                cohorts.append(
-                    schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=members)
-                )
+            whole = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
+            together = whole and (job is None or job.state.rule.can_split)
+            for parts in [whole] if together else [{name: whole[name]} for name in whole]:
+                cohorts.append(schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=parts))
                 self._sub_groups.append(number)
-        found = {name: rows for cohort in cohorts for name, rows in cohort.rows.items()}
+        found = {name: part for cohort in cohorts for name, part in cohort.rows.items()}
         in_order = (name for name, _ in self._engine.module.named_parameters())
         trainable = {name: found[name] for name in in_order if name in found} | found
         window = self._engine.gradient_accumulation_steps()
-        # A load of the weights alone may have read no cohort, which a manifest on disk never lacks.
-        make: Callable[..., schema.Manifest] = schema.Manifest if cohorts else schema.Manifest.model_construct
-        return make(
-            data=f"data-{0:016x}",
+        return schema.Manifest(
+            data=RANKS,
             world_size=model["dp_world_size"],
             indexes=[f"{0:032x}"] * model["dp_world_size"],
             counters=schema.Counters(
@@ -129,13 +124,13 @@ class DeepSpeedCheckpoint(Source):
                 gradient_accumulation_steps=window,
             ),
             optimizer=None,
-            parameters=list(parameters.values()),
+            parameters=[schema.parameter_record((name,), *files.weights[name], **own) for name, own in flags.items()],
             trainable=trainable,
             cohorts=cohorts,
         )
 
     def _map_groups(self, files: SavedRank) -> dict[int, int] | None:
-        """DeepSpeed deletes empty param groups. If it did, each saved group's members show which of ours it is."""
+        """Maps the saved param groups to ours by their members, if DeepSpeed has deleted empty ones."""
         count = len(files.param_groups)
         if self._job is None or count >= len(self._own_groups):
             return None
@@ -145,7 +140,7 @@ class DeepSpeedCheckpoint(Source):
         return mapping if len(pairs) == len(mapping) == len(set(mapping.values())) == count else None
 
     def _spread(self, saved: list[Any], own: list[Any]) -> list[Any]:
-        """A list with an item for each of DeepSpeed's groups, filled up from ours."""
+        """Moves the items for DeepSpeed's groups to the places of our groups, and fills the gaps from ``own``."""
         if self._groups is None:
             return saved
         moved = {self._groups[number]: item for number, item in enumerate(saved)}
@@ -176,24 +171,10 @@ def _has_arrays(value: Any) -> bool:
 
 
 def _holds_whole_weights(folder: Path) -> bool:
-    """A tag that was saved at two stages has the files of both, and the later ones count."""
+    """Whether the tag is from a stage below 3. If it was saved at two stages, the later files count."""
     files = list(folder.glob("*mp_rank_00_model_states.pt"))
     return max(files, key=lambda file: file.stat().st_mtime_ns, default=None) == whole_model_file(folder)
 
 
 def _identity(files: SavedRank) -> tuple[Any, ...]:
     return tuple(files.model.get(key) for key in ("dp_world_size", "global_steps", "param_shapes"))
-
-
-def _parameter(name: str, shape: torch.Size, dtype: torch.dtype, group: int | None = None) -> schema.Parameter:
-    """``group`` is None for a frozen one, which may be the base model's for all that the files tell."""
-    rows, trains = Part.whole(shape), group is not None
-    return schema.Parameter(
-        names=[name],
-        shape=list(shape),
-        dtype=dtype,
-        parts=[schema.StoredPart(rows=rows, dtype=dtype)] if rows else [],
-        base=not trains,
-        reached=trains,
-        group=group,
-    )

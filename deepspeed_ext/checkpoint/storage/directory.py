@@ -26,10 +26,6 @@ def index_name(token: str | None) -> str:
     return "index.json" if token is None else f"index-{token}.json"
 
 
-def data_file_name(kind: str, token: str, number: int) -> str:
-    return f"{kind}-{token}-{number}.safetensors"
-
-
 def check_tag(tag: str) -> str:
     path = PurePath(tag)
     if path.is_absolute() or ".." in path.parts or "\0" in tag or tag != tag.strip():
@@ -52,6 +48,11 @@ def latest_tag(directory: Path) -> str | None:
         if not files.exists(directory / tag if tag else files.current(directory / MANIFEST)):
             raise CheckpointError(f"{path} names the tag {tag!r:.200}, which does not exist")
     return tag
+
+
+def find_tag(directory: StrPath, tag: object) -> str | None:
+    """Returns the given tag after checking it, or by default the latest one."""
+    return latest_tag(Path(directory)) if tag is None else check_tag(str(tag))
 
 
 def read_manifest(checkpoint: Path) -> bytes | None:

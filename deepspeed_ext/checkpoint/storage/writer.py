@@ -14,7 +14,7 @@ from ..format.safetensors_header import lay_out
 from ..format.schema import ArrayEntry, CohortState, File, Index, checksum, to_json
 from . import files
 from .compaction import MOST_FILES, Use, files_to_keep
-from .directory import data_file_name, index_name
+from .directory import index_name
 from .earlier import EarlierSave, stamp_of
 
 _EarlierFile = tuple[EarlierSave, str]
@@ -28,7 +28,7 @@ class RankWriter:
     ) -> None:
         """``present`` is this rank's index in the checkpoint that the save replaces."""
         self._folder, self._token, self._syncs = folder, token, syncs
-        # Other files in this folder than the present checkpoint's are about to be deleted, perhaps by another job.
+        # This folder's files from any save but the present checkpoint are about to be deleted, perhaps by another job.
         self._earlier = [save for save in earlier if save.path.parent != folder or save.path == present]
         self._numbers = itertools.count()
         self._files: dict[str, File] = {}
@@ -38,7 +38,7 @@ class RankWriter:
         self._damaged: set[_EarlierFile] = set()
 
     def write_changed(self, kind: str, arrays: Iterable[Array]) -> None:
-        """Give the new ones a file of their own, because they will also be outdated together."""
+        """Writes the arrays that no earlier save has to one file, since they will also become outdated together."""
         changed: list[Array] = []
         for array in arrays:
             (self._waiting if self._find(array) else changed).append(array)
@@ -57,18 +57,16 @@ class RankWriter:
                 (self._folder / name).unlink()
         self._write("other", [array for array in arrays if array.key not in self._entries])
 
-    def finish(self, aliases: Mapping[str, str], cohorts: Sequence[CohortState | None], values: dict[str, Any]) -> str:
+    def finish(self, aliases: Mapping[str, str], cohorts: list[CohortState | None], values: dict[str, Any]) -> str:
         """Write the index, and return its checksum. ``aliases`` maps keys to those of arrays with the same content."""
         self._entries |= {alias: self._entries[key] for alias, key in aliases.items()}
-        text = to_json(
-            Index.model_construct(files=self._files, arrays=self._entries, cohorts=list(cohorts), values=values)
-        )
+        text = to_json(Index.model_construct(files=self._files, arrays=self._entries, cohorts=cohorts, values=values))
         self._syncs.write_new(self._folder / index_name(self._token), [text])
         self._syncs.directory(self._folder)
         return checksum(text)
 
     def wait(self) -> EarlierSave:
-        """Wait for the disk. Returns what a later save needs to know of this one."""
+        """Waits for the disk, and returns the record of this save that later saves use."""
         self._syncs.wait()
         with files.io_errors("write", self._folder):
             stamps = {name: stamp_of(self._folder / name) for name in self._files}
@@ -82,7 +80,7 @@ class RankWriter:
         return None
 
     def _adopt_files_for(self, arrays: list[Array]) -> dict[_EarlierFile, dict[str, ArrayEntry]] | None:
-        """Returns the files to keep with their arrays, or None if one has proved useless and the choice is void."""
+        """Returns the files to keep with their arrays, or None if one has proved unusable and the caller must retry."""
         held: dict[_EarlierFile, dict[str, ArrayEntry]] = defaultdict(dict)
         needed: dict[_EarlierFile | None, int] = defaultdict(int)
         for array in arrays:
@@ -102,11 +100,11 @@ class RankWriter:
             try:
                 if name != old_name:
                     os.link(save.path.with_name(old_name), self._folder / name)
-            except OSError:  # it is gone, on another file system, or on one without links
+            except OSError:  # the file is gone, on another file system, or on one without links
                 self._earlier.remove(save)
                 return False
             self._adopted[file] = name
-        # Under its new name, since another file could have taken the old one meanwhile.
+        # Check the file under its new name, since another file could have taken the old name meanwhile.
         if save.is_intact(old_name, self._folder / self._adopted[file], entries):
             return True
         self._damaged.add(file)
@@ -127,4 +125,4 @@ class RankWriter:
             )
 
     def _new_name(self, kind: str) -> str:
-        return data_file_name(kind, self._token, next(self._numbers))
+        return f"{kind}-{self._token}-{next(self._numbers)}.safetensors"
