@@ -17,12 +17,7 @@ from .errors import ConfigError, name_some
 from .model.restrictions import RecordedSelection, restricted_names
 from .schedules import bind
 from .schedules.layers import find_layers
-from .selection import (
-    describe,
-    resolve_axolotl,
-    subtract,
-    union,
-)
+from .selection import describe, resolve_axolotl, subtract, union
 from .training.adapter_flags import note_selection
 
 __all__ = ["DeepSpeedExtPlugin"]

@@ -9,9 +9,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..model.restrictions import RecordedSelection
-from ..selection import (
-    whole,
-)
+from ..selection import whole
 from ..unsharded.state_dict import read_state_dict, write_state_dict
 from .engine_lookup import look_up
 

@@ -17,10 +17,7 @@ from rich.text import Text
 from ..compat import local_weights
 from ..errors import name_some
 from ..model.restrictions import RecordedSelection
-from ..selection import (
-    Part,
-    Selected,
-)
+from ..selection import Part, Selected
 from ..state.cohort_store import Status
 from ..state.trainable_state import TrainableState
 from .engine_lookup import look_up

@@ -14,13 +14,7 @@ from ..model.param_groups import GroupOf
 from ..model.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
 from ..model.restrictions import RecordedSelection
 from ..schedules import ScheduleSpec, bind
-from ..selection import (
-    Catalog,
-    Selected,
-    Selection,
-    TensorInfo,
-    resolve,
-)
+from ..selection import Catalog, Selected, Selection, TensorInfo, resolve
 from ..switching.plan import Change, Plan
 from ..training import calls
 from ..training.adapter_flags import note_selection

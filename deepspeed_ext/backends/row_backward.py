@@ -17,9 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import compat
 from ..model.foreign_hooks import foreign_hooks
 from ..runtime.window import GradientWindow, accumulates
-from ..selection import (
-    Part,
-)
+from ..selection import Part
 
 
 class RowGradients(Protocol):

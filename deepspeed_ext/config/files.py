@@ -7,9 +7,7 @@ import hjson
 
 from ..errors import ConfigError
 from ..messages import clip
-from ..selection import (
-    yaml_file,
-)
+from ..selection import yaml_file
 
 
 def read_config(path: Path) -> dict[str, Any]:

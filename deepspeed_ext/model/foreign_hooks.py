@@ -8,9 +8,7 @@ from torch import nn
 
 from ..config.block import BLOCK_PATH
 from ..errors import UnsupportedError, name_some
-from ..selection import (
-    Selected,
-)
+from ..selection import Selected
 
 
 def foreign_hooks(param: nn.Parameter) -> list[Callable]:

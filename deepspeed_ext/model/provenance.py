@@ -12,10 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..selection import (
-    Catalog,
-    TensorInfo,
-)
+from ..selection import Catalog, TensorInfo
 
 _CREATED = "_deepspeed_ext_created"
 _TRAINED = "_deepspeed_ext_trained"

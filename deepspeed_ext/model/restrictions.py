@@ -15,12 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import SelectionError
-from ..selection import (
-    Catalog,
-    Part,
-    Selected,
-    TensorInfo,
-)
+from ..selection import Catalog, Part, Selected, TensorInfo
 from .plain_optimizers import refuse_marked, refuse_recorded
 from .requires_grad import set_flag
 

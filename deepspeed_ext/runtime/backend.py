@@ -14,9 +14,7 @@ from ..compat import ZeroOptimizer
 from ..distributed.collectives import Group
 from ..distributed.comparing import ToCompare
 from ..model.changes import ModelChanges
-from ..selection import (
-    TensorInfo,
-)
+from ..selection import TensorInfo
 from ..state.cohort import PartsByShard
 from ..state.gradient_slots import GradientSlots
 from ..state.shard import Shard

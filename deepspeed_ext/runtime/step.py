@@ -11,28 +11,14 @@ from deepspeed.accelerator import get_accelerator
 from .. import compat
 from ..errors import DeepSpeedExtError
 from ..selection import TensorInfo
-from ..state.offloaded_state import OffloadedState
-from ..state.trainable_state import TrainableState
-from .backend import Backend
-from .condition import Condition
-from .coordinator import Coordinator
-from .window import GradientWindow
+from .context import Runtime
 
 
 class OptimizerStep:
     """Owns the gradient norms of the last step, and sets the loss scale."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        state: TrainableState,
-        offloaded: OffloadedState,
-        window: GradientWindow,
-        coordinator: Coordinator,
-        condition: Condition,
-    ) -> None:
-        self._backend, self._state, self._offloaded = backend, state, offloaded
-        self._window, self._coordinator, self._condition = window, coordinator, condition
+    def __init__(self, runtime: Runtime) -> None:
+        self._backend, self._state, self._offloaded, self._window, self._coordinator, self._condition = runtime
         self.count = 0
         """How many steps have completed, skipped ones too. It tells whether an error came before a step or after."""
         self.norms: dict[TensorInfo, float] = {}

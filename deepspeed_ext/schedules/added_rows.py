@@ -11,12 +11,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..compat import full_shape
-from ..selection import (
-    Catalog,
-    Part,
-    Selected,
-    TensorInfo,
-)
+from ..selection import Catalog, Part, Selected, TensorInfo
 
 _OLD_ROWS = "_deepspeed_ext_old_rows"
 

@@ -6,11 +6,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ..selection import (
-    Catalog,
-    Selected,
-    Selection,
-)
+from ..selection import Catalog, Selected, Selection
 from .config import BAdamConfig, ImportanceConfig, LisaConfig, StagesConfig
 from .importance import Importance, ScheduleState
 from .rotation import BAdam, Lisa, Subject

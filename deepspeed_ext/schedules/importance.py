@@ -11,15 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import (
-    Catalog,
-    Selected,
-    TensorInfo,
-    describe,
-    elements,
-    subtract,
-    union,
-)
+from ..selection import Catalog, Selected, TensorInfo, describe, elements, subtract, union
 from .config import ImportanceConfig
 from .rotation import Rotation, Subject
 from .schedule import Phase

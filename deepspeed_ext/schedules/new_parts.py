@@ -15,13 +15,7 @@ from typing import Any
 from torch import nn
 
 from ..compat import full_shape
-from ..selection import (
-    Catalog,
-    Selected,
-    TensorInfo,
-    unite,
-    whole,
-)
+from ..selection import Catalog, Selected, TensorInfo, unite, whole
 from .added_rows import added_rows
 from .layers import find_layers
 

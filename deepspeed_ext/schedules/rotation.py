@@ -12,15 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import (
-    Catalog,
-    Selected,
-    intersect,
-    subtract,
-    union,
-    unite,
-    whole,
-)
+from ..selection import Catalog, Selected, intersect, subtract, union, unite, whole
 from .config import BAdamConfig, ImportanceConfig, LisaConfig
 from .layers import find_layers
 from .new_parts import new_parts

@@ -9,16 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..errors import SelectionError
-from ..selection import (
-    Catalog,
-    Selected,
-    Selection,
-    TensorInfo,
-    describe,
-    resolve,
-    union,
-    whole,
-)
+from ..selection import Catalog, Selected, Selection, TensorInfo, describe, resolve, union, whole
 from .config import StagesConfig
 
 

@@ -11,9 +11,7 @@ import torch
 
 from .. import ops
 from ..ops.masters import newest_values
-from ..selection import (
-    Part,
-)
+from ..selection import Part
 from .runs import pack, unpack
 from .shard import Shard
 

@@ -11,14 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..config.block import OnFreeze
-from ..selection import (
-    Part,
-    Selected,
-    TensorInfo,
-    intersect,
-    subtract,
-    union,
-)
+from ..selection import Part, Selected, TensorInfo, intersect, subtract, union
 from .cohort import Cohort, PartsByShard, Piece, lay_out
 from .memory import StateMemory
 from .rates import Rates

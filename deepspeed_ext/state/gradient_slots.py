@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from .. import compat, ops
-from ..selection import (
-    Part,
-)
+from ..selection import Part
 from .cohort import PartsByShard, Piece
 from .memory import StateMemory
 from .runs import pack

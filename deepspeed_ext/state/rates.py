@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..selection import (
-    Catalog,
-    Factors,
-    Part,
-)
+from ..selection import Catalog, Factors, Part
 from .cohort import Cohort, PartsByShard
 from .shard import Shard
 

@@ -9,10 +9,7 @@ import torch
 
 from .. import ops
 from ..distributed.shard_math import Partition, shard_size
-from ..selection import (
-    Part,
-    TensorInfo,
-)
+from ..selection import Part, TensorInfo
 
 
 class Shard(ABC):

@@ -8,14 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..selection import (
-    Catalog,
-    Part,
-    Selected,
-    TensorInfo,
-    intersect,
-    subtract,
-)
+from ..selection import Catalog, Part, Selected, TensorInfo, intersect, subtract
 from .cohort import lay_out
 from .cohort_store import CohortStore, Fate, NewCohort
 from .gradient_slots import GradientSlots

@@ -6,11 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from ..errors import name_some, warn
-from ..selection import (
-    Selected,
-    TensorInfo,
-    intersect,
-)
+from ..selection import Selected, TensorInfo, intersect
 from ..state.cohort_store import FEW_STEPS
 from .plan import Plan
 

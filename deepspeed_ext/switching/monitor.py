@@ -8,9 +8,7 @@ from collections.abc import Mapping
 
 from ..compat import Engine
 from ..schedules import Phase
-from ..selection import (
-    elements,
-)
+from ..selection import elements
 
 # The monitors take a call, or open a file, for each event, and the other ranks wait for that.
 _NORMS_IN_A_STEP = 100

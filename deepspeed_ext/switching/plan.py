@@ -10,14 +10,7 @@ from ..errors import SwitchError, name_some
 from ..model.foreign_hooks import refuse_axolotl_masks
 from ..model.index import ModelIndex
 from ..model.param_groups import GroupOf
-from ..selection import (
-    Selected,
-    TensorInfo,
-    describe,
-    intersect,
-    labels,
-    subtract,
-)
+from ..selection import Selected, TensorInfo, describe, intersect, labels, subtract
 from ..state.cohort_store import Fate
 from ..state.update_rule import UpdateRule
 

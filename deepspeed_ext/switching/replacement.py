@@ -8,10 +8,9 @@ from functools import partial
 
 from ..model.changes import ModelChanges
 from ..model.param_groups import GroupChanges
-from ..runtime.backend import Backend
+from ..runtime.context import Runtime
 from ..selection import Selected, TensorInfo
 from ..state.cohort_store import NewCohort
-from ..state.trainable_state import TrainableState
 from .sequence import SwitchSequence
 from .sources import SelectionSource
 from .startup import Startup
@@ -35,8 +34,8 @@ class NewState:
 class StateReplacement:
     """Call its methods on every rank, once the ranks have agreed and the window is closed."""
 
-    def __init__(self, backend: Backend, state: TrainableState, sequence: SwitchSequence, startup: Startup) -> None:
-        self._backend, self._state, self._sequence = backend, state, sequence
+    def __init__(self, runtime: Runtime, sequence: SwitchSequence, startup: Startup) -> None:
+        self._backend, self._state, self._sequence = runtime.backend, runtime.state, sequence
         self._index, self._schedule_state = startup.index, startup.schedule_state
 
     def replace(self, new: NewState, source: SelectionSource, late: bool) -> None:

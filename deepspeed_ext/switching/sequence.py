@@ -11,40 +11,16 @@ from deepspeed.accelerator import get_accelerator
 from .. import ops
 from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
 from ..model.index import ModelIndex
-from ..runtime.backend import Backend
-from ..runtime.condition import Condition
-from ..runtime.coordinator import Coordinator
-from ..runtime.window import GradientWindow
-from ..selection import (
-    Selected,
-    describe,
-    intersect,
-    subtract,
-    unite,
-)
-from ..state.offloaded_state import OffloadedState
-from ..state.trainable_state import TrainableState
+from ..runtime.context import Runtime
+from ..selection import Selected, describe, intersect, subtract, unite
 from .plan import Plan
 
 
 class SwitchSequence:
     """Frees and allocates state once the ranks have agreed on a change. Call its methods on every rank."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        state: TrainableState,
-        offloaded: OffloadedState,
-        window: GradientWindow,
-        coordinator: Coordinator,
-        condition: Condition,
-    ) -> None:
-        self._backend = backend
-        self._state = state
-        self._offloaded = offloaded
-        self._window = window
-        self._coordinator = coordinator
-        self._condition = condition
+    def __init__(self, runtime: Runtime) -> None:
+        self._backend, self._state, self._offloaded, self._window, self._coordinator, self._condition = runtime
 
     def prepare(self, *selections: Selected) -> None:
         """Do on this rank what can fail before the ranks agree on a change to these parts."""

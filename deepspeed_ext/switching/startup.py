@@ -15,17 +15,7 @@ from ..model.index import ModelIndex
 from ..model.pending_requests import Request, check_waiting_schedules, covered_by_selections, find_request
 from ..runtime.coordinator import Coordinator
 from ..schedules import ScheduleState, bind
-from ..selection import (
-    Catalog,
-    Factors,
-    Selected,
-    by_name,
-    describe,
-    resolve,
-    resolve_axolotl,
-    subtract,
-    whole,
-)
+from ..selection import Catalog, Factors, Selected, by_name, describe, resolve, resolve_axolotl, subtract, whole
 from ..state.inner_optimizer import has_own_state, own_state
 from ..state.rates import Rates
 from ..state.rules import rule_for

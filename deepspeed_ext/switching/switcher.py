@@ -9,11 +9,7 @@ from enum import Enum, auto
 from ..compat import Engine
 from ..model.changes import ModelChanges
 from ..model.param_groups import GroupChanges
-from ..runtime.backend import Backend
-from ..runtime.condition import Condition
-from ..runtime.coordinator import Coordinator
-from ..runtime.window import GradientWindow
-from ..state.trainable_state import TrainableState
+from ..runtime.context import Runtime
 from .plan import Plan, check_trainable, describe_difference, make_plan
 from .replacement import NewState, StateReplacement
 from .reporter import Reporter
@@ -33,21 +29,12 @@ class Switcher:
     """Owns the selection source, and is the only way to another trainable set. Call its methods on every rank."""
 
     def __init__(
-        self,
-        engine: Engine,
-        backend: Backend,
-        state: TrainableState,
-        window: GradientWindow,
-        coordinator: Coordinator,
-        condition: Condition,
-        sequence: SwitchSequence,
-        reporter: Reporter,
-        startup: Startup,
+        self, engine: Engine, runtime: Runtime, sequence: SwitchSequence, reporter: Reporter, startup: Startup
     ) -> None:
-        self._engine, self._backend, self._state, self._window = engine, backend, state, window
-        self._coordinator, self._condition, self._sequence, self._reporter = coordinator, condition, sequence, reporter
+        self._engine, self._sequence, self._reporter = engine, sequence, reporter
+        self._backend, self._state, _, self._window, self._coordinator, self._condition = runtime
         self._config, self._index, self.source = startup.config, startup.index, startup.source
-        self._replacement = StateReplacement(backend, state, sequence, startup)
+        self._replacement = StateReplacement(runtime, sequence, startup)
 
     def start(self, plan: Plan, note: str) -> None:
         """Applies the first plan, on which the ranks have agreed already."""

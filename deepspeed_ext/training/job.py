@@ -12,6 +12,7 @@ from ..compat import Engine
 from ..model.pending_requests import clear_requests
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
+from ..runtime.context import Runtime
 from ..runtime.coordinator import Coordinator, Vote
 from ..runtime.passes import Passes
 from ..runtime.step import OptimizerStep
@@ -43,10 +44,10 @@ class TrainingJob:
         state.follow_model(self.index.catalog, backend.shard)
         self.index.start(startup.unlisted)
         self._offloaded = OffloadedState(state, lambda: backend.reduce_into(state.slots))
-        runtime = (self.window, self.coordinator, self.condition)
-        self.optimizer_step = OptimizerStep(backend, state, self._offloaded, *runtime)
-        self.sequence = SwitchSequence(backend, state, self._offloaded, *runtime)
-        self.switcher = Switcher(engine, backend, state, *runtime, self.sequence, self.reporter, startup)
+        runtime = Runtime(backend, state, self._offloaded, self.window, self.coordinator, self.condition)
+        self.optimizer_step = OptimizerStep(runtime)
+        self.sequence = SwitchSequence(runtime)
+        self.switcher = Switcher(engine, runtime, self.sequence, self.reporter, startup)
         self.auto_refresh = AutoRefresh(self)
 
     def start(self, startup: Startup) -> None:

@@ -254,7 +254,7 @@ def test_a_pattern_for_each_row_takes_linear_time(function):
 
     def work_per_pattern(count):
         selected, lines, allocated = count_work(function, [f"embed[{2 * row}]" for row in range(count)], catalog)
-        assert listed(selected["embed"]) == list(range(0, 2 * count, 2))
+        assert listed(by_name(selected)["embed"]) == list(range(0, 2 * count, 2))
         return np.array([lines, allocated]) / count
 
     work_per_pattern(2)  # The first call also pays for imports and caches.

@@ -19,9 +19,7 @@ from ...distributed.shard_math import Partition
 from ...errors import RankMismatchError, name_some, warn
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
-from ...selection import (
-    TensorInfo,
-)
+from ...selection import TensorInfo
 from ...state.checksums import Checksums, content_digest
 from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots

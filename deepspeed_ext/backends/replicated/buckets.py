@@ -9,9 +9,7 @@ import torch
 from torch import nn
 
 from ... import ops
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ...state.gradient_slots import is_packed, sent_part
 from ...state.shard import Shard
 

@@ -10,9 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import compat
 from ...runtime.window import GradientWindow
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ..parameter_hooks import hook_parameter
 from .buckets import Entry
 

@@ -9,9 +9,7 @@ import torch
 from torch import nn
 
 from ...distributed.shard_math import Partition
-from ...selection import (
-    TensorInfo,
-)
+from ...selection import TensorInfo
 from ...state.checksums import Checksums
 from ...state.shard import Shard
 

@@ -16,9 +16,7 @@ from ...distributed.comparing import ToCompare
 from ...distributed.shard_math import Partition
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
-from ...selection import (
-    TensorInfo,
-)
+from ...selection import TensorInfo
 from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots
 from ...state.shard import Shard

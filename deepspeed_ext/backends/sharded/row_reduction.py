@@ -10,9 +10,7 @@ import torch
 from torch import nn
 
 from ... import compat, ops
-from ...selection import (
-    Part,
-)
+from ...selection import Part
 from ...state.gradient_slots import GradientSlots
 from ...state.shard import Shard
 from .collective_log import CollectiveLog
