@@ -1,12 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import contextlib
 import json
 import os
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 from unittest import mock
 
-import deepspeed
 import pytest
 import safetensors.torch
 import torch
@@ -14,10 +17,12 @@ import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import deepspeed_ext as dsx
+from deepspeed_ext import cli
 from deepspeed_ext.config import ExtConfig
 from deepspeed_ext.given_block import BLOCK_VARIABLE
 from tests.support import trainer
@@ -27,11 +32,136 @@ from tests.support.runs import on_first_rank
 from tests.support.transformers import FAMILIES, VOCABULARY, collate, samples
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+NAMED_FILE = re.compile(r"^Save .* as `(.+)`:\n\n```\w+\n((?s:.*?))```", re.MULTILINE)
 
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, launch):
+    """``follow(guide)`` saves the guide's files and runs its commands. It returns a report from each training run."""
+    monkeypatch.chdir(tmp_path)
+    save_stand_in(MODEL)  # transformers prefers a folder to the hub's model of that name, so nothing is downloaded
+
+    def follow(guide):
+        page = ROOT / f"docs/guides/{guide}.md"
+        files = dict(NAMED_FILE.findall(page.read_text()))
+        for name, content in files.items():
+            Path(name).write_text(content)
+        fragments = [code for code in snippets(page, "python") if code not in files.values()]
+        reports = []
+        for line in "".join(snippets(page, "sh")).splitlines():
+            match shlex.split(line, comments=True):
+                case ["torchrun", "--nproc-per-node", ranks, *argv]:
+                    # Ranks that are up already save the many seconds that torchrun's would spend on imports.
+                    reports.append(launch(int(ranks), run_script, folder=tmp_path, argv=argv, fragments=fragments)[0])
+                case ["deepspeed-ext", *argv]:
+                    assert cli.main(argv) == 0, line
+                case ["python", script]:
+                    reports.append(runpy.run_path(script, run_name="__main__"))
+                case _:
+                    pytest.fail(f"cannot run {line}")
+        return reports
+
+    return follow
+
+
+def save_stand_in(folder):
+    """A tiny model with the names, the depth and the tied head of the one in the guides."""
+    words = ["<unk>", "Your", "text", "goes", "here", "."]
+    tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 30}
+    config = transformers.LlamaConfig(vocab_size=len(words), tie_word_embeddings=True, **shape)
+    build(lambda: transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+
+
+def run_script(folder, argv, fragments):
+    """Runs a guide's script on this rank, and then the guide's other snippets, each followed by a step."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        stack.enter_context(trainer.clean_state())
+        stack.enter_context(mock.patch.object(sys, "argv", argv))
+        stack.enter_context(mock.patch.object(dist, "destroy_process_group"))  # the next test needs the group
+        names = runpy.run_path(argv[0], run_name="__main__")
+        engine = names["trainer"].model_wrapped if "trainer" in names else names["engine"]
+        stack.callback(engine.destroy)
+        summaries = [dsx.summary(engine)]
+        for fragment in fragments:
+            exec(fragment, names)
+            engine.backward(engine(input_ids=names["tokens"], labels=names["tokens"]).loss)
+            engine.step()
+            summaries.append(dsx.summary(engine))
+        return summaries
+
+
+def part_of(name):
+    """The layer, or the module beside the layers, that has this parameter."""
+    return re.match(r"model\.(layers\.\d+|\w+)", name)[1]
+
+
+def steps_by_part(summary):
+    return {part_of(tensor.name): tensor.steps for tensor in summary.trainable}
+
+
+def changed_parts(state):
+    base = AutoModelForCausalLM.from_pretrained(MODEL).named_parameters()
+    changed = (name for name, weight in base if not torch.equal(state[name], weight))
+    return {part_of(name) for name in changed}
+
+
+def test_the_blockwise_guide(follow):
+    ((summary,),) = follow("blockwise")
+    assert steps_by_part(summary) == {"layers.27": (2,)}
+    assert changed_parts(dsx.checkpoint.read_state_dict("run")) == {"layers.27", "layers.28", "layers.29"}
+
+
+def test_the_new_tokens_guide(follow):
+    ((rows_alone, with_layer),) = follow("new-tokens")
+    assert [tensor.rows for tensor in rows_alone.trainable] == [((6, 8),)]
+    assert steps_by_part(with_layer) == {"embed_tokens": (5,), "layers.29": (1,)}
+    result = AutoModelForCausalLM.from_pretrained("model").state_dict()
+    assert len(result["lm_head.weight"]) == len(AutoTokenizer.from_pretrained("model")) == 8
+    assert not changed_parts(result | {"model.embed_tokens.weight": result["model.embed_tokens.weight"][:6]})
+
+
+def test_the_unfreezing_guide(follow):
+    ((staged, selected, flagged),) = follow("unfreezing")
+    assert steps_by_part(staged) == {"norm": (6,), "layers.29": (4,), "layers.28": (2,)}
+    attention = "model.layers.27.self_attn.q_proj.weight"
+    assert [attention in (tensor.name for tensor in each.trainable) for each in (selected, flagged)] == [False, True]
+
+
+def test_the_resuming_guide(follow):
+    (first,), (second,) = follow("resuming")
+    (one,), (other,) = steps_by_part(first), steps_by_part(second)
+    assert steps_by_part(second) == {other: (2,)}
+    assert changed_parts(dsx.checkpoint.read_state_dict("run", "global_step2")) == {one}
+    assert changed_parts(dsx.checkpoint.read_state_dict("run", "global_step6")) == {one, other} != {one}
+
+
+def test_the_sharing_guide(follow):
+    _, names = follow("sharing")
+    assert len(changed_parts(names["merged"].state_dict())) == 30
+    assert_close(names["adapted"].merge_and_unload().state_dict(), names["merged"].state_dict())
+
+
+def test_the_frameworks_guide(follow):
+    ((summary,),) = follow("frameworks")
+    assert len(steps_by_part(summary)) == 4  # two layers, the embedding and the norm
+    changed = changed_parts(AutoModelForCausalLM.from_pretrained("model").state_dict())
+    assert steps_by_part(summary).keys() < changed and len(changed) <= 6
+
+
+def test_every_guide_is_followed():
+    assert [page.name for page in GUIDES if f"test_the_{page.stem.replace('-', '_')}_guide" not in globals()] == []
 
 
 def assert_trains(engine):
@@ -46,11 +176,11 @@ def assert_trains(engine):
 @pytest.mark.parametrize("page", ["README.md", "docs/selections.md", "docs/switching.md", "docs/schedules.md"])
 def test_python_snippets(page):
     engine = initialize(build(FAMILIES["llama"]), make_config())
-    names = {"engine": engine, "model": engine.module}
+    names = {"engine": engine, "model": engine.module, "dsx": dsx}
+    assert snippets(page, "python")
     for snippet in snippets(page, "python"):
         exec(snippet, names)
         assert_trains(engine)
-    assert "dsx" in names
 
 
 @pytest.mark.ranks(2)
@@ -67,28 +197,14 @@ def test_checkpoint_snippets(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_model_snippets(tmp_path):
-    add_tokens, load_projector = snippets("docs/models.md", "python")
-    projector = torch.nn.Linear(3, 2, bias=False).state_dict()
-    projector["weight"].fill_(0.5)
-    on_first_rank(lambda: build(FAMILIES["gpt2"]).save_pretrained(tmp_path))
+    (load_projector,) = snippets("docs/models.md", "python")
+    projector = {"weight": torch.full((2, 3), 0.5)}
     on_first_rank(lambda: safetensors.torch.save_file(projector, tmp_path / "projector.safetensors"))
-    words = WordLevel({str(index): index for index in range(VOCABULARY)})
-    names = {
-        "tokenizer": PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)),
-        "config": make_config(optimizer={"type": "AdamW", "params": {"torch_adam": True}}),
-        "AutoModelForCausalLM": AutoModelForCausalLM,
-        "deepspeed": deepspeed,
-        "dsx": dsx,
-        "safetensors": safetensors,
-    }
-    exec(add_tokens.replace("distilbert/distilgpt2", str(tmp_path)), names)
-    assert_trains(names["engine"])
-    assert dsx.summary(names["engine"]).trainable[0].rows == ((VOCABULARY, VOCABULARY + 3),)
-
-    names["model"].projector = torch.nn.Linear(3, 2, bias=False)
-    exec(load_projector.replace("stage1", str(tmp_path)), names)
-    assert_close(dsx.full_state_dict(names["model"].projector), projector)
-    names["engine"].destroy()
+    model = build(FAMILIES["llama"])
+    model.projector = torch.nn.Linear(3, 2, bias=False)
+    initialize(model, make_config())
+    exec(load_projector.replace("stage1", str(tmp_path)), {"model": model, "dsx": dsx, "safetensors": safetensors})
+    assert_close(dsx.full_state_dict(model.projector), projector)
 
 
 @pytest.mark.ranks(2)
@@ -97,13 +213,14 @@ def test_learning_rate_snippets():
     engine = initialize(build(FAMILIES["llama"]), json.loads(config))
     dsx.set_trainable(engine, ["model.layers.2"])
     assert_trains(engine)
-    exec(code, names := {"engine": engine})
+    exec(code, names := {"engine": engine, "dsx": dsx})
     assert names["norms"][names["largest"][-1]] == max(dsx.gradient_norms(engine).values()) > 0
 
 
 CONFIGS = [
     pytest.param(language, text, id=f"{page.stem}-{language}-{number}")
     for page in PAGES
+    if page not in GUIDES  # their scripts run their configs
     for language in ("json", "yaml")
     for number, text in enumerate(snippets(page, language))
 ]
@@ -168,7 +285,13 @@ def test_every_key_is_documented():
     assert [key for key in ExtConfig.model_fields if f"| `{key}" not in page] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_index_leads_to_every_page():
+    index, frameworks = ((ROOT / "docs" / name).read_text() for name in ("README.md", "guides/frameworks.md"))
+    paths = (str(page.relative_to(ROOT / "docs")) for page in ROOT.glob("docs/**/*.md") if page.name != "README.md")
+    assert [path for path in paths if f"({path})" not in index and f"(../{path})" not in frameworks] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
