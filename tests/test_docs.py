@@ -139,8 +139,9 @@ def test_the_unfreezing_guide(follow):
     assert [attention in (tensor.name for tensor in each.trainable) for each in (selected, flagged)] == [False, True]
 
 
-def test_the_resuming_guide(follow):
+def test_the_resuming_guide(follow, capsys):
     (first,), (second,) = follow("resuming")
+    assert "starting at step 2" in capsys.readouterr().out
     (one,), (other,) = steps_by_part(first), steps_by_part(second)
     assert steps_by_part(second) == {other: (2,)}
     assert changed_parts(dsx.checkpoint.read_state_dict("run", "global_step2")) == {one}
