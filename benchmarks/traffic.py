@@ -6,9 +6,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-AGREEMENT = 24
-"""The bytes of each all-reduce by which the package's ranks check on each other."""
-
 
 class Collective(NamedTuple):
     name: str
@@ -16,6 +13,11 @@ class Collective(NamedTuple):
     """Of the whole tensor: what an all-gather gives, or what a reduction takes."""
     ranks: int
     dtype: torch.dtype | None
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether it is a vote, a count or the step's norms. Gradients and weights never travel in these dtypes."""
+        return "allreduce" in self.name and self.dtype in (torch.int32, torch.int64, torch.float64)
 
 
 class Traffic(TorchDispatchMode):
@@ -41,6 +43,13 @@ class Traffic(TorchDispatchMode):
 
     @property
     def gradient_reductions(self) -> list[int]:
-        """Without the ranks' checks on each other, and the step's norms, which alone are in double precision."""
-        others = (collective for collective in self.collectives if collective.dtype != torch.float64)
-        return [each.bytes for each in others if "reduce" in each.name and each.bytes != AGREEMENT]
+        return [each.bytes for each in self.collectives if "reduce" in each.name and not each.is_bookkeeping]
+
+    @property
+    def bookkeeping(self) -> list[int]:
+        return [each.bytes for each in self.collectives if each.is_bookkeeping]
+
+    @property
+    def payloads(self) -> list[int]:
+        """Everything but the bookkeeping."""
+        return [each.bytes for each in self.collectives if not each.is_bookkeeping]

@@ -1,11 +1,14 @@
-"""Shows that the tests can fail: ``python -m tests.mutations`` breaks one line at a time, in a copy of the tree."""
+"""Shows that the tests can fail: ``python -m tests.mutations`` makes one fault at a time, in a copy of the tree."""
 
+import ast
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,128 +18,121 @@ ROOT = Path(__file__).parent.parent
 
 
 class Mutation(NamedTuple):
-    file: str
+    """A fault is found by its code, so files, comments and layout may change. ``...`` stands for any code."""
+
     right: str
+    """A whole expression or simple statement, anywhere in the package."""
     wrong: str
     tests: str
+    within: str = ""
+    """The name of a function or class around it, for code that occurs more than once."""
     simulated: bool = False
     """The fault is a tensor on the wrong device: the test must fail on the simulated device, and pass on the CPU."""
-
-    @property
-    def source_path(self):
-        return ROOT / "deepspeed_ext" / self.file
 
 
 class MutationError(Exception):
     """The mutation no longer fits the tree, or its run says nothing about whether the tests catch it."""
 
 
+PARITY = "backends/test_parity.py"
+ROUNDS = "backends/replicated/test_rounds.py"
+STALENESS = "backends/sharded/gathering/test_staleness.py"
+LINKS = "checkpoint/engine/test_links.py"
+STORAGE = "checkpoint/engine/test_storage.py"
+
 MUTATIONS = {
-    "a split cohort loses the optimizer's step count": Mutation(
-        "state/cohort.py", "value.clone() if torch.is_tensor(value) else value", "value * 0", "backends/test_parity.py"
-    ),
-    "a split cohort loses our step count": Mutation(
-        "state/cohort.py",
-        "source.steps, source.warming_up\n        if not self.",
-        "0, source.warming_up\n        if not self.",
-        "api/test_trainable.py",
-    ),
-    "frozen rows are not masked": Mutation(
-        "state/gradient_slots.py", "ops.mask(self.buffers[dtype], table)", "pass", "backends/test_parity.py"
-    ),
-    "masters are not copied back": Mutation(
-        "state/update.py", "cohort.write_weights(scratch=gradient)", "pass", "backends/test_parity.py"
-    ),
-    "a write to a shard goes unseen": Mutation(
-        "state/checksums.py", " and before == _hash(tensor)", "", "backends/sharded/gathering/test_staleness.py"
-    ),
-    "a kept weight outlasts its update": Mutation(
-        "backends/sharded/backend.py",
-        "self.gatherer.forget(shard.param for shard in self._job.state.slots.by_shard)",
-        "pass",
-        "backends/test_parity.py",
-    ),
+    "a split cohort loses the optimizer's step count": Mutation("value.clone()", "value * 0", PARITY, "take_over"),
+    "a split cohort loses our step count": Mutation("source.steps", "0", "api/test_trainable.py", "take_over"),
+    "frozen rows are not masked": Mutation("ops.mask(...)", "None", PARITY, "mask"),
+    "masters are not copied back": Mutation("cohort.write_weights(...)", "None", PARITY, "update"),
+    "a write to a shard goes unseen": Mutation("before == _hash(...)", "True", STALENESS),
+    "a kept weight outlasts its update": Mutation("self.gatherer.forget(...)", "None", PARITY, "drop_copies"),
     "a layer stays until backward ends": Mutation(
-        "backends/sharded/gathering/hooks.py",
-        "if other.began > call.ended >= 0",
-        "if False",
-        "backends/sharded/gathering/test_layers.py",
+        "other.began > call.ended >= 0", "False", "backends/sharded/gathering/test_layers.py"
     ),
-    "a late gradient is not reduced": Mutation(
-        "backends/replicated/reduction.py", "if any(late):", "if False:", "backends/replicated/test_rounds.py"
+    "a late gradient is not reduced": Mutation("any(late)", "False", ROUNDS),
+    "a micro-batch overwrites the one before": Mutation("shard in self.written", "False", ROUNDS),
+    "other ranks' rows are not gathered": Mutation("ops.scatter(...)", "None", ROUNDS, "_gather_rows"),
+    "a changed shard counts as unchanged": Mutation("entry.checksums == array.checksums", "True", LINKS),
+    "a shard that has changed on the device keeps its checksums": Mutation("before == digest", "before", LINKS),
+    "a file is linked unread": Mutation("checksum(...) != expected", "False", LINKS),
+    "a modified file is still trusted": Mutation("stamp_of(path) == ...", "name in self._stamps", LINKS),
+    "a cancelled save commits": Mutation("self._marker.read_bytes()", "None", STORAGE),
+    "a name that NFS has missed stays missing": Mutation("path.absolute().parents", "()", STORAGE, "exists"),
+    "rows of different rates are merged": Mutation("self.rates.scale(...)", "1", "state/test_rates.py", "_mergeable"),
+    "a resume forgets a warm-up": Mutation("saved.warming_up", "False", "state/test_rates.py"),
+    "a skipped step counts": Mutation("return updates", "return True", "switching/test_history.py"),
+    "a resume draws its blocks again": Mutation("key not in drawn", "False", "schedules/test_importance.py"),
+    "a renamed tensor counts as a new one": Mutation(
+        "Catalog(...)", "fresh", "switching/test_model_changes.py", "reread"
     ),
-    "a micro-batch overwrites the one before": Mutation(
-        "state/gradient_slots.py", "shard in self.written\n", "False\n", "backends/replicated/test_rounds.py"
-    ),
-    "other ranks' rows are not gathered": Mutation(
-        "backends/replicated/weight_gather.py",
-        "ops.scatter(part, entry.table, flat_weights(entry.param))",
-        "pass",
-        "backends/replicated/test_rounds.py",
-    ),
-    "a changed shard counts as unchanged": Mutation(
-        "checkpoint/storage/earlier.py", "entry.checksums == array.checksums", "True", "checkpoint/engine/test_links.py"
-    ),
-    "a shard that has changed on the device keeps its checksums": Mutation(
-        "checkpoint/engine/unchanged.py", "before == digest", "before", "checkpoint/engine/test_links.py"
-    ),
-    "a file is linked unread": Mutation(
-        "checkpoint/storage/earlier.py",
-        "checksum(buffer[:length]) != expected",
-        "False",
-        "checkpoint/engine/test_links.py",
-    ),
-    "a modified file is still trusted": Mutation(
-        "checkpoint/storage/earlier.py",
-        "stamp_of(path) == self._stamps.get(name)",
-        "name in self._stamps",
-        "checkpoint/engine/test_links.py",
-    ),
-    "a cancelled save commits": Mutation(
-        "checkpoint/storage/commit.py", "self._marker.read_bytes()", "pass", "checkpoint/engine/test_storage.py"
-    ),
-    "a name that NFS has missed stays missing": Mutation(
-        "checkpoint/storage/files.py", "reversed(path.absolute().parents)", "()", "checkpoint/engine/test_storage.py"
-    ),
-    "rows of different rates are merged": Mutation(
-        "state/cohort_store.py", "self.rates.scale(cohort), cohort.warming_up, status", "status", "state/test_rates.py"
-    ),
-    "a resume forgets a warm-up": Mutation(
-        "checkpoint/engine/optimizer_load.py", "saved.warming_up,", "False,", "state/test_rates.py"
-    ),
-    "a skipped step counts": Mutation("training/job.py", "if applied:", "if True:", "switching/test_history.py"),
-    "a resume draws its blocks again": Mutation(
-        "schedules/importance.py", "return key not in drawn, key", "return False, key", "schedules/test_importance.py"
+    "each rank keeps its own flags of a vote": Mutation(
+        "map(bool, flags)", "[getattr(vote, name) for name in _FLAGS]", STALENESS
     ),
     "an index tensor is left on the host": Mutation(
-        "state/rounding.py",
-        "shard.start + len(values), device=master.device)",
-        "shard.start + len(values))",
-        "state/test_rounding.py",
-        simulated=True,
+        "device=master.device", "device='cpu'", "state/test_rounding.py", "round_into_weights", simulated=True
     ),
     "a host tensor goes into a collective": Mutation(
-        "runtime/coordinator.py",
-        "dtype=torch.int64, device=device)",
-        "dtype=torch.int64)",
-        "api/test_trainable.py",
-        simulated=True,
+        "device=device", "device='cpu'", "api/test_trainable.py", "_ballot", simulated=True
     ),
-    "a parked moment is not moved back": Mutation(
-        "state/cohort.py", "value.to(device)", "value.cpu()", "backends/test_parity.py", simulated=True
-    ),
+    "a parked moment is not moved back": Mutation("value.to(...)", "value.cpu()", PARITY, "_move", simulated=True),
 }
 
 
+class Place(NamedTuple):
+    path: Path
+    node: ast.AST
+    scopes: tuple[str, ...]
+
+
+@functools.cache
+def _places():
+    """Every node of the package, by its type."""
+    places = defaultdict(list)
+
+    def visit(path, node, scopes):
+        places[type(node)].append(Place(path, node, scopes))
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            scopes = (*scopes, node.name)
+        for child in ast.iter_child_nodes(node):
+            visit(path, child, scopes)
+
+    for path in sorted((ROOT / "deepspeed_ext").rglob("*.py")):
+        visit(path.relative_to(ROOT), ast.parse(path.read_bytes()), ())
+    return places
+
+
+def _parse(code):
+    if re.match(r"\w+=[^=]", code):
+        return ast.parse(f"call({code})", mode="eval").body.keywords[0]
+    (statement,) = ast.parse(code).body
+    return statement.value if isinstance(statement, ast.Expr) else statement
+
+
+def find(mutation):
+    wanted = _parse(mutation.right)
+    pattern = re.compile(".*".join(map(re.escape, ast.unparse(wanted).split("..."))))
+    found = [
+        place
+        for place in _places()[type(wanted)]
+        if mutation.within in ("", *place.scopes) and pattern.fullmatch(ast.unparse(place.node))
+    ]
+    if len(found) != 1:
+        where = "".join(f"\n{place.path}:{place.node.lineno} in {'.'.join(place.scopes)}" for place in found)
+        scope = mutation.within or "the package"
+        raise MutationError(f"{mutation.right!r} occurs {len(found)} times in {scope}, and must occur once{where}")
+    return found[0]
+
+
 def mutated_source(mutation):
-    """The text of the mutation's file with the fault in it. Raises if anything that the mutation names is gone."""
-    for path in (mutation.source_path, ROOT / "tests" / mutation.tests):
-        if not path.is_file():
-            raise MutationError(f"{path.relative_to(ROOT)} does not exist")
-    source = mutation.source_path.read_text()
-    if (count := source.count(mutation.right)) != 1:
-        raise MutationError(f"{mutation.right!r} occurs {count} times in {mutation.file}, and must occur once")
-    return source.replace(mutation.right, mutation.wrong)
+    """The path of a file, and its text with the fault in it. Raises if anything that the mutation names is gone."""
+    if not (ROOT / "tests" / mutation.tests).is_file():
+        raise MutationError(f"tests/{mutation.tests} does not exist")
+    path, node, _ = find(mutation)
+    lines = (ROOT / path).read_bytes().splitlines(keepends=True)  # a node's columns count bytes
+    before = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
+    after = lines[node.end_lineno - 1][node.end_col_offset :] + b"".join(lines[node.end_lineno :])
+    return path, before.decode() + mutation.wrong + after.decode()
 
 
 def first_failure(tests, folder, simulated):
@@ -153,12 +149,12 @@ def first_failure(tests, folder, simulated):
 
 
 def failing_test(mutation):
-    source = mutated_source(mutation)
+    path, source = mutated_source(mutation)
     with tempfile.TemporaryDirectory() as folder:
         for name in ("benchmarks", "csrc", "deepspeed_ext", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        Path(folder, "deepspeed_ext", mutation.file).write_text(source)
+        Path(folder, path).write_text(source)
         failed = first_failure(f"tests/{mutation.tests}", folder, mutation.simulated)
         # With GPUs the plain ranks run on them, and fail too.
         if failed and mutation.simulated and not torch.cuda.is_available() and first_failure(failed, folder, False):

@@ -2,27 +2,31 @@
 
 import pytest
 
-from tests.mutations import MUTATIONS, Mutation, MutationError, failing_test, mutated_source
+from tests.mutations import MUTATIONS, PARITY, ROOT, Mutation, MutationError, failing_test, find, mutated_source
 
 
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_the_mutation_applies(name):
-    mutation = MUTATIONS[name]
-    source = mutated_source(mutation)
-    assert source != mutation.source_path.read_text()
+    path, source = mutated_source(MUTATIONS[name])
+    assert source != (ROOT / path).read_text()
     # Broken syntax would fail every test, and so prove nothing.
-    compile(source, mutation.file, "exec")
+    compile(source, path, "exec")
+
+
+def test_layout_and_comments_do_not_matter():
+    mutation = MUTATIONS["a late gradient is not reduced"]
+    assert find(mutation._replace(right=mutation.right.replace("(", "(  # a comment\n"))) == find(mutation)
 
 
 @pytest.mark.parametrize(
     ("mutation", "message"),
     [
-        (Mutation("gone.py", "a", "b", "test_mutations.py"), "deepspeed_ext/gone.py does not exist"),
-        (Mutation("__init__.py", "a", "b", "test_gone.py"), "tests/test_gone.py does not exist"),
-        (Mutation("__init__.py", "no such text", "b", "test_mutations.py"), "occurs 0 times"),
-        (Mutation("__init__.py", "import", "b", "test_mutations.py"), r"occurs [1-9]\d* times"),
+        (Mutation("self", "b", "test_gone.py"), "tests/test_gone.py does not exist"),
+        (Mutation("self", "b", PARITY, "no_such_function"), "occurs 0 times in no_such_function"),
+        (Mutation("no_such_call(...)", "b", PARITY), "occurs 0 times in the package"),
+        (Mutation("return True", "b", PARITY), r"occurs [1-9]\d* times"),
     ],
-    ids=["source gone", "tests gone", "text gone", "text ambiguous"],
+    ids=["tests gone", "function gone", "code gone", "code ambiguous"],
 )
 def test_a_stale_mutation_is_an_error(mutation, message):
     with pytest.raises(MutationError, match=message):

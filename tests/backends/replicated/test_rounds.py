@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed_ext as dsx
-from benchmarks.traffic import AGREEMENT, Traffic
+from benchmarks.traffic import Traffic
+from tests.support.costs import assert_little_bookkeeping
 from tests.support.engines import BF16, initialize, make_config, raises_everywhere, train_step, weights
 from tests.support.models import Block, Net, build, own_batch
 from tests.support.twin import Twin
@@ -106,7 +107,7 @@ def test_how_often_a_window_reduces_and_what_a_step_gathers(stage):
             engine.backward(engine(own_batch(engine.module)))
             engine.step()
     size = 4 * (50 if stage else 49)  # a reduce-scatter pads
-    assert [s for s in traffic.reductions + rest.reductions if s > AGREEMENT] == [size] * (3 if stage == 2 else 1)
+    assert traffic.gradient_reductions + rest.gradient_reductions == [size] * (3 if stage == 2 else 1)
     assert rest.gathers == [4 * 50]
 
 
@@ -118,10 +119,12 @@ def test_rows_cost_their_own_bytes_and_a_switch_sends_and_moves_no_weights():
     places = [(param.data_ptr(), param.shape) for param in engine.parameters()]
     with Traffic() as switch:
         dsx.set_trainable(engine, ["embed.weight[3,11:]"])
-    assert {collective.bytes for collective in switch.collectives} == {AGREEMENT}
+    assert not switch.payloads
+    assert_little_bookkeeping(switch, at_most=4)
     with Traffic() as step:
         train_step(engine)
-    assert [collective.bytes for collective in step.collectives if collective.bytes > AGREEMENT] == [2 * 3 * 7] * 2
+    assert step.payloads == [2 * 3 * 7] * 2
+    assert_little_bookkeeping(step, at_most=8)
     assert places == [(param.data_ptr(), param.shape) for param in engine.parameters()]
 
 

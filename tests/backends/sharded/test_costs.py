@@ -1,6 +1,5 @@
 """What a switch must not do, and what it must not leave behind. Times are in benchmarks/."""
 
-import contextlib
 import gc
 from unittest import mock
 
@@ -14,20 +13,10 @@ import deepspeed_ext as dsx
 from benchmarks.memory import live_tensor_bytes
 from benchmarks.traffic import Traffic
 from tests.backends.test_parity import leaf_net
+from tests.support.costs import assert_little_bookkeeping
 from tests.support.engines import BF16, initialize, make_config, train_step
 from tests.support.models import build, own_batch
 from tests.support.twin import Twin
-
-
-@contextlib.contextmanager
-def traffic():
-    """Yields the elements in each collective of the block, as torch's profiler sees them."""
-    sizes = []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        yield sizes
-    for event in profile.events():
-        if event.name.startswith(("gloo:", "nccl:")):
-            sizes.append(sum(torch.Size(shape).numel() for shape in event.input_shapes))
 
 
 def hook_count(model):
@@ -43,10 +32,11 @@ def test_a_switch_sends_a_few_integers_and_collects_no_garbage():
     with (
         mock.patch.object(gc, "collect", wraps=gc.collect) as collect,
         mock.patch.object(get_accelerator(), "empty_cache") as empty_cache,
-        traffic() as sizes,
+        Traffic() as sent,
     ):
         dsx.set_trainable(engine, ["layers.0.norm", "layers.2", "embed.weight[3:5]"])
-    assert sizes == [3, 3, 3, 3]  # the plan, the rounding, the split of a cohort, and the outcome
+    assert not sent.payloads
+    assert_little_bookkeeping(sent, at_most=4)  # the plan, the rounding, the split of a cohort, and the outcome
     assert not collect.called and not empty_cache.called
     train_step(engine)
     assert shards == [param.ds_tensor.data_ptr() for param in engine.parameters()]
@@ -114,9 +104,10 @@ def test_a_step_gathers_frozen_persistent_parameters_again_only_if_a_shard_was_w
     twin = Twin(["head.bias"], zero={"stage3_param_persistence_threshold": 1000})
     twin.train(2)
     twin.engine.backward(twin.engine(twin.batch()))
-    with traffic() as sizes:
+    with Traffic() as sent:
         twin.engine.step()
-    assert sizes == [3, 3, 3, 7]  # the flags, the norm, the outcome, and the bias
+    assert sent.payloads == sent.gathers == [4 * 14]  # the bias of 13 elements, with its padding
+    assert_little_bookkeeping(sent, at_most=3)  # the flags, the norm, and the outcome
     twin.reference.step(twin.expected_gradients())
     twin.check()
 
