@@ -333,7 +333,7 @@ class Run:
         assert_identical(local_state(self.engine), before)
         whole = weights(self.model)
         saved = dsx.checkpoint.read_state_dict(folder, tag)
-        assert without_base or saved.keys() >= whole.keys()
+        assert saved.keys() >= ({name for name, _ in self.reference.masters} if without_base else whole.keys())
         for name in saved.keys() & whole.keys():
             assert_same_bits(saved[name], whole[name].cpu(), name)
         if dist.get_rank() == 0:

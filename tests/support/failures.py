@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepspeed_ext as dsx
+from tests.support.reference import pick
 
 _ALLOCATING = ("empty", "new_empty", "zeros", "new_zeros", "clone", "_to_copy", "where", "stack", "cat", "arange")
 
@@ -47,19 +48,29 @@ def attempt(action, nth, rank=-1, lasting=False):
 
 
 def attempt_switch(twin, patterns, on_freeze, nth, rank=-1):
-    """A switch of both sides. If the engine's fails, the reference loses the state that the engine says it lost."""
-    state = twin.engine.optimizer._job.state
+    """A switch of both sides. Returns None if it has worked, and else the (name, row) pairs that have lost their state.
+
+    The reference says what a failure may cost: only the state that the switch was to drop. How much of that is gone
+    depends on where it failed, so it is read from the engine, whose message, masters and moments must then agree.
+    """
+    reference, state = twin.reference, twin.engine.optimizer._job.state
+    drops = (on_freeze or twin.on_freeze) == "drop"
+    at_risk = reference.active - pick(reference.model, patterns) if drops else set()
     before = dsx.summary(twin.engine).trainable
     with mock.patch.object(state, "thaw", wraps=state.thaw) as thaw:
         error = attempt(lambda: dsx.set_trainable(twin.engine, patterns, on_freeze), nth, rank)
     if error is None:
-        twin.reference.select(patterns, on_freeze or twin.on_freeze)
+        reference.select(patterns, on_freeze or twin.on_freeze)
         return None
     assert [(t.name, t.rows) for t in dsx.summary(twin.engine).trainable] == [(t.name, t.rows) for t in before]
-    _, lost, _ = thaw.call_args.args if "as it was before" in str(error) else ({}, {}, {})
+    _, fresh, *_ = thaw.call_args.args if "as it was before" in str(error) else ({}, {})
+    lost = {(tensor.name, row) for tensor, part in fresh.items() for row in part.row_indices().tolist()}
+    assert lost <= at_risk, f"a failed switch has cost state that it was not to drop: {sorted(lost - at_risk)}"
     assert ("had already been dropped" in str(error)) == bool(lost)
-    twin.reference.restart({(tensor.name, row) for tensor, part in lost.items() for row in part.row_indices().tolist()})
-    return error
+    assert not lost or any(f"state of {name}" in str(error) for name, _ in lost), error
+    reference.restart(lost)
+    twin.check(moved=False)
+    return lost
 
 
 def attempt_step(engine, nth, rank=-1):

@@ -19,6 +19,7 @@ from tests.support.engines import (
     device,
     gather_shards,
     initialize,
+    is_partitioned,
     make_config,
     optimizer_class,
     weights,
@@ -72,13 +73,15 @@ class Twin:
             dsx.set_trainable(self.model, first)
         else:
             _flip(self.model, pick(plain, first))
+        if is_partitioned(self.model):  # zero.Init draws other numbers; the package has not touched them yet
+            plain.load_state_dict(plain.state_dict() | weights(self.model))
         self._start_engine = partial(self._engine_on_model, config, optimizer, scheduler)
         self.start_engine()
         self.params = dict(self.model.named_parameters())
 
         self._weights = weights(self.model)
         for name, param in plain.named_parameters():
-            param.data = self._weights[name].clone()
+            assert_same_bits(self._weights[name], param.data, f"{name} changed at the start")
         empty = [{"params": []}, {"params": [], "weight_decay": 0.0}]
         self.reference = Reference(
             plain,
@@ -196,16 +199,30 @@ class Twin:
             rows = range(len(as_rows(now)))
             still = [row for row in rows if not moved or (name, row) not in self.reference.active]
             assert_same_bits(as_rows(now)[still], as_rows(before[name])[still], f"{name} moved")
+            if self.dtype == torch.float32:
+                _close(now, self.reference.params[name].data, name)
+            else:
+                self._follow_rounding(name, now)
             if name in masters:
                 _close(masters[name], self.reference.full(name), f"master of {name}")
                 assert_same_bits(now, masters[name].to(now.dtype), f"{name} is not its rounded master")
-                if self.dtype != torch.float32:
-                    self.reference.params[name].data.copy_(now)  # masters that agree may still round apart
-            _close(now, self.reference.params[name].data, name)
         for key in sorted(_MOMENTS.intersection(chain(*self.reference.optimizer.state.values()))):
             getter = partial(self.engine.optimizer.get_local_fp32_param, optim_state_key=key)
             for name, moment in self._read(getter).items():
                 _close(moment, self.reference.full(name, key), f"{key} of {name}")
+
+    def _follow_rounding(self, name, weight):
+        """Masters that agree may round apart, so the reference takes our weight once that is within its own bounds.
+
+        A trainable row must be the rounding of a value close to the reference's master, and a frozen row must be equal.
+        """
+        master = self.reference.full(name)
+        slack = TIGHT["atol"] + TIGHT["rtol"] * master.abs()
+        as_rows(slack)[[row for row in range(len(as_rows(slack))) if (name, row) not in self.reference.active]] = 0
+        low, high = (master - slack).to(self.dtype), (master + slack).to(self.dtype)
+        outside = ~((low <= weight) & (weight <= high))
+        assert not outside.any(), f"{name} has {weight[outside]} where the reference's master has {master[outside]}"
+        self.reference.params[name].data.copy_(weight)
 
     def _read(self, getter):
         """Whole tensors for what trains. The getters give nothing for what was frozen by flag inside a window."""

@@ -27,6 +27,7 @@ from tests.support.engines import (
 )
 from tests.support.failures import attempt, attempt_step, attempt_switch
 from tests.support.layers import inputs, layers, moved, train
+from tests.support.reference import pick
 from tests.support.runs import assert_identical
 from tests.support.twin import Twin
 
@@ -45,13 +46,15 @@ def test_any_allocation_of_a_switch_may_fail(on_freeze, options):
     twin = Twin(FIRST, block={"on_freeze": on_freeze}, **options)
     for patterns in (SECOND, FIRST):
         twin.train()
+        leaving, losses = twin.reference.active - pick(twin.reference.model, patterns), []
         for nth in count(1):
-            if attempt_switch(twin, patterns, None, nth) is None:
+            if (lost := attempt_switch(twin, patterns, None, nth)) is None:
                 break
-            twin.check(moved=False)
+            losses.append(lost)
             if nth % 4 == 1:
                 twin.train()
-        assert nth > 1
+        # A switch drops all that leaves before it allocates for what joins, which is where it fails last.
+        assert losses[-1] == (leaving if on_freeze == "drop" else set())
     twin.train()
 
 

@@ -224,8 +224,13 @@ def test_under_hpz_frozen_weights_cross_between_nodes_once():
         step()
         layer = 16 * sum(param.ds_tensor.numel() for param in engine.module.layers[1].parameters())
         assert crossing(step) == layer
+        kept = dsx.summary(engine).gathered
         dsx.set_trainable(engine, ["layers.2"])
-        assert crossing(step) == crossing(step) == layer or budget  # with one, what is newly kept crosses once more
+        # A kept weight has no copy on the node, so what starts or stops being kept crosses once more.
+        changed = set(kept) ^ set(dsx.summary(engine).gathered)
+        assert bool(changed) == bool(budget)
+        extra = 16 * sum(engine.module.get_parameter(name).ds_tensor.numel() for name in changed)
+        assert [crossing(step), crossing(step)] == [layer + extra, layer]
         WRITES["a shard's data"](engine, None)
         step()
         assert_close(engine(own_batch(engine.module)).detach(), loss_from_the_shards(engine))
