@@ -1,10 +1,22 @@
-"""Runs each test marked ``ranks(...)`` in that many real processes, with the same arguments in each."""
+"""Runs each test marked ``ranks(...)`` in that many real processes, with the same arguments in each.
+
+Note [Choosing stages]
+    A test marked ``every_stage`` holds at all four ZeRO stages, and ``--stages`` runs it at any of them. Otherwise it
+    runs at stage 3 and at the stages that its markers name. Name a stage if the test meets what is different there:
+
+    - At stage 0, gradients stay in ``param.grad``.
+    - At stage 1, a rank accumulates its own gradients, and the ranks reduce them once in a window.
+    - At stage 2, the ranks reduce in each backward.
+    - At all three, every rank has whole weights, so any one of them serves a test that only cares about that.
+
+    ``every_stage(0, 2, mode="fp16")`` names stages for the cases with those parameters. Such markers add up.
+"""
 
 import inspect
 import os
 import secrets
 import sys
-import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -41,7 +53,9 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "stages(*stages): run at exactly these ZeRO stages; the default is 3")
     config.addinivalue_line(
-        "markers", "every_stage: it holds at every ZeRO stage. Without --stages it runs at 3, and perhaps one other"
+        "markers",
+        "every_stage(*stages, **parameters): it holds at every ZeRO stage. Without --stages it runs at 3, and "
+        "the cases with these parameters also run at these stages",
     )
 
 
@@ -58,18 +72,41 @@ def _is_for_every_stage(item):
     return item.get_closest_marker("every_stage") and not item.get_closest_marker("stages") and _uses_ranks(item)
 
 
+def _covers(marker, item):
+    return all(item.callspec.params[name] == value for name, value in marker.kwargs.items())
+
+
+def _declared_stages(item):
+    return {stage for marker in item.iter_markers("every_stage") if _covers(marker, item) for stage in marker.args}
+
+
+def _refuse_idle_markers(items):
+    """A marker that covers no case, as after a change to a parameter, would lose its stages unnoticed."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    idle = [
+        f"{test}: every_stage{marker.args} with {marker.kwargs} covers no case"
+        for test, own in cases.items()
+        for marker in own[0].iter_markers("every_stage")
+        if marker.args and not any(_is_for_every_stage(item) and _covers(marker, item) for item in own)
+    ]
+    if idle:
+        raise pytest.UsageError(*idle)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k has removed any case
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--stages")
+    if not any("[" in argument for argument in config.args):
+        _refuse_idle_markers(items)
 
     def is_wanted(item):
         if ranks.always_simulated and not _uses_ranks(item):
             return False
         if not _is_for_every_stage(item):
             return not chosen
-        stage = item.callspec.params["stage"]
-        # A sixth of the cases also take one lower stage. Their names choose, so what else is selected does not matter.
-        turn = zlib.crc32(item.name.replace(f"stage{stage}", "").encode()) % 18
-        return stage in (chosen or (3, turn))
+        return item.callspec.params["stage"] in (chosen or {3, *_declared_stages(item)})
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

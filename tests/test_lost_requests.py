@@ -160,6 +160,7 @@ def test_axolotls_mask_is_refused_unless_the_block_selects_the_rows():
         train(engine)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_a_foreign_hook_under_weight_decay_is_warned_of_once(register):

@@ -17,6 +17,7 @@ from tests.support.twin import Twin
 pytestmark = pytest.mark.every_stage
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(3)
 def test_they_are_those_of_the_last_step_on_every_rank(tmp_path):
     twin = Twin(["layers.1.linear", "embed.weight[2:4]"], gradient_clipping=1e-3, **FP16)
@@ -38,6 +39,7 @@ def test_they_are_those_of_the_last_step_on_every_rank(tmp_path):
         dsx.gradient_norms(initialize(build(), make_config(None)))
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_skipped_step_shows_which_tensor_overflowed():
     engine = initialize(build(), make_config({"trainable": ["head.bias", "gain"]}, **FP16))
@@ -50,6 +52,7 @@ def test_a_skipped_step_shows_which_tensor_overflowed():
     }
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_step_makes_as_many_reductions_for_all_tensors_as_for_one():
     def reductions(selection):

@@ -44,6 +44,7 @@ def groups_of(engine):
     return {tensor.name: tensor.group for tensor in dsx.summary(engine).trainable}
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_switch_says_what_changed():
     twin = Twin([A, "embed.weight[:4]"], block={"on_freeze": "keep"})
@@ -141,6 +142,7 @@ def test_an_engine_without_an_optimizer_ignores_the_block():
         initialize(build(), make_config({"trainble": [A]}), optimizer=None)
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_rows_survive_a_second_initialize():
     model = build()
@@ -195,6 +197,8 @@ def test_reset_optimizer_state():
     twin.train()
 
 
+@pytest.mark.every_stage(0, precision=BF16, on_freeze="keep")
+@pytest.mark.every_stage(2, precision={}, on_freeze="offload")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("precision", [{}, BF16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("on_freeze", ["keep", "offload"])
@@ -220,6 +224,7 @@ def test_in_fp32_even_an_untraceable_edit_counts_as_it_does_on_plain_deepspeed()
     assert (safe_get_full_fp32_param(weight) == 0.25).all()
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(3)
 def test_summary():
     model = build(partial(Net, tied=True))
@@ -241,6 +246,7 @@ def test_summary():
     assert line.split() == ["embed.weight", "[13,", "7]", "[11:13]", "14", "0", "1"]
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_switches_after_and_inside_inference_mode():
     twin = Twin([A], **BF16)

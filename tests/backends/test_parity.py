@@ -120,6 +120,12 @@ def run(sets, **options):
             twin.train()
 
 
+@pytest.mark.every_stage(0, 1, 2, mode="fp16", sets=ROWS, world_size=3)
+@pytest.mark.every_stage(0, 1, 2, mode="rates", sets=TENSORS, world_size=2)
+@pytest.mark.every_stage(0, mode="accumulation and clipping", sets=TENSORS, world_size=1)
+@pytest.mark.every_stage(1, mode="bf16", sets=ROWS, world_size=1)
+@pytest.mark.every_stage(2, mode="optimizer offload", sets=ROWS, world_size=3)
+@pytest.mark.every_stage(2, mode="leaf module", sets=ROWS, world_size=2)
 @pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("sets", [TENSORS, ROWS], ids=["tensors", "rows"])
 @pytest.mark.parametrize("mode", EVERY_SIZE)
@@ -127,6 +133,11 @@ def test_main_modes(mode, sets):
     run(sets, **EVERY_SIZE[mode])
 
 
+@pytest.mark.every_stage(0, mode="tied")
+@pytest.mark.every_stage(1, mode="fp32 accumulation")
+@pytest.mark.every_stage(1, mode="AdamW on the host")
+@pytest.mark.every_stage(2, mode="all-reduce")
+@pytest.mark.every_stage(2, mode="reentrant checkpointing")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", ONE_SIZE)
 def test_other_modes(mode):
@@ -150,6 +161,7 @@ def test_hpz():
     run(TENSORS[:3] + ROWS[:3], zero={"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 10})
 
 
+@pytest.mark.every_stage(2, world_size=2)
 @pytest.mark.ranks(1, 2, 3)
 def test_two_layers_take_turns_in_fp16():
     twin = Twin(

@@ -76,12 +76,14 @@ def test_it_equals_pytorch_with_zero_gradients(uses, options):
     assert len(messages) == 1 and "does not depend on tower.0" in messages[0]
 
 
+@pytest.mark.every_stage(0, 2, reentrant=None)
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("reentrant", [None, True, False])
 def test_ranks_whose_losses_use_different_parts_of_what_trains(reentrant):
     Twin(["tower", "head.bias"], partial(Towers, USES["some ranks"], reentrant)).train(4)
 
 
+@pytest.mark.every_stage(1, 2)
 @pytest.mark.ranks(2)
 def test_ranks_that_use_different_numbers_of_their_forwards():
     twin = Twin(["layers.1", "head.bias"])
@@ -103,6 +105,7 @@ def test_each_unused_block_of_a_schedule_is_named_once():
     assert [message.split()[9] for message in messages] == ["tower.0,", "layers.2,"]
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_loss_from_a_forward_without_gradients_is_still_an_error():
     engine = initialize(build(), make_config())

@@ -26,6 +26,7 @@ def test_a_released_checkpoint_continues_as_the_unbroken_run_did(fixture):
     assert_continues(fixture)
 
 
+@pytest.mark.every_stage(0, 2, world_size=2)
 @pytest.mark.ranks(1, 2)
 def test_a_released_checkpoint_of_format_2_continues_under_its_schedule():
     engine = scheduled_run.start(ranks.stage)

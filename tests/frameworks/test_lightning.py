@@ -119,6 +119,7 @@ def in_plain_pytorch():
     return net.requires_grad_(False)
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_finetuning_in_stages_resumes_and_validates(tmp_path):
     start, reference = start_weights(build()), in_plain_pytorch()

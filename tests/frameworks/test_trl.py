@@ -71,6 +71,7 @@ def dpo(directory, block, resume=None):
         return start, weights(model)
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_dpo_with_a_reference_adapter_trains_only_the_selected_layer(tmp_path):
     block = {"trainable": ["*.layers.1.*.lora_*.default.*"]}

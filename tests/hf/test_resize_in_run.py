@@ -100,6 +100,7 @@ def test_growing_and_shrinking(options):
     twin.train()
 
 
+@pytest.mark.every_stage(0, on_freeze="keep")
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("on_freeze", ["keep", "offload"])
 def test_frozen_rows_keep_their_state(on_freeze):
@@ -115,6 +116,7 @@ def test_frozen_rows_keep_their_state(on_freeze):
     twin.train()
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_with_an_edit_a_waiting_freeze_and_an_old_loss():
     twin = Twin([EMBED, HEAD, NORM], Lm, block={"drop_rounding": "nearest"}, **BF16)
@@ -162,6 +164,7 @@ def test_refusals_leave_the_run_as_it_was():
         dsx.hf.resize_token_embeddings(engine, 41)
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_schedule_and_a_checkpoint_follow(tmp_path):
     def start():

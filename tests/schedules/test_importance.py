@@ -148,7 +148,7 @@ def test_mistakes(keys, message):
         bound(stack(4, 4, 12), **keys)
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(0, precision=FP16)
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("precision", [{}, FP16], ids=["fp32", "fp16"])
 def test_every_step_equals_pytorch_and_skipped_ones_teach_nothing(precision):

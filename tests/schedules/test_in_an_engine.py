@@ -34,6 +34,7 @@ def follow(twin, selections):
         twin.train()
 
 
+@pytest.mark.every_stage(1, world_size=3)
 @pytest.mark.ranks(1, 3)
 def test_skipped_steps_count_and_a_window_is_one_step():
     block = {"schedule": {**ASCENDING, "always": ["gain"]}, "drop_rounding": "nearest"}
@@ -79,6 +80,7 @@ def test_a_schedule_owns_the_flags():
     follow(twin, [["layers.0"], ["layers.1"]])
 
 
+@pytest.mark.every_stage(0, 2)
 @pytest.mark.ranks(2)
 def test_a_schedule_keeps_time_for_callers_that_bypass_the_root():
     twin = Twin(["*"], make=TwoLayers, block={"schedule": {**ASCENDING, "every": 1, "blocks": ["first", "second"]}})
@@ -95,6 +97,7 @@ def test_a_schedule_keeps_time_for_callers_that_bypass_the_root():
         twin.engine.step()
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_only_the_first_block_is_ever_allocated():
     with mock.patch.object(StateMemory, "empty", autospec=True, side_effect=StateMemory.empty) as empty:

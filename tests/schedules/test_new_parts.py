@@ -151,7 +151,7 @@ def test_plan_shows_the_head(tmp_path, capsys):
     assert (last["name"], last["parameters"]) == ("always", ["score.weight"])
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_head_trains_as_in_pytorch():
     twin = Twin(["*"], make=Regressor, block={"schedule": BADAM})

@@ -32,6 +32,7 @@ def trained(**options):
     return twin
 
 
+@pytest.mark.every_stage(2, pin_memory=True)
 @pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("pin_memory", [True, False])
 def test_each_kind_frees_its_bytes_and_gets_them_back(pin_memory, stage):
@@ -59,6 +60,7 @@ def test_each_kind_frees_its_bytes_and_gets_them_back(pin_memory, stage):
     assert not record.pinned
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2, simulated=True)
 def test_whatever_needs_the_state_gets_it_back(tmp_path):
     twin = trained(gradient_accumulation_steps=2, optimizer=partial(adamw, cls=torch.optim.NAdam))

@@ -132,6 +132,7 @@ def test_state_in_a_wrapper_is_freed_kept_and_counted():
     assert summary.moment_bytes == 3 * summary.master_bytes
 
 
+@pytest.mark.every_stage(0, cls=torch.optim.AdamW, watcher="post hook")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, FusedAdam], ids=lambda cls: cls.__name__)
 @pytest.mark.parametrize("watcher", ["post hook", "global hook", "replaced step"])

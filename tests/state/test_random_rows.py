@@ -35,6 +35,9 @@ def random_patterns(rng, shapes):
     return patterns
 
 
+@pytest.mark.every_stage(0, seed=0, world_size=3)
+@pytest.mark.every_stage(1, seed=1, world_size=3)
+@pytest.mark.every_stage(2, seed=2, world_size=3)
 @pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_rows(seed, world_size):

@@ -179,7 +179,7 @@ def test_rows_at_one_step_count_are_not_merged_across_rates():
     twin.train(3)
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_a_resume_in_the_middle_of_a_warm_up(tmp_path):
     engine = runs.start(block=RATES)

@@ -83,6 +83,7 @@ def drop_rows(persistent):
     return after.view(torch.int16).cpu().numpy().tobytes()
 
 
+@pytest.mark.every_stage(2)
 def test_a_dropped_update_survives_on_average_and_alike_on_any_world_size(launch):
     results = [launch(size, drop_rows, persistent=size == 2)[0] for size in (1, 2, 3)]
     assert results[0] == results[1] == results[2]
@@ -109,6 +110,7 @@ def test_warns_once_when_rounding_to_nearest_would_undo_the_training(lr, block, 
     assert all("'stochastic'" in message and "on_freeze" in message for message in messages)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_by_default_a_turn_at_a_small_rate_is_not_rounded_away():
     schedule = {"type": "badam", "every": 20, "order": "ascending", "blocks": [["table"], ["other"]]}

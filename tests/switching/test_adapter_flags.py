@@ -84,6 +84,7 @@ def test_an_adapter_without_modules_to_save_leaves_their_originals_frozen():
     assert list(moved(engine)) == names(1, "small")
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_adapters_that_take_turns_each_keep_their_selection_across_a_resume(tmp_path):
     engine, resumed = start(), start(["*.lora_*"])

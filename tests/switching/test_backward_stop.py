@@ -113,6 +113,7 @@ class Head(torch.nn.Linear):
         return FusedHead.apply(hidden.flatten(0, 1), self.weight)
 
 
+@pytest.mark.every_stage(2, reentrant=True)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_fused_loss_trains_the_head_alone(reentrant):
@@ -139,6 +140,7 @@ class OwnCheckpoints(Net):
         return self.head(hidden).square().mean()
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_block_trains_inside_a_models_own_reentrant_checkpoint():
     twin, runs = Twin(["layers.1"], OwnCheckpoints), []

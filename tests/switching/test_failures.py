@@ -38,6 +38,7 @@ SECOND = ["layers.0.linear.weight", "head.bias", "embed.weight[6:]"]
 OFFLOAD = {"optimizer": partial(adamw, cls=DeepSpeedCPUAdam), "reference_optimizer": adamw, "zero": OFFLOAD_OPTIMIZER}
 
 
+@pytest.mark.every_stage(2, on_freeze="drop")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("on_freeze", "options"), [("drop", BF16), ("keep", OFFLOAD), ("offload", BF16)], ids=["drop", "keep", "offload"]
@@ -58,6 +59,7 @@ def test_any_allocation_of_a_switch_may_fail(on_freeze, options):
     twin.train()
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_failed_switch_undoes_its_stochastic_rounding(tmp_path):
     engine = initialize(layers(), make_config({"trainable": ["0", "1"], "drop_rounding": "stochastic"}, **BF16))
@@ -136,6 +138,7 @@ def backward(engine):
     engine.backward(engine(inputs(engine.global_steps).bfloat16()).square().mean())
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_after_any_failure_in_a_step_only_a_load_lets_training_go_on(tmp_path):
     def start():
@@ -159,6 +162,7 @@ def test_after_any_failure_in_a_step_only_a_load_lets_training_go_on(tmp_path):
     assert_identical(weights(engine.module), weights(unbroken.module))
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_an_interrupt_on_one_rank_stops_all_and_a_load_of_weights_starts_fresh(tmp_path):
     train(engine := initialize(layers(), make_config({"trainable": ["0"]}, **BF16)))
@@ -177,6 +181,7 @@ def test_an_interrupt_on_one_rank_stops_all_and_a_load_of_weights_starts_fresh(t
     assert list(moved(engine)) == ["0.weight", "0.bias"]
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_load_that_fails_halfway_blocks_training_until_another_succeeds(tmp_path):
     train(engine := initialize(layers(), make_config(**BF16)))

@@ -24,6 +24,7 @@ def pair(given=lambda model: model.parameters(), block=(), **top):
     return initialize(model, make_config(block, **top), adamw(given(model))), plain, adamw(given(plain))
 
 
+@pytest.mark.every_stage(1)
 def test_halves_that_take_turns_keep_their_state_where_it_is():
     engine, plain, optimizer = pair()
     for step in range(14):
@@ -65,6 +66,7 @@ def upper_half(model):
     return model[2:].parameters()
 
 
+@pytest.mark.every_stage(0)
 def test_what_the_optimizer_was_not_given_does_not_train():
     engine, plain, optimizer = pair(upper_half)
     train(engine, 2)
@@ -126,6 +128,7 @@ def cached(twin):
     return loss
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.parametrize("through_engine", [True, False])
 def test_flags_are_followed_when_the_first_forward_runs_inside_a_backward(through_engine, stage):
     twin = Twin([A])

@@ -47,6 +47,7 @@ def wrapped(model):
     return "3.0.matrix"
 
 
+@pytest.mark.every_stage(0, when="mid-run", change=wrapped)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("when", ["before", "before a copy", "mid-run"])
 @pytest.mark.parametrize("change", [parametrized, reused, wrapped])
@@ -113,6 +114,7 @@ def test_rows_of_a_weight_that_was_replaced_by_others_are_refused():
     assert moved(initialize(model, make_config())) == {"3.bias": EVERY_ROW}
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("first", [{"schedule": BADAM}, None], ids=["ours", "plain"])
 def test_a_second_engine_retires_the_first(first, tmp_path):

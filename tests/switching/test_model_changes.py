@@ -98,6 +98,7 @@ MODES = {
 }
 
 
+@pytest.mark.every_stage(0, 2, mode="fp32")
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", MODES)
 def test_changes_are_followed(mode, stage):
@@ -121,6 +122,7 @@ def test_changes_are_followed(mode, stage):
     twin.train(2)
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_a_copy_of_a_hooked_module():
     twin = Twin(["layers.2"])

@@ -35,6 +35,7 @@ def add_layer(model, optimizer):
     optimizer.add_param_group({"params": model[2].requires_grad_(True).parameters(), "lr": 1e-3})
 
 
+@pytest.mark.every_stage(1, how="ours")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", ["inner", "ours", "after the thaw"])
 def test_an_added_group_has_its_own_rate_also_after_a_resume(how, tmp_path):

@@ -52,6 +52,7 @@ def test_a_refused_switch_changes_nothing():
     assert trainable(engine) == ["0.weight", "0.bias"]
 
 
+@pytest.mark.every_stage(0, 1, 2)
 def test_a_freeze_inside_a_window_waits_and_a_thaw_is_refused():
     engine = start(model := build(layers), trainable=["0", "1"])
     engine.backward(loss_of(engine))

@@ -33,6 +33,7 @@ def part(twin, path):
     return twin.model.get_submodule(path)
 
 
+@pytest.mark.every_stage(0, world_size=3)
 @pytest.mark.ranks(1, 3)
 def test_flags_alone_switch():
     twin = Twin([A], gradient_accumulation_steps=2, **BF16)
@@ -66,6 +67,7 @@ def test_flags_flipped_around_a_no_grad_pass_change_nothing():
     twin.train()
 
 
+@pytest.mark.every_stage(1, 2)
 @pytest.mark.ranks(2)
 def test_freeze_inside_a_window_waits_for_the_next():
     twin = Twin([A, B], gradient_accumulation_steps=2)
@@ -81,6 +83,7 @@ def test_freeze_inside_a_window_waits_for_the_next():
     assert trainable_names(twin.engine) == [f"{B}.weight", f"{B}.bias"]
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_thaw_inside_a_window_raises_and_training_goes_on():
     twin = Twin([A], gradient_accumulation_steps=2, wall_clock_breakdown=True)
@@ -98,6 +101,7 @@ def test_thaw_inside_a_window_raises_and_training_goes_on():
     twin.finish(twin.expected_gradients([0, 1]))
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_zero_grad_closes_the_window():
     twin = Twin([A])
@@ -107,6 +111,7 @@ def test_zero_grad_closes_the_window():
     twin.train()
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("thawed_again", [False, True])
 def test_freeze_between_two_forwards_of_one_backward(thawed_again):
@@ -137,6 +142,7 @@ def bypass_root(model, inputs):
     return (model.second(torch.tanh(model.first(inputs))) - inputs[:, :1]).square().mean()
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("through_engine", [True, False])
 def test_step_follows_a_freeze_for_callers_that_bypass_the_root(through_engine):
@@ -153,6 +159,7 @@ def test_step_follows_a_freeze_for_callers_that_bypass_the_root(through_engine):
     twin.check()
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_a_thaw_that_no_forward_saw_is_followed_by_the_engines_backward_and_refused_after_a_plain_one():
     twin = Twin(["first"], make=TwoLayers)
@@ -189,6 +196,7 @@ def test_without_auto_refresh_a_change_raises():
     twin.train()
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_an_unused_parameter_is_stepped_with_a_zero_gradient():
     class Skipping(Net):
@@ -258,6 +266,7 @@ def test_unmanaged_accumulation(stage):
     twin.finish(twin.expected_gradients([0, 1]))
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_gan_with_two_engines():
     def players():
@@ -319,6 +328,7 @@ def test_warns_once_about_a_thawed_parameter_that_gets_no_gradient():
     assert message.startswith("first.weight, first.bias became trainable but got no gradient")
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_two_forwards_under_reentrant_checkpointing_with_a_set_that_fits_one_bucket():
     twin = Twin(["layers.1"], make=lambda: Net(reentrant=True), zero={"reduce_bucket_size": 10_000})

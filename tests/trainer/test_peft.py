@@ -107,6 +107,7 @@ def test_prompt_tuning_under_checkpointing(reentrant, tmp_path):
     assert_same_training(weights(model), unsharded(with_prompt, start, data, [["prompt_encoder"]] * 2), start)
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_an_adapter_added_in_mid_run():
     """On new modules too, which renames the weights that they wrap."""

@@ -56,6 +56,7 @@ def base_keys(folder):
     return sorted(key for key in load_file(folder / "adapter_model.safetensors") if "lora_" not in key)
 
 
+@pytest.mark.every_stage(2)
 def test_every_route_keeps_the_base_weights_that_have_trained(tmp_path):
     class Switches(TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):

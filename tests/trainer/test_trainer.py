@@ -50,6 +50,7 @@ def test_trainer(family, reentrant, tmp_path):
     assert_same_training(weights(model), expected, start)
 
 
+@pytest.mark.every_stage(1, family="llama")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_accelerate(family):
@@ -93,6 +94,7 @@ class Flipper(TrainerCallback):
         self.flip(model, state.global_step)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_callback_that_flips_flags_and_norms_thawed_later_get_no_decay(tmp_path):
     selections = [["model.layers.0.mlp"], ["model.layers.1"], ["model.layers.1", "model.norm"], ["lm_head"]]
@@ -129,6 +131,7 @@ def saved_weights(directory):
     return dict(AutoModelForCausalLM.from_pretrained(directory).named_parameters())
 
 
+@pytest.mark.every_stage(2)
 def test_an_interrupted_run_equals_an_unbroken_one(launch, tmp_path):
     for seed in range(4):
         build(LLAMA, seed).save_pretrained(tmp_path / f"base{seed}")

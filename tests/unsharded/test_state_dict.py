@@ -43,6 +43,7 @@ def assert_reads_alike(target, plain):
     assert zoo.ties(state.items()) == zoo.ties(plain.state_dict(keep_vars=True).items())
 
 
+@pytest.mark.every_stage(0, family="llama")
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_equal_to_the_plain_calls(saved, family):
@@ -60,6 +61,7 @@ def test_equal_to_the_plain_calls(saved, family):
     zoo.assert_same_logits(engine, plain, zoo.batch())
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(3)
 def test_a_part_of_a_model_and_rank_0s_values():
     model, plain = sharded(), build()
@@ -144,6 +146,7 @@ def test_errors_are_torchs_and_change_nothing():
     assert dsx.load_full_state_dict(model, {**short, "stray": 0}, strict=False) == (["gain"], ["stray"])
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "zero", [OFFLOAD_OPTIMIZER, {"stage3_param_persistence_threshold": 1000, "zero_hpz_partition_size": 2}]

@@ -46,6 +46,7 @@ def local_part(param, values):
     return torch.cat([values.flatten(), values.new_zeros(size)])[dist.get_rank() * size :][:size]
 
 
+@pytest.mark.every_stage(0, mode="device")
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("mode", MODES)
 def test_getters_keep_full_shapes(mode):
@@ -61,6 +62,7 @@ def test_getters_keep_full_shapes(mode):
         utils.safe_get_full_optimizer_state(param, "exp_agv")
 
 
+@pytest.mark.every_stage(1, 2, how="full", mode="device")
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("how", ["full", "local"])
 @pytest.mark.parametrize("mode", MODES)
@@ -100,6 +102,7 @@ def test_setters_refuse_what_would_be_lost():
     twin.train()
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(3)
 def test_setting_a_weight_reaches_frozen_rows_and_their_kept_masters():
     twin = Twin([NAME, "head"], keep="all", **BF16)
@@ -127,6 +130,7 @@ def test_reading_a_master_while_other_weights_are_swapped_in_changes_nothing():
     twin.train()
 
 
+@pytest.mark.every_stage(0, 2, options=FP16, world_size=3)
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("options", [{}, FP16, OFFLOAD], ids=["fp32", "fp16", "offload"])
 def test_inf_and_nan_in_frozen_rows_reach_nothing(options):

@@ -54,6 +54,7 @@ def compare_with_deepspeed(make=Net, optimizer=adamw, mpu=None, **options):
     return ours
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_torch_autocast():
     compare_with_deepspeed(torch_autocast={"enabled": True, "dtype": "bfloat16"})
@@ -79,6 +80,7 @@ def test_bf16_masters():
     assert summary.moment_bytes == 4 * summary.master_bytes
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2, fresh=True)
 def test_sequence_parallel_groups():
     """The ranks of a sequence add their gradients up."""

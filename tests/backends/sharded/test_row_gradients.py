@@ -99,6 +99,7 @@ def test_it_equals_pytorch(variant):
     Twin(rows, VARIANTS[variant], gradient_accumulation_steps=2).train(3)
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_ranks_with_and_without_a_hook_on_the_weight():
     twin = Twin(ROWS[:1], VARIANTS["tied and used directly"])
@@ -107,6 +108,7 @@ def test_ranks_with_and_without_a_hook_on_the_weight():
     twin.train(2)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_autograd_grad_gets_the_whole_gradient_and_accumulates_nothing():
     twin = Twin([*ROWS, "layers.0"])
@@ -118,6 +120,7 @@ def test_autograd_grad_gets_the_whole_gradient_and_accumulates_nothing():
     twin.train()
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_rows_that_change_between_forward_and_backward():
     twin = Twin(ROWS)

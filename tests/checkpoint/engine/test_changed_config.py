@@ -27,6 +27,7 @@ def test_a_schedule_that_is_removed_from_the_config_ends(tmp_path, block):
     assert_identical(host_weights(resumed), host_weights(unbroken))
 
 
+@pytest.mark.every_stage(1)
 def test_a_schedule_that_the_script_sets_after_the_load_goes_on(tmp_path):
     unbroken, resumed = start(None), start(None, seed=1)
     dsx.set_schedule(unbroken, SCHEDULE)

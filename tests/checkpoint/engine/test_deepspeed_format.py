@@ -143,7 +143,7 @@ def test_a_pickled_object_is_named_and_runs_only_once_it_is_allowed(tmp_path, tr
         assert mark.exists() and set(torch.serialization.get_safe_globals()) == allowed
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_the_optimizers_own_state_moves_over_and_the_config_says_what_trains(tmp_path):
     optimizer = partial(adamw, cls=ElementwiseWarmsUp)

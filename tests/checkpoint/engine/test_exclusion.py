@@ -42,6 +42,7 @@ def resume_and_save(directory, expected):
         assert [p.fingerprint for p in Reader.open(directory / "again").manifest.parameters] == fingerprints
 
 
+@pytest.mark.every_stage(0)
 def test_what_was_ever_trained_or_edited_is_written_across_resumes(launch, tmp_path):
     expected, _ = launch(2, train_and_save, directory=tmp_path)
     for size in (2, 3):
@@ -54,6 +55,7 @@ def with_one_bit_changed():
     return model
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_wrong_base_is_refused_however_strict_the_load(tmp_path):
     saved = start()

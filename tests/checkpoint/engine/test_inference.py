@@ -49,6 +49,7 @@ def test_it_computes_what_the_trained_engine_does(config, tmp_path):
     assert loss_of(inference) == loss_of(engine)
 
 
+@pytest.mark.every_stage(0, config="no ZeRO")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("config", ["without it", "no ZeRO"])
 def test_weights_that_were_left_out_are_checked(config, tmp_path):

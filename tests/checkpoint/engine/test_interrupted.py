@@ -29,7 +29,8 @@ def interrupt(engine, where, layer, error):
     engine.backward(engine(batch(1, 1, dist.get_rank(), 2)))
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(0, 2, where="backward", error=ValueError)
+@pytest.mark.every_stage(1, where="forward", error=KeyboardInterrupt)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 @pytest.mark.parametrize("where", ["forward", "backward"])

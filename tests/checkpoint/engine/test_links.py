@@ -46,6 +46,7 @@ def written(engine, directory):
     return sorted({".".join(name.split(".")[: 2 if name.startswith("layers") else 1]) for name in names})
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_only_what_changed_is_written_again(tmp_path, stage):
     engine = start(["layers.1"], block={"on_freeze": "keep"}, **BF16)
@@ -70,6 +71,7 @@ def test_only_what_changed_is_written_again(tmp_path, stage):
     assert written(resumed, tmp_path / "6") == ["layers.2"]
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_the_frozen_rows_of_a_trainable_tensor_are_not_written_again(tmp_path):
     engine = start(["embed.weight[5:8]"], **BF16)

@@ -29,7 +29,7 @@ def micro_batches(engine, micros):
         engine.step()
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(0, 1, 2, mode="fp32")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_the_run_goes_on_bit_for_bit(mode, tmp_path):
@@ -76,7 +76,7 @@ def resume(folder, to_stage, window):
     return {name: weight.numpy() for name, weight in host_weights(engine).items()}
 
 
-@pytest.mark.every_stage
+@pytest.mark.every_stage(1)
 def test_it_goes_on_at_another_world_size_stage_and_batch_size(launch, stage, tmp_path):
     expected = launch(2, save_half_way, folder=tmp_path)[0]
     assert not main(["verify", str(tmp_path)])

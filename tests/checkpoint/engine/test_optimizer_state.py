@@ -46,6 +46,7 @@ def test_a_run_goes_on_from_state_dicts(optimizer_of, options, weights_first):
     assert_identical(optimizer_state(resumed), optimizer_state(unbroken))
 
 
+@pytest.mark.every_stage(0, optimizer=adamw)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("optimizer", [adamw, LooksAhead], ids=["AdamW", "a wrapper"])
 def test_the_state_dict_is_no_copy_and_can_be_loaded_as_it_is(optimizer):
@@ -72,6 +73,7 @@ def test_the_state_dict_is_no_copy_and_can_be_loaded_as_it_is(optimizer):
     assert "deepspeed_ext" not in engine.basic_optimizer.state_dict()
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_the_weights_follow_the_masters_only_where_deepspeed_makes_them(stage):
     saved, engine = start(**BF16), start(**BF16)

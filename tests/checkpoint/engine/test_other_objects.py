@@ -184,6 +184,7 @@ class Fades(nn.Module):
         self.count = state
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_objects_in_an_optimizer_and_in_a_module_resume(tmp_path):
     unbroken, resumed = (initialize(layers().append(Fades()), make_config(), CountsInObjects) for _ in range(2))

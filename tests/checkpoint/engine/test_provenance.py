@@ -122,6 +122,7 @@ def test_a_resume_activates_the_adapter_of_a_plain_torch_model(place, tmp_path):
     assert_close(dsx.full_state_dict(resumed), dsx.full_state_dict(saved), atol=0, rtol=0)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_an_edit_under_an_earlier_engine_is_not_the_next_one_s_base(tmp_path):
     first = initialize(model := build(), make_config({"trainable": ["gain"]}))

@@ -57,6 +57,7 @@ def sgd(groups):
 nadam = partial(adamw, cls=torch.optim.NAdam)
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_a_save_at_any_step_resumes_bit_for_bit(tmp_path):
     unbroken, states = start(SWITCHES[0][0], **BF16), []
@@ -91,6 +92,8 @@ MODES = {
 }
 
 
+@pytest.mark.every_stage(1, mode="fp16")
+@pytest.mark.every_stage(2, mode="offload")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_resume_in_each_mode(tmp_path, mode):
@@ -119,6 +122,7 @@ def as_tensors(arrays):
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
+@pytest.mark.every_stage(2, optimizer=adamw)
 @pytest.mark.parametrize("optimizer", [adamw, nadam], ids=["AdamW", "NAdam"])
 def test_resume_on_two_three_one_and_two_ranks(launch, tmp_path, optimizer):
     for index, (size, until) in enumerate([(2, 2), (3, 4), (1, 5), (2, STEPS)]):
@@ -166,6 +170,7 @@ def load_wide(directory):
     return sum(read)
 
 
+@pytest.mark.every_stage(1)
 def test_each_rank_reads_only_its_part(launch, tmp_path):
     launch(2, save_wide, directory=tmp_path)
     # Frozen and trainable weights, master and two moments, each of half the rows, and each read twice.
@@ -250,6 +255,7 @@ def test_the_same_patterns_are_no_change_though_they_now_match_more(tmp_path):
     assert trainable_names(resumed) == ["gain"]
 
 
+@pytest.mark.every_stage(0)
 @pytest.mark.ranks(2)
 def test_weights_that_are_swapped_around_a_save_leave_the_run_as_it_was(tmp_path):
     names = ["layers.1.linear.weight", "embed.weight"]
@@ -346,6 +352,7 @@ def test_the_scheduler_and_the_module_can_be_loaded_differently(tmp_path):
     assert_identical(local_state(engine) | {"scheduler": None}, local_state(saved) | {"scheduler": None})
 
 
+@pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 def test_a_run_can_change_its_precision(tmp_path):
     saved = start(["layers.1", "embed.weight[5:9]"], **BF16)
@@ -360,6 +367,7 @@ def test_a_run_can_change_its_precision(tmp_path):
     assert expected["embed.weight"][6].tolist() == [0.25] * 7
 
 
+@pytest.mark.every_stage(1)
 @pytest.mark.ranks(2)
 def test_an_open_window_is_not_loaded_into(tmp_path):
     engine = start(gradient_accumulation_steps=2)
