@@ -9,8 +9,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
-.PHONY: demo test test-simulated test-stages test-budgets test-oldest test-releases test-versions test-frameworks \
-	test-newest test-compile stress mutations lint examples benchmarks check-install ci-beside-test
+.PHONY: demo test test-weekly test-simulated test-stages test-budgets test-oldest test-releases test-versions \
+	test-frameworks test-newest test-compile stress mutations lint examples benchmarks check-install
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py Makefile
@@ -25,12 +25,15 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest $(ARGS)
 
+test-weekly: $(VENV)/.installed
+	$(VENV)/bin/pytest --weekly $(ARGS)
+
 # CI runs the parity, offload and checkpoint tests on two ranks.
 SIMULATED ?= tests/backends/test_parity.py tests/state/test_rounding.py tests/checkpoint/engine/test_resume.py \
 	tests/api/test_trainable.py tests/checkpoint/test_released.py -k 'not 1ranks and not 3ranks and not 4ranks'
 
 test-simulated: $(VENV)/.installed
-	$(VENV)/bin/pytest --simulated-device $(SIMULATED) $(ARGS)
+	$(VENV)/bin/pytest --weekly --simulated-device $(SIMULATED) $(ARGS)
 
 test-stages: $(VENV)/.installed
 	$(VENV)/bin/pytest --stages 0,1,2 $(ARGS)
@@ -39,7 +42,7 @@ test-stages: $(VENV)/.installed
 
 test-budgets: $(VENV)/.installed
 	for keep in none half all; do for device in '' --simulated-device; do \
-		TEST_KEEP=$$keep $(VENV)/bin/pytest $$device tests/backends/test_parity.py tests/stress $(ARGS) || exit; \
+		TEST_KEEP=$$keep $(VENV)/bin/pytest --weekly $$device tests/backends/test_parity.py tests/stress $(ARGS) || exit; \
 	done; done
 
 OLDEST := $(firstword $(RELEASES))
@@ -59,18 +62,18 @@ $(VENV)/deepspeed-%/.installed: | $(VENV)/.installed
 .PRECIOUS: $(VENV)/deepspeed-%/.installed
 test-deepspeed-%: $(VENV)/deepspeed-%/.installed
 	PYTHONPATH=$(abspath $(<D)) TORCH_EXTENSIONS_DIR=$(abspath $(<D))/ops DEEPSPEED_EXT_KERNELS=reference \
-		$(VENV)/bin/pytest $(SHORT) $(ARGS)
+		$(VENV)/bin/pytest --weekly $(SHORT) $(ARGS)
 
 test-oldest: test-deepspeed-$(OLDEST)
 
 test-releases: $(RELEASES:%=test-deepspeed-%)
 
 test-versions:
-	$(MAKE) test VENV=$(VENV)/oldest PINS='deepspeed==$(OLDEST) $(OLDEST_HF)'
-	$(MAKE) test VENV=$(VENV)/middle PINS=deepspeed==0.19.6
+	$(MAKE) test-weekly VENV=$(VENV)/oldest PINS='deepspeed==$(OLDEST) $(OLDEST_HF)'
+	$(MAKE) test-weekly VENV=$(VENV)/middle PINS=deepspeed==0.19.6
 
 test-newest:
-	$(MAKE) test VENV=$(VENV)/newest PINS=
+	$(MAKE) test-weekly VENV=$(VENV)/newest PINS=
 
 test-frameworks: $(VENV)/.installed
 	TORCH=$(TORCH) $(VENV)/bin/pytest --timeout 0 tests/commands $(ARGS)
@@ -92,12 +95,6 @@ lint: $(VENV)/.installed
 
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
-
-# The suite often waits for one process, so these run beside it, one after the other. To keep CI under half
-# an hour they leave the rarer modes to the suite itself and to the weekly jobs.
-ci-beside-test:
-	$(MAKE) --jobs=1 check-install test-simulated test-oldest \
-		ARGS='--deselect tests/backends/test_parity.py::test_other_modes'
 
 examples: $(VENV)/.installed
 	for schedule in importance badam lisa stages; do \

@@ -12,12 +12,16 @@ Note [Choosing stages]
     ``every_stage(0, 2, mode="fp16")`` names stages for the cases with those parameters. Such markers add up.
 """
 
+import functools
 import inspect
 import os
 import secrets
 import sys
 from collections import defaultdict
+from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -42,10 +46,24 @@ def pytest_addoption(parser):
         type=lambda text: [int(stage) for stage in text.split(",")],
         help="such as 0,1,2: run only the tests that are marked every_stage, at each of these",
     )
+    parser.addoption("--weekly", action="store_true", help="also run the cases that are marked weekly")
+    parser.addoption(
+        "--share",
+        type=Path,
+        metavar="FOLDER",
+        help="divide the test files with the other runs that are given this folder, which must start empty",
+    )
 
 
 def pytest_configure(config):
     ranks.always_simulated = config.getoption("--simulated-device")
+    # A thread of gloo that wakes up preempts the one whose lock it needs, and spins. Under this policy, which the ranks
+    # inherit, it waits for its turn.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    config.addinivalue_line(
+        "markers", "weekly(**parameters): the cases with these parameters run only with --weekly or --stages"
+    )
     config.addinivalue_line(
         "markers",
         "ranks(*sizes, fresh=False, simulated=False): run on these world sizes; with fresh, in processes of its own; "
@@ -104,12 +122,37 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if ranks.always_simulated and not _uses_ranks(item):
             return False
-        if not _is_for_every_stage(item):
-            return not chosen
-        return item.callspec.params["stage"] in (chosen or {3, *_declared_stages(item)})
+        if chosen:
+            return _is_for_every_stage(item) and item.callspec.params["stage"] in chosen
+        if not config.getoption("--weekly") and any(_covers(marker, item) for marker in item.iter_markers("weekly")):
+            return False
+        return not _is_for_every_stage(item) or item.callspec.params["stage"] in {3, *_declared_stages(item)}
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """With ``--share``, a file belongs to the first run that comes to it, so the runs end at about the same time."""
+    folder = session.config.getoption("--share")
+    if folder is None or session.testsfailed or session.config.option.collectonly:
+        return None
+
+    @functools.cache
+    def claim(file):
+        try:
+            (folder / quote(file, safe="")).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    own = (item for item in session.items if claim(item.nodeid.partition("::")[0]))
+    for item, following in pairwise(chain(own, [None])):
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+    return True
 
 
 @pytest.fixture(autouse=True)

@@ -137,7 +137,7 @@ def mutated_source(mutation):
 
 def first_failure(tests, folder, simulated):
     """The first of these tests that fails in this tree, or None if they pass."""
-    command = [sys.executable, "-m", "pytest", "-q", "-x", tests, *(["--simulated-device"] if simulated else [])]
+    command = [sys.executable, "-m", "pytest", "-qx", "--weekly", tests, *(["--simulated-device"] if simulated else [])]
     # The ranks must import this tree's package, and not one that is installed or on the caller's path.
     environment = {**os.environ, "PYTHONPATH": str(folder)}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -33,6 +33,7 @@ jobs:
         target:
           - stress
           - mutations
+          - test-weekly
           - test-simulated
           - test-stages
           - test-budgets

@@ -13,6 +13,8 @@ import deepspeed_ext as dsx
 from deepspeed_ext import ops
 
 assert Path(dsx.__file__).is_relative_to(sys.prefix), dsx.__file__
+# The shared-memory all-reduce takes a minute to compile, and the tests of the examples use it.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Linear(8, 1))

@@ -1,6 +1,7 @@
 """A group of processes that stays up from test to test. A failure or a hang ends it, and the next test gets another."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -125,6 +126,7 @@ def _serve(rank, size, port, pipe, log, device_library):
     # Plain ZeRO-1 and 2 of older releases gather into a buffer that requires a gradient, which gloo refuses.
     zero12 = deepspeed.runtime.zero.stage_1_and_2
     zero12.all_gather_dp_groups = torch.no_grad()(zero12.all_gather_dp_groups)
+    modules = len(sys.modules)
     while True:
         stage = 3  # receiving a test may import its module, whose constants must not depend on the test before
         try:
@@ -140,3 +142,8 @@ def _serve(rank, size, port, pipe, log, device_library):
             reply = (False, traceback.format_exc())
         sys.stdout.flush()
         pipe.send(reply)
+        # As in ``preload``, the collections of later engines are spared the libraries that this test has imported.
+        if len(sys.modules) > modules + 50:
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
