@@ -138,6 +138,8 @@ def test_a_config_without_zero_gets_it():
         assert moved(initialize(layers(), config)) == MOVED
 
 
+@pytest.mark.weekly(stage=3, lacking=2)
+@pytest.mark.weekly(stage=1, lacking=0)
 @pytest.mark.stages(3, 1)
 @pytest.mark.ranks(3, fresh=True)
 @pytest.mark.parametrize("lacking", [0, 2])

@@ -126,6 +126,7 @@ def run(sets, **options):
 @pytest.mark.every_stage(1, mode="bf16", sets=ROWS, world_size=1)
 @pytest.mark.every_stage(2, mode="optimizer offload", sets=ROWS, world_size=3)
 @pytest.mark.every_stage(2, mode="leaf module", sets=ROWS, world_size=2)
+@pytest.mark.weekly(world_size=2, stage=3)  # CI runs these on the simulated device and on the oldest DeepSpeed
 @pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("sets", [TENSORS, ROWS], ids=["tensors", "rows"])
 @pytest.mark.parametrize("mode", EVERY_SIZE)

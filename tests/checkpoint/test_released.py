@@ -1,6 +1,7 @@
 """Checkpoints that earlier code wrote still resume exactly, and the scripts that were saved with them still run."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -98,7 +99,13 @@ def saved_weights(fixture, dtype):
     ],
     ids=["zero_to_fp32", "zero_to_torch"],
 )
-def test_the_saved_scripts_write_the_saved_weights(fixture, script, options, dtype, tmp_path):
-    subprocess.run([sys.executable, fixture / script, fixture, tmp_path, *options], check=True, timeout=400)
+def test_the_saved_scripts_write_the_saved_weights(fixture, script, options, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", list(map(str, [fixture / script, fixture, tmp_path, *options])))
+    if (fixture, script) == (released_run.FIXTURE, "zero_to_fp32.py"):  # the others are spared the imports
+        subprocess.run([sys.executable, *sys.argv], check=True, timeout=400)
+    else:
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        assert not stopped.value.code
     written = load_file(tmp_path / "model.safetensors") if options else torch.load(tmp_path / "pytorch_model.bin")
     assert_close(written, saved_weights(fixture, dtype), rtol=0, atol=0)

@@ -66,6 +66,7 @@ def address():
 
 
 @needs_two_ranks
+@pytest.mark.weekly(launcher="torchrun")  # the next test starts it too
 @pytest.mark.parametrize("launcher", ["torchrun", "deepspeed"])
 def test_below_a_launcher(launcher, folder):
     (folder / "neighbour.py").write_text('BLOCK = {"deepspeed_ext": {"trainable": ["bias"]}}')

@@ -10,6 +10,7 @@ from tests.hf import zoo
 from tests.support.engines import initialize, make_config
 
 
+@pytest.mark.weekly
 @pytest.mark.ranks(2)
 def test_distilgpt2(tmp_path):
     # Its file has keys without the model's prefix, old mask buffers, and no head.

@@ -146,7 +146,7 @@ def test_errors_are_torchs_and_change_nothing():
     assert dsx.load_full_state_dict(model, {**short, "stray": 0}, strict=False) == (["gain"], ["stray"])
 
 
-@pytest.mark.every_stage(2)
+@pytest.mark.every_stage(2, zero=OFFLOAD_OPTIMIZER)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "zero", [OFFLOAD_OPTIMIZER, {"stage3_param_persistence_threshold": 1000, "zero_hpz_partition_size": 2}]

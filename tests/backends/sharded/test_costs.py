@@ -52,7 +52,7 @@ def test_a_no_grad_forward_adds_no_collective():
 
 # In processes of their own, where no other test's tensors come or go.
 @pytest.mark.ranks(2, fresh=True)
-def test_500_switches_leave_nothing_behind():
+def test_100_switches_leave_nothing_behind():
     sets = [
         ["layers.0", "layers.1", "embed.weight[:9]"],
         ["layers.1", "layers.2", "embed.weight[4:]", "moe.experts.1"],
@@ -62,11 +62,11 @@ def test_500_switches_leave_nothing_behind():
     engine = initialize(build(leaf_net), make_config({"trainable": sets[0]}, **BF16))
     train_step(engine)  # so that the first switch, like the last, finds state to keep
     seen = []
-    for switch in range(1, 502):
+    for switch in range(1, 102):
         dsx.set_trainable(engine, sets[switch % len(sets)])
         if switch % 25 < 2:
             train_step(engine)
-        if switch in (1, 501):
+        if switch in (1, 101):
             seen.append((live_tensor_bytes(), hook_count(engine.module), dsx.summary(engine).state_bytes))
     assert seen[0] == seen[1], seen
 

@@ -77,6 +77,8 @@ def kill(root, rank, call, node_local=False):
     assert (root / "killed").exists()
 
 
+@pytest.mark.weekly(storage="bucket", moment="begin")
+@pytest.mark.weekly(storage="bucket", moment="write")
 @pytest.mark.parametrize("moment", KILLS)
 def test_a_kill_while_overwriting_a_tag_leaves_a_whole_checkpoint(launch, storage, moment):
     *where, has_new_state = KILLS[moment]

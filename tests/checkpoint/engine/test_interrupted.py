@@ -72,7 +72,7 @@ def test_a_rank_may_be_one_bucket_ahead(tmp_path):
 @pytest.mark.ranks(2, fresh=True)  # the other rank stays stuck
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_a_rank_that_was_interrupted_alone_raises(where, stage, tmp_path):
-    interruption.PATIENCE_SECONDS = 1
+    interruption.PATIENCE_SECONDS = 0.1
     engine = start(["*"], **OPTIONS)
     if dist.get_rank() == 0:
         threading.Thread(target=interrupt, args=(engine, where, None, None), daemon=True).start()
@@ -81,7 +81,7 @@ def test_a_rank_that_was_interrupted_alone_raises(where, stage, tmp_path):
             interrupt(engine, where, 1, ValueError)
         saves = [partial(engine.save_checkpoint, tmp_path), partial(dsx.full_state_dict, engine)]
         for save in saves + [partial(engine.save_16bit_model, tmp_path)] * (stage == 3):
-            with pytest.raises(dsx.RankMismatchError, match="rank 0 did not call it within 1 s"):
+            with pytest.raises(dsx.RankMismatchError, match=r"rank 0 did not call it within 0.1 s"):
                 save()
     keep_alive(engine)
     store = dist.distributed_c10d._get_default_store()  # a collective would meet the one that rank 0 is stuck in
