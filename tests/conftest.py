@@ -1,11 +1,27 @@
-"""Runs each test marked ``ranks(...)`` in that many real processes, with the same arguments in each."""
+"""Runs each test marked ``ranks(...)`` in that many real processes, with the same arguments in each.
 
+Note [Choosing stages]
+    A test marked ``every_stage`` holds at all four ZeRO stages, and ``--stages`` runs it at any of them. Otherwise it
+    runs at stage 3 and at the stages that its markers name. Name a stage if the test meets what is different there:
+
+    - At stage 0, gradients stay in ``param.grad``.
+    - At stage 1, a rank accumulates its own gradients, and the ranks reduce them once in a window.
+    - At stage 2, the ranks reduce in each backward.
+    - At all three, every rank has whole weights, so any one of them serves a test that only cares about that.
+
+    ``every_stage(0, 2, mode="fp16")`` names stages for the cases with those parameters. Such markers add up.
+"""
+
+import functools
 import inspect
 import os
 import secrets
 import sys
-import zlib
+from collections import defaultdict
+from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -30,10 +46,24 @@ def pytest_addoption(parser):
         type=lambda text: [int(stage) for stage in text.split(",")],
         help="such as 0,1,2: run only the tests that are marked every_stage, at each of these",
     )
+    parser.addoption("--weekly", action="store_true", help="also run the cases that are marked weekly")
+    parser.addoption(
+        "--share",
+        type=Path,
+        metavar="FOLDER",
+        help="divide the test files with the other runs that are given this folder, which must start empty",
+    )
 
 
 def pytest_configure(config):
     ranks.always_simulated = config.getoption("--simulated-device")
+    # A thread of gloo that wakes up preempts the one whose lock it needs, and spins. Under this policy, which the ranks
+    # inherit, it waits for its turn.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    config.addinivalue_line(
+        "markers", "weekly(**parameters): the cases with these parameters run only with --weekly or --stages"
+    )
     config.addinivalue_line(
         "markers",
         "ranks(*sizes, fresh=False, simulated=False): run on these world sizes; with fresh, in processes of its own; "
@@ -41,7 +71,9 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "stages(*stages): run at exactly these ZeRO stages; the default is 3")
     config.addinivalue_line(
-        "markers", "every_stage: it holds at every ZeRO stage. Without --stages it runs at 3, and perhaps one other"
+        "markers",
+        "every_stage(*stages, **parameters): it holds at every ZeRO stage. Without --stages it runs at 3, and "
+        "the cases with these parameters also run at these stages",
     )
 
 
@@ -58,21 +90,69 @@ def _is_for_every_stage(item):
     return item.get_closest_marker("every_stage") and not item.get_closest_marker("stages") and _uses_ranks(item)
 
 
+def _covers(marker, item):
+    return all(item.callspec.params[name] == value for name, value in marker.kwargs.items())
+
+
+def _declared_stages(item):
+    return {stage for marker in item.iter_markers("every_stage") if _covers(marker, item) for stage in marker.args}
+
+
+def _refuse_idle_markers(items):
+    """A marker that covers no case, as after a change to a parameter, would lose its stages unnoticed."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    idle = [
+        f"{test}: every_stage{marker.args} with {marker.kwargs} covers no case"
+        for test, own in cases.items()
+        for marker in own[0].iter_markers("every_stage")
+        if marker.args and not any(_is_for_every_stage(item) and _covers(marker, item) for item in own)
+    ]
+    if idle:
+        raise pytest.UsageError(*idle)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k has removed any case
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--stages")
+    if not any("[" in argument for argument in config.args):
+        _refuse_idle_markers(items)
 
     def is_wanted(item):
         if ranks.always_simulated and not _uses_ranks(item):
             return False
-        if not _is_for_every_stage(item):
-            return not chosen
-        stage = item.callspec.params["stage"]
-        # A sixth of the cases also take one lower stage. Their names choose, so what else is selected does not matter.
-        turn = zlib.crc32(item.name.replace(f"stage{stage}", "").encode()) % 18
-        return stage in (chosen or (3, turn))
+        if chosen:
+            return _is_for_every_stage(item) and item.callspec.params["stage"] in chosen
+        if not config.getoption("--weekly") and any(_covers(marker, item) for marker in item.iter_markers("weekly")):
+            return False
+        return not _is_for_every_stage(item) or item.callspec.params["stage"] in {3, *_declared_stages(item)}
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """With ``--share``, a file belongs to the first run that comes to it, so the runs end at about the same time."""
+    folder = session.config.getoption("--share")
+    if folder is None or session.testsfailed or session.config.option.collectonly:
+        return None
+
+    @functools.cache
+    def claim(file):
+        try:
+            (folder / quote(file, safe="")).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    own = (item for item in session.items if claim(item.nodeid.partition("::")[0]))
+    for item, following in pairwise(chain(own, [None])):
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+    return True
 
 
 @pytest.fixture(autouse=True)
