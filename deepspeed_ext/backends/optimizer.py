@@ -116,7 +116,7 @@ class DynamicOptimizer:
         self._job.offload_states([kind for kind in StateKind if include is None or kind.value in include], pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        self._job.reload_states()
+        self._job.offloaded.reload()
 
     # This rank's state
 

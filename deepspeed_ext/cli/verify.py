@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     reader = Reader.open(args.directory, args.tag)
-    with progress_bar("verifying", stored_bytes(reader)) as reader.advance:
+    with progress_bar("verifying", stored_bytes(reader)) as advance:
+        reader.report_progress_to(advance)
         problems = find_damage(reader)
     if problems:
         print("\n".join(problems), file=sys.stderr)

@@ -26,3 +26,9 @@ def norm_dtype() -> torch.dtype:
     from deepspeed.runtime.zero import utils
 
     return utils.get_norm_dtype() if hasattr(utils, "get_norm_dtype") else torch.float64
+
+
+def current_device() -> torch.device:
+    from deepspeed.accelerator import get_accelerator
+
+    return torch.device(get_accelerator().current_device_name())

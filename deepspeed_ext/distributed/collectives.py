@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import deepspeed.comm
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
+from ..compat import current_device
 from .shard_math import shard_size
 
 T = TypeVar("T")
@@ -40,23 +41,28 @@ def sum_unsigned(group: Group, numbers: list[int]) -> list[int]:
     if not numbers:
         return []
     halves = [divmod(number, 1 << 32) for number in numbers]
-    sums = torch.tensor(halves, dtype=torch.int64, device=get_accelerator().current_device_name())
+    sums = torch.tensor(halves, dtype=torch.int64, device=current_device())
     dist.all_reduce(sums, group=group)
     return [(high << 32) + low for high, low in sums.tolist()]
 
 
+def highest(group: Group, numbers: Sequence[Any], dtype: torch.dtype = torch.int32) -> list[Any]:
+    """The maximum over the ranks of each integer in a list, or in a list of lists."""
+    if is_alone(group) or not (values := torch.tensor(numbers, dtype=dtype, device=current_device())).numel():
+        return list(numbers)
+    dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
+    return values.tolist()
+
+
 def differ_by_rank(group: Group, numbers: list[int]) -> list[bool]:
     """For each of these signed 64-bit numbers, whether any two ranks have different ones."""
-    if not numbers:
-        return []
-    both = torch.tensor([numbers, [-number for number in numbers]], device=get_accelerator().current_device_name())
-    dist.all_reduce(both, op=dist.ReduceOp.MAX, group=group)
-    return [highest != -lowest for highest, lowest in zip(*both.tolist(), strict=True)]
+    both = highest(group, [numbers, [-number for number in numbers]], torch.int64)
+    return [high != -low for high, low in zip(*both, strict=True)]
 
 
 def all_gather_shards(shard: torch.Tensor, shape: torch.Size, group: Group) -> torch.Tensor:
     """The whole tensor, in new memory on the accelerator."""
-    shard = shard.detach().to(get_accelerator().current_device_name())
+    shard = shard.detach().to(current_device())
     whole = shard.new_empty(shard.numel() * dist.get_world_size(group))
     if whole.numel():
         deepspeed.comm.allgather_fn(_bytes(whole), _bytes(shard), group=group)
@@ -65,7 +71,7 @@ def all_gather_shards(shard: torch.Tensor, shape: torch.Size, group: Group) -> t
 
 def broadcast(tensor: torch.Tensor, group: Group, source: int = 0) -> torch.Tensor:
     """A copy of the source rank's tensor, on the accelerator. On the other ranks only its shape and dtype are read."""
-    copy = tensor.detach().new_empty(tensor.shape, device=get_accelerator().current_device_name())
+    copy = tensor.detach().new_empty(tensor.shape, device=current_device())
     if dist.get_rank(group) == source:
         copy.copy_(tensor.detach())
     if copy.numel():

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
-
-from .collectives import Group
+from .collectives import Group, highest
 
 T = TypeVar("T")
 
@@ -24,16 +20,11 @@ class Requests(Generic[T]):
         self._collective = collective
 
     def ask(self, number: int) -> T:
-        while (granted := self._vote(number)) != number:
+        while (granted := highest(self._group, [number])[0]) != number:
             self._collective(granted)
         return self._collective(number)
 
     def serve(self) -> None:
         """Help with the other ranks' requests until all have finished. Every rank must end with this call."""
-        while (granted := self._vote(_DONE)) != _DONE:
+        while (granted := highest(self._group, [_DONE])[0]) != _DONE:
             self._collective(granted)
-
-    def _vote(self, number: int) -> int:
-        vote = torch.tensor([number], device=get_accelerator().current_device_name())
-        dist.all_reduce(vote, op=dist.ReduceOp.MAX, group=self._group)
-        return int(vote.item())

@@ -136,11 +136,8 @@ class ModelIndex:
         self._unlisted.give_back(self._optimizer.param_groups[-1]["params"])
         self._group_watcher.take_last_group()
 
-    def groups_changed(self) -> bool:
-        return self._group_watcher.changed()
-
-    def group_changes(self) -> GroupChanges:
-        return self._group_watcher.changes(self.catalog)
+    def group_changes(self) -> GroupChanges | None:
+        return self._group_watcher.changes(self.catalog) if self._group_watcher.changed() else None
 
     def accept_groups(self, changes: GroupChanges) -> None:
         self.groups |= changes.members

@@ -107,3 +107,8 @@ def _checked_flat(tensor: torch.Tensor, role: str) -> torch.Tensor:
             f"but has shape {tuple(tensor.shape)} and strides {tensor.stride()}."
         )
     return tensor.detach() if tensor.requires_grad else tensor
+
+
+def newest_values(masters: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Takes each master that still rounds to its weight. Elsewhere the script has edited the weight, which wins."""
+    return torch.where(masters.to(weights.dtype) == weights, masters, weights)

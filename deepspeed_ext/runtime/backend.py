@@ -17,8 +17,8 @@ from ..model.changes import ModelChanges
 from ..selection import TensorInfo
 from ..state.cohort import PartsByShard
 from ..state.gradient_slots import GradientSlots
+from ..state.memory import StateOptions
 from ..state.shard import Shard
-from ..state.trainable_state import StateOptions
 
 
 class ZeroGradOf(Enum):
@@ -57,32 +57,23 @@ class Backend(Protocol):
     Unless a method says that it is local, it is called on every rank and in the same order, so it may communicate.
     """
 
-    @property
-    def group(self) -> Group:
-        """The data-parallel ranks."""
-
-    @property
-    def zero(self) -> ZeroOptimizer:
-        """The engine's optimizer, which holds the inner optimizer, the loss scale and the timers."""
-
-    @property
-    def state_options(self) -> StateOptions: ...
+    group: Group
+    """The data-parallel ranks."""
+    zero: ZeroOptimizer
+    """The engine's optimizer, which holds the inner optimizer, the loss scale and the timers."""
+    state_options: StateOptions
+    forward_communicates: bool
+    """If false, ranks may make different numbers of forwards, and a forward communicates only to switch."""
+    discards_between_micro_batches: Collection[ZeroGradOf]
+    """The calls that discard on plain DeepSpeed, straight after an ``engine.step()`` inside a window."""
 
     @property
     def kept_weights(self) -> Mapping[nn.Parameter, int]:
         """The bytes of each parameter that stays whole beside its shard, under ``keep_gathered``. It is local."""
 
     @property
-    def forward_communicates(self) -> bool:
-        """If false, ranks may make different numbers of forwards, and a forward communicates only to switch."""
-
-    @property
     def backward_communicates(self) -> bool:
         """Whether a backward that begins now makes collectives. It is local."""
-
-    @property
-    def discards_between_micro_batches(self) -> Collection[ZeroGradOf]:
-        """The calls that discard on plain DeepSpeed, straight after an ``engine.step()`` inside a window."""
 
     def shard(self, info: TensorInfo) -> Shard:
         """This rank's part of a parameter of the model. It is local."""

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
-from ..compat import norm_dtype
+from ..compat import current_device, norm_dtype
 from ..distributed.collectives import Group, gather_objects, is_alone
 from ..distributed.comparing import ToCompare, differences, digest, name_ranks, who_has
 from ..errors import DeepSpeedExtError, OutOfMemoryError, RankMismatchError
@@ -106,7 +105,7 @@ class Coordinator:
     def reserve(self, count: int) -> None:
         """Makes room for ``add_up``, which must not run out of memory before it can report a failure."""
         if len(self._sums) <= count:
-            self._sums = torch.zeros(count + 1, dtype=norm_dtype(), device=get_accelerator().current_device_name())
+            self._sums = torch.zeros(count + 1, dtype=norm_dtype(), device=current_device())
 
     def add_up(self, count: int, compute: Callable[[], Sequence[torch.Tensor]]) -> list[float]:
         """Inside ``together``, sums vectors of ``count`` numbers in all. It also reports a failure of ``compute``."""
@@ -134,7 +133,7 @@ class Coordinator:
         subject, graph = (int(digest(x), 16) for x in ((report.operation, sorted(vote.must_match.items())), vote.graph))
         # The maximum of a number and that of its negative give its range in one reduction.
         numbers = [subject, -subject, graph, -graph, bool(report.error), *(getattr(vote, name) for name in _FLAGS)]
-        ballot = _ballot(get_accelerator().current_device_name(), len(numbers))
+        ballot = _ballot(current_device(), len(numbers))
         ballot.copy_(torch.tensor(numbers, device="cpu"))
         dist.all_reduce(ballot, op=dist.ReduceOp.MAX, group=self.group)
         highest, lowest, highest_graph, lowest_graph, failed, *flags = ballot.tolist()
@@ -144,7 +143,7 @@ class Coordinator:
 
 @functools.cache
 @torch.inference_mode(False)
-def _ballot(device: str, size: int) -> torch.Tensor:
+def _ballot(device: torch.device, size: int) -> torch.Tensor:
     """NCCL needs a device tensor. It is allocated once, so that a rank that is out of memory can still say so."""
     return torch.empty(size, dtype=torch.int64, device=device)
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from .. import compat
 from ..errors import DeepSpeedExtError
@@ -51,7 +50,7 @@ class OptimizerStep:
         return updates
 
     def _measure(self) -> tuple[torch.Tensor, torch.Tensor]:
-        self._offloaded.reload(everything=True)
+        self._offloaded.reload()
         stale = self._backend.begin_step()
         return self._state.squared_norms(), torch.tensor([stale], device="cpu")
 
@@ -64,7 +63,7 @@ class OptimizerStep:
         self.norms = dict(zip(self._state.active, norms, strict=True))
         scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
         norm, overflow = scaled_norm / loss_scale, not scaled_norm.isfinite().item()
-        compat.record_step(zero, overflow, math.inf if overflow else norm.to(get_accelerator().current_device_name()))
+        compat.record_step(zero, overflow, math.inf if overflow else norm.to(compat.current_device()))
         clipping = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad > 0 else 1
         return float(1 / (loss_scale * clipping)), overflow
 

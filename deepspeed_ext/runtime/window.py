@@ -64,7 +64,7 @@ class GradientWindow:
         """Whether the last ``engine.backward`` divided its loss by the number of micro-batches."""
         self._unfinished = 0
         """How many backwards have begun and not ended."""
-        self._close(_Event.STEP)
+        self.close()
 
     @property
     def is_open(self) -> bool:
@@ -167,9 +167,14 @@ class GradientWindow:
         self._last = _Event.MICRO_STEP if between_micro_batches else _Event.BACKWARD
         self._loaded = _Loaded.COMPLETE if complete else _Loaded.PART
 
-    def close(self) -> None:
-        """A step has used the gradients, or there are none."""
-        self._close(_Event.STEP)
+    def close(self, event: _Event = _Event.STEP) -> None:
+        """By default, a step has used the gradients, or there are none."""
+        self._last = event
+        self._reduced: Counter[nn.Parameter] = Counter()
+        self._unfinished = 0
+        self._unreduced = self._forward_seen = self._awaits_backward = self._discard_on_demand = False
+        self._had_backward = self._has_fused_gradient = False
+        self._loaded = None
 
     # The scale
 
@@ -208,25 +213,17 @@ class GradientWindow:
         self._backend.discard_gradients(None)
         if self.is_open or self.is_torn:
             graph_is_waiting = self._awaits_backward and not self.is_torn
-            self._close(_Event.DISCARD)
+            self.close(_Event.DISCARD)
             if graph_is_waiting:
                 self.note_forward()
 
     def _begin_again(self) -> None:
         self.discard()
-        self._close(_Event.DISCARD)
+        self.close(_Event.DISCARD)
         self._engine.micro_steps -= self._engine.micro_steps % self._engine.gradient_accumulation_steps()
 
     def _note_gradient(self) -> None:
         self._last, self._discard_on_demand, self._loaded = _Event.BACKWARD, False, None
-
-    def _close(self, event: _Event) -> None:
-        self._last = event
-        self._reduced: Counter[nn.Parameter] = Counter()
-        self._unfinished = 0
-        self._unreduced = self._forward_seen = self._awaits_backward = self._discard_on_demand = False
-        self._had_backward = self._has_fused_gradient = False
-        self._loaded = None
 
 
 def accumulates(accumulator: torch.autograd.graph.Node) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..ops.masters import newest_values
+from ..ops.functional import newest_values
 from ..selection import Part
 from .runs import pack, unpack
 from .shard import Shard

@@ -13,7 +13,7 @@ import torch
 from ..config.block import OnFreeze
 from ..selection import Part, Selected, TensorInfo, intersect, subtract, union
 from .cohort import Cohort, PartsByShard, Piece, lay_out
-from .memory import StateMemory
+from .memory import StateMemory, StateOptions
 from .rates import Rates
 from .shard import Shard
 from .update_rule import UpdateRule
@@ -54,21 +54,12 @@ class CohortStore:
     """
 
     def __init__(
-        self,
-        rule: UpdateRule,
-        memory: StateMemory,
-        master_dtype: torch.dtype,
-        size_limit: int,
-        rates: Rates,
-        confirm: Callable[[], None],
+        self, rule: UpdateRule, memory: StateMemory, options: StateOptions, rates: Rates, confirm: Callable[[], None]
     ) -> None:
-        """A new cohort is closed once its shards reach ``size_limit`` elements; 0 gives each tensor its own."""
-        self.rule = rule
-        self.memory = memory
-        self.master_dtype = master_dtype
-        self.size_limit = size_limit
-        self.rates = rates
-        self.confirm = confirm
+        self.rule, self.memory, self.rates, self.confirm = rule, memory, rates, confirm
+        self.master_dtype = options.master_dtype
+        self.size_limit = options.cohort_size if rule.can_split else 0
+        """A new cohort is closed once its shards reach this many elements. At 0, each tensor gets its own."""
         self.cohorts: dict[Cohort, Status] = {}
 
     @property

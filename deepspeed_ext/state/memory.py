@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import compat
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateOptions:
+    """Where and in which dtypes the DeepSpeed config puts gradients and optimizer state."""
+
+    device: torch.device
+    offloaded: bool = False
+    pinned: bool = False
+    master_dtype: torch.dtype = torch.float32
+    gradient_dtype: Callable[[torch.nn.Parameter], torch.dtype] = lambda param: param.dtype
+    cohort_size: int = 10**9
+    """The elements on a rank at which a cohort is full. It bounds the temporary memory of a step and of a switch."""
 
 
 class StateMemory:

@@ -58,7 +58,7 @@ class OffloadedState:
             state.memory.trim()
 
     @torch.inference_mode(False)
-    def reload(self, everything: bool) -> None:
+    def reload(self, everything: bool = True) -> None:
         """Brings back everything, or only what a backward needs. It is local."""
         if everything:
             self._reload_tensors()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ..selection import Catalog, Factors, Part
+from ..selection import Factors, Part
 from .cohort import Cohort, PartsByShard
 from .shard import Shard
 
@@ -14,8 +14,8 @@ from .shard import Shard
 class Rates:
     """The block's ``lr_scale`` and ``thaw_warmup_steps``. The store keeps elements with different factors apart."""
 
-    factors: Factors = field(default_factory=lambda: Factors({}, Catalog(())))
-    warmup_steps: int = 0
+    factors: Factors
+    warmup_steps: int
 
     @property
     def keys(self) -> list[str]:

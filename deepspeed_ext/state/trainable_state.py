@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from .cohort import lay_out
 from .cohort_store import CohortStore, Fate, NewCohort
 from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
-from .memory import StateMemory
+from .memory import StateMemory, StateOptions
 from .rates import Rates
 from .rounding import round_into_weights
 from .runs import pack, unpack
@@ -25,38 +24,18 @@ from .update_rule import UpdateRule
 _TYPICAL_WEIGHT = 0.1
 
 
-@dataclass(frozen=True, kw_only=True)
-class StateOptions:
-    """Where and in which dtypes the DeepSpeed config puts gradients and optimizer state."""
-
-    device: torch.device
-    offloaded: bool = False
-    pinned: bool = False
-    master_dtype: torch.dtype = torch.float32
-    gradient_dtype: Callable[[nn.Parameter], torch.dtype] = lambda param: param.dtype
-    cohort_size: int = 10**9
-    """The elements on a rank at which a cohort is full. It bounds the temporary memory of a step and of a switch."""
-
-
 class TrainableState:
     """Owns this rank's shards, the trainable set, and the slots and cohorts that serve it.
 
     Only ``switching`` calls the methods that change the set, and it makes the same calls on every rank.
     """
 
-    def __init__(
-        self,
-        rule: UpdateRule,
-        options: StateOptions,
-        rates: Rates | None = None,
-        confirm: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, rule: UpdateRule, options: StateOptions, rates: Rates, confirm: Callable[[], None]) -> None:
         """``confirm`` raises unless the switch has worked on every rank so far."""
         self.rule, self.optimizer = rule, rule.optimizer
         self.active: Selected = {}
         self.memory = StateMemory(options.device, options.pinned)
-        size_limit = options.cohort_size if rule.can_split else 0
-        self.store = CohortStore(rule, self.memory, options.master_dtype, size_limit, rates or Rates(), confirm)
+        self.store = CohortStore(rule, self.memory, options, rates, confirm)
         self.slots = GradientSlots(self.memory, options.gradient_dtype)
         self.host_gradients = HostGradients(self.store, self.slots) if options.offloaded else None
         self.updater = Updater(self.store, self.slots, self.host_gradients)

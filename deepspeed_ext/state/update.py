@@ -30,7 +30,7 @@ class Updater:
         else:
             self._slots.mask()
             norms = [norm(self._slots[shard]) for shard in shards]
-        device = get_accelerator().current_device_name()
+        device = compat.current_device()
         total = torch.zeros(len(norms), dtype=compat.norm_dtype(), device=device)
         for place in {value.device for value in norms}:  # one copy from each, since a copy waits
             zero = torch.zeros((), dtype=total.dtype, device=place)

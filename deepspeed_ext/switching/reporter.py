@@ -10,8 +10,8 @@ from ..logger import logger
 from ..model.index import ModelIndex
 from ..schedules import Phase
 from ..selection import Selected, TensorInfo, by_name, describe, elements
-from . import monitor
 from .advice import Advisor
+from .monitor import Monitor
 from .sources import SelectionSource
 
 # Flags may take turns at every step. After a burst of this many lines, there is one in this many steps.
@@ -25,14 +25,14 @@ class Reporter:
         self._engine, self._index = engine, index
         self.advisor = Advisor()
         self.switches, self.switch_seconds = 0, 0.0
-        self._events = monitor.StepEvents(engine)
+        self._monitor = Monitor(engine)
         self._credit = _BURST * _PERIOD
         self._waiting: list[str] = []
         self._last_step: tuple[float, dict[str, float]] = (0.0, {})
 
     def after_start(self, phase: Phase, seconds: float, note: str) -> None:
         self._announce(phase, note)
-        monitor.send_selection(self._engine, phase, seconds)
+        self._monitor.send_selection(phase, seconds)
 
     def after_load(self, path: object, source: SelectionSource, active: Selected) -> None:
         """A schedule may be about to switch, and the line tells of the next step."""
@@ -42,12 +42,12 @@ class Reporter:
             phase = source.phase(self._engine.global_steps, active)
         self._announce(phase, f" after loading {path}")
         if phase.selected == active:  # otherwise the coming switch reports
-            monitor.send_selection(self._engine, phase)
+            self._monitor.send_selection(phase)
 
     def after_switch(self, step: int, phase: Phase, seconds: float) -> None:
         self.switches += 1
         self.switch_seconds += seconds
-        monitor.send_selection(self._engine, phase, seconds)
+        self._monitor.send_selection(phase, seconds)
         self._waiting.append(self._line(step, phase, f"; the switch took {seconds * 1e3:.1f} ms"))
         self._write_if_due()
 
@@ -58,7 +58,7 @@ class Reporter:
 
     def send_step_events(self) -> None:
         """Call it once the engine has counted the step's samples, so that these events line up with its own."""
-        self._events.send(*self._last_step)
+        self._monitor.send_step(*self._last_step)
 
     def _announce(self, phase: Phase, note: str) -> None:
         self._waiting = [self._line(self._engine.global_steps, phase, note)]

@@ -9,6 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import ops
+from ..compat import current_device
 from ..errors import DeepSpeedExtError, OutOfMemoryError, SwitchError, SwitchOutOfMemoryError
 from ..model.index import ModelIndex
 from ..runtime.context import Runtime
@@ -24,7 +25,7 @@ class SwitchSequence:
 
     def prepare(self, *selections: Selected) -> None:
         """Do on this rank what can fail before the ranks agree on a change to these parts."""
-        self._offloaded.reload(everything=True)
+        self._offloaded.reload()
         if not all(part.is_whole for selected in selections for part in selected.values()):
             prepare_kernels(self._state.memory.device)
 
@@ -155,5 +156,5 @@ class SwitchSequence:
 
 def prepare_kernels(state_device: torch.device | None) -> None:
     """A build takes minutes, so it must not hold up a collective. Under offload, rows need the host's kernels too."""
-    for device in filter(None, (state_device, torch.device(get_accelerator().current_device_name()))):
+    for device in filter(None, (state_device, current_device())):
         ops.prepare(device)

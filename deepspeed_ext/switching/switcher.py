@@ -100,7 +100,7 @@ class Switcher:
             self._window.require_closed(f"register the change to the model at {changes}")
             return changes
         # A failed load may have left the groups half restored, and the next load replaces them.
-        return self._index.group_changes() if self._index.groups_changed() and not self._condition.damage else None
+        return None if self._condition.damage else self._index.group_changes()
 
     def _plan(self, proposal: Proposal, occasion: Occasion) -> Plan:
         state, target, on_freeze = self._state, proposal.target, proposal.on_freeze or self._config.on_switch

@@ -141,7 +141,7 @@ class AutoRefresh:
         job = self._job
         try:
             job.condition.require_sound()
-            if job.index.model_changed() or job.index.groups_changed():
+            if job.index.model_changed() or job.index.group_changes():
                 return False
             check_trainable(job.state.rule, job.state.active)
             wanted = self._switcher.source.wanted(self._engine.global_steps)

@@ -26,7 +26,7 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
     job.auto_refresh.before_engine_backward()
     with job.coordinator.vote(BACKWARD) if job.backend.backward_communicates else nullcontext(Vote()) as vote:
         job.condition.require_sound()
-        job.reload_gradients()
+        job.offloaded.reload(everything=False)
         vote.must_match |= job.auto_refresh.changed_flags()
         vote.graph = job.backend.describe_backward(loss)
     alike = not vote.graphs_differ

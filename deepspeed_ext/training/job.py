@@ -43,8 +43,8 @@ class TrainingJob:
         )
         state.follow_model(self.index.catalog, backend.shard)
         self.index.start(startup.unlisted)
-        self._offloaded = OffloadedState(state, lambda: backend.reduce_into(state.slots))
-        runtime = Runtime(backend, state, self._offloaded, self.window, self.coordinator, self.condition)
+        self.offloaded = OffloadedState(state, lambda: backend.reduce_into(state.slots))
+        runtime = Runtime(backend, state, self.offloaded, self.window, self.coordinator, self.condition)
         self.optimizer_step = OptimizerStep(runtime)
         self.sequence = SwitchSequence(runtime)
         self.switcher = Switcher(engine, runtime, self.sequence, self.reporter, startup)
@@ -72,7 +72,7 @@ class TrainingJob:
         """Before the ranks reduce or use gradients, they must have made the same passes and hold the same ones."""
         with self.coordinator.vote(operation) as vote:
             self.condition.require_sound()
-            self.reload_gradients()
+            self.offloaded.reload(everything=False)
             vote.must_match = {**self.backend.describe_passes(), **self.window.to_compare()}
             yield vote
 
@@ -98,29 +98,18 @@ class TrainingJob:
         self.reporter.after_step(self.state.active, self.optimizer_step.norms)
         self.auto_refresh.after_step()
 
-    # Moving state off the device. These methods are local.
-
     @torch.inference_mode(False)
     def offload_states(self, kinds: Collection[StateKind], pinned: bool) -> None:
+        """Moves state to the host without communicating. Whatever needs the state calls ``offloaded.reload``."""
         get_accelerator().synchronize()
         try:
             self.backend.give_up_memory(
                 StateKind.WEIGHTS in kinds, StateKind.GRADIENTS in kinds, StateKind.BUCKETS in kinds
             )
-            self._offloaded.offload(kinds, pinned, keep_gradients=self.window.is_open)
+            self.offloaded.offload(kinds, pinned, keep_gradients=self.window.is_open)
         finally:
             get_accelerator().synchronize()
         get_accelerator().empty_cache()
-
-    @property
-    def weights_are_offloaded(self) -> bool:
-        return self._offloaded.holds_weights
-
-    def reload_states(self) -> None:
-        self._offloaded.reload(everything=True)
-
-    def reload_gradients(self) -> None:
-        self._offloaded.reload(everything=False)
 
 
 def job_of(optimizer: object) -> TrainingJob | None:

@@ -72,7 +72,7 @@ class ModelAccess:
     def check_writable(self, action: str) -> None:
         if self.job:
             self.job.window.require_closed(action)
-            self.job.reload_states()
+            self.job.offloaded.reload()
         has_masters = compat.has_masters_below_stage3(self.module) or compat.is_optimizer_wrapper(self.optimizer)
         if has_masters and not self.is_sharded and not compat.is_inference_only(self.optimizer):
             raise UnsupportedError(

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
+from ..compat import current_device
 from ..distributed.collectives import gather_objects, resize_shards
 from ..selection import TensorInfo
 from ..state.cohort import Cohort
@@ -40,10 +40,11 @@ def resized_cohorts(state: TrainableState, tensor: TensorInfo, shape: torch.Size
     for (cohort, piece), outlines in zip(pieces, zip(*everyones, strict=True), strict=True):
         outline = next((known for known in outlines if known.moments or known.scalars), outlines[0])
         parts, fill = {tensor: piece.part.within(shape)}, partial(_fill, outline, fields)
-        cohorts.append(NewCohort(parts, cohort.group, store.cohorts[cohort], cohort.steps, fill, cohort.warming_up))
+        status, progress = store.cohorts[cohort], (cohort.warming_up, cohort.rested)
+        cohorts.append(NewCohort(parts, cohort.group, status, cohort.steps, fill, *progress))
         dtypes.update(outline.moments.items())
     for key, dtype in dtypes.items():
-        values = torch.zeros(shard.size, dtype=dtype, device=get_accelerator().current_device_name())
+        values = torch.zeros(shard.size, dtype=dtype, device=current_device())
         for cohort, piece in pieces:
             flat = cohort.master if key is None else cohort.state.moments.get(key)
             if flat is not None and piece.table:
@@ -71,6 +72,6 @@ def _fill(outline: _StateOutline, fields: Mapping[str | None, torch.Tensor], coh
     for key, dtype in outline.moments.items():
         pack(fields[key], table, moment := torch.empty_like(cohort.master, dtype=dtype))
         cohort.update_state({key: moment})
-    device = get_accelerator().current_device_name()
+    device = current_device()
     for key, value in outline.scalars.items():
         cohort.update_state({key: value.to(device) if key in outline.on_accelerator else value})

@@ -11,11 +11,11 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .. import ops
-from ..compat import full_shape
+from ..compat import current_device, full_shape
 from ..distributed.collectives import all_gather_shards
 from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
-from ..ops.masters import newest_values
+from ..ops.functional import newest_values
 from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
 from ..state.runs import pack
@@ -37,7 +37,7 @@ class TensorAccess:
         if not param.requires_grad or shard.info not in self._state.active:
             return None
         self._wait_for_gradients()
-        return self._state.slots.read(shard, self._state.active[shard.info], _device())
+        return self._state.slots.read(shard, self._state.active[shard.info], current_device())
 
     def full_gradient(self, param: nn.Parameter) -> torch.Tensor | None:
         gradient = self.local_gradient(param)
@@ -57,7 +57,7 @@ class TensorAccess:
         if not param.requires_grad:
             return None
         shard, store = self._state.shard_of(param), self._state.store
-        values = torch.zeros(shard.size, dtype=store.master_dtype, device=_device())
+        values = torch.zeros(shard.size, dtype=store.master_dtype, device=current_device())
         if key is None:
             values[: len(shard.weights)].copy_(shard.weights)
         weights = values.to(shard.weights.dtype, copy=True)
@@ -108,7 +108,7 @@ class TensorAccess:
                 "the gradients have not been reduced yet; use them after the window's last backward, or call "
                 "engine.optimizer.reduce_gradients() first"
             )
-        self._job.reload_gradients()
+        self._job.offloaded.reload(everything=False)
         self._backend.wait_for_gradients()
 
     def _pieces(self, shard: Shard) -> list[tuple[Cohort, Piece]]:
@@ -140,7 +140,3 @@ def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
     if key not in moments:
         raise DeepSpeedExtError(f"the optimizer keeps no {key!r} for each element of {shard.name}, only {[*moments]}")
     return moments[key]
-
-
-def _device() -> str:
-    return get_accelerator().current_device_name()

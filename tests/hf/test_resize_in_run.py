@@ -206,3 +206,15 @@ def test_a_schedule_that_is_set_after_a_load_and_a_resize_covers_what_it_did(tmp
         for step in (1, 2):
             train_step(each, step)
     zoo.assert_same_tensors(weights(resumed.module), weights(engine.module))
+
+
+@pytest.mark.ranks(2)
+def test_frozen_state_is_still_parked_after_a_resize():
+    engine = initialize(model := build(Lm), make_config())
+    train_step(engine)
+    model.lm.get_input_embeddings().requires_grad_(False)
+    train_step(engine)
+    dsx.hf.resize_token_embeddings(model.lm, model.lm.config.vocab_size + 3, mean_resizing=False)
+    for _ in range(6):
+        train_step(engine)
+    assert dsx.summary(engine).parked_bytes and not dsx.summary(engine).kept_bytes

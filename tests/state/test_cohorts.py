@@ -7,10 +7,12 @@ from torch.testing import assert_close
 
 from deepspeed_ext.backends.replicated.shard import WholeShard
 from deepspeed_ext.distributed.shard_math import Partition
-from deepspeed_ext.selection import Catalog, describe, intersect, resolve, subtract
+from deepspeed_ext.selection import Catalog, Factors, describe, intersect, resolve, subtract
 from deepspeed_ext.state import cohort_store
+from deepspeed_ext.state.memory import StateOptions
+from deepspeed_ext.state.rates import Rates
 from deepspeed_ext.state.rules import rule_for
-from deepspeed_ext.state.trainable_state import StateOptions, TrainableState
+from deepspeed_ext.state.trainable_state import TrainableState
 from tests.support.engines import adamw
 from tests.support.models import build, seeded
 from tests.support.reference import Reference
@@ -26,7 +28,10 @@ class Rank:
     def __init__(self, model, rank=0, world_size=1, **options):
         self.catalog = Catalog.of(model)
         self.state = TrainableState(
-            rule_for(adamw([{"params": []}])), StateOptions(device=torch.device("cpu"), **options)
+            rule_for(adamw([{"params": []}])),
+            StateOptions(device=torch.device("cpu"), **options),
+            Rates(Factors({}, self.catalog), 0),
+            confirm=lambda: None,
         )
         self.state.follow_model(self.catalog, lambda tensor: WholeShard(tensor, Partition(rank, world_size), None))
 

@@ -23,8 +23,8 @@ from ...selection import TensorInfo
 from ...state.checksums import Checksums, content_digest
 from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots
+from ...state.memory import StateOptions
 from ...state.shard import Shard
-from ...state.trainable_state import StateOptions
 from ...training.job import TrainingJob
 from ..row_backward import RowBackward
 from .backward import Backward
@@ -50,7 +50,7 @@ class WholeBackend:
         self.group = zero.dp_process_group
         offloaded = compat.offloads_optimizer(engine)
         self.state_options = StateOptions(
-            device=torch.device("cpu") if offloaded else _device(),
+            device=torch.device("cpu") if offloaded else compat.current_device(),
             offloaded=offloaded,
             pinned=offloaded and config.offload_optimizer.pin_memory,
             master_dtype=zero.master_weights_and_grads_dtype,
@@ -111,7 +111,7 @@ class WholeBackend:
         model = self._engine.module
         for module in map(model.get_submodule, changes.modules):
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(_device()))
+                setattr(module, name, buffer.to(compat.current_device()))
         removed = set(changes.removed.values())
         for param in changes.added.values():
             casts = param.is_floating_point() and param not in removed
@@ -249,8 +249,8 @@ class WholeBackend:
 
     @torch.compiler.disable
     def _bring_weights_back(self) -> None:
-        if self._job.weights_are_offloaded:
-            self._job.reload_states()
+        if self._job.offloaded.holds_weights:
+            self._job.offloaded.reload()
 
 
 def gradient_dtype(accumulation: torch.dtype, param: nn.Parameter) -> torch.dtype:
@@ -268,7 +268,3 @@ def _plain_deepspeed_discards(stage: int, weights: torch.dtype, sums: torch.dtyp
     if stage == 0 and weights == torch.float32:  # the script's optimizer has the model's own parameters
         return set(ZeroGradOf)
     return {ZeroGradOf.OPTIMIZER, ZeroGradOf.MODEL} if stage == 0 or sums == weights else {ZeroGradOf.OPTIMIZER}
-
-
-def _device() -> torch.device:
-    return torch.device(get_accelerator().current_device_name())

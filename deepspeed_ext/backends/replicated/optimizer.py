@@ -123,7 +123,7 @@ class DynamicZeroOptimizer(DynamicOptimizer, ZeROOptimizer):
         if norm_type != 2:
             raise UnsupportedError(f"only the 2-norm is supported, as in DeepSpeed, and not {norm_type}")
         self.reduce_gradients()
-        self._job.reload_states()
+        self._job.offloaded.reload()
         self._backend.wait_for_gradients()
         squared = self._job.state.squared_norms().sum()
         torch.distributed.all_reduce(squared, group=self.dp_process_group)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import deepspeed.comm
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from ...distributed.collectives import Group, is_alone
+from ...compat import current_device
+from ...distributed.collectives import Group, highest, is_alone
 from ...runtime.backend import HeldGradients, Sent
 from ...runtime.window import GradientWindow
 from ...state.shard import Shard
@@ -91,7 +91,7 @@ class RoundReduction:
             list(map(self.local.has, params)),
             [current.arrivals.get(param, 0) for param in params],
         ]
-        sent, late, arrivals = self._highest(own)
+        sent, late, arrivals = highest(self._options.group, own)
         if any(late):
             entries = self.local.entries
             self._send_all(self._fill(entries[param] for param, is_late in zip(params, late, strict=True) if is_late))
@@ -141,7 +141,7 @@ class RoundReduction:
     def catch_up(self, furthest: Sent) -> None:
         if self.sent.collectives < furthest.collectives:
             shape, dtype, by_rank = furthest.last
-            zeros = torch.zeros(shape, dtype=getattr(torch, dtype), device=get_accelerator().current_device_name())
+            zeros = torch.zeros(shape, dtype=getattr(torch, dtype), device=current_device())
             self._start(zeros, by_rank)[1].wait()
         self._land()
 
@@ -195,7 +195,7 @@ class RoundReduction:
             gradient = self._take(bucket.entries[0])
             assert gradient is not None
             return gradient.to(bucket.dtype).view(height, width)  # a large tensor needs no copy
-        matrix = torch.empty(height, width, dtype=bucket.dtype, device=get_accelerator().current_device_name())
+        matrix = torch.empty(height, width, dtype=bucket.dtype, device=current_device())
         for entry, columns in bucket.columns(matrix):
             if (gradient := self._take(entry)) is None:
                 columns.zero_()
@@ -220,11 +220,3 @@ class RoundReduction:
 
     def _store(self, entry: Entry, reduced: torch.Tensor, is_own: bool) -> None:
         self._state.add_gradient(entry.shard, reduced if is_own else reduced[entry.own], self._options.is_boundary())
-
-    def _highest(self, own: list[list[Any]]) -> list[list[int]]:
-        """The maximum over the ranks of each number."""
-        if is_alone(self._options.group) or not own[0]:
-            return own
-        numbers = torch.tensor(own, dtype=torch.int32, device=get_accelerator().current_device_name())
-        dist.all_reduce(numbers, op=dist.ReduceOp.MAX, group=self._options.group)
-        return numbers.tolist()

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import deepspeed.comm
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
 from ... import ops
+from ...compat import current_device
 from ...distributed.collectives import Group, is_alone
 from .buckets import Bucket, Entry, fill_buckets, from_columns
 from .shard import flat_weights
@@ -24,7 +24,7 @@ class WeightGather:
         sent = () if is_alone(group) else (entry for entry in entries if entry.numel)
         self._buckets = fill_buckets(sent, bucket_size, lambda param: param.dtype, by_rank=True)
         size = max(map(_bytes_of, self._buckets), default=0)
-        self._buffer = torch.empty(size, dtype=torch.uint8, device=get_accelerator().current_device_name())
+        self._buffer = torch.empty(size, dtype=torch.uint8, device=current_device())
 
     def run(self) -> None:
         """Call it on every rank. The weights travel as bytes, so every dtype and bit pattern arrives unchanged."""

@@ -19,8 +19,8 @@ from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
 from ...selection import TensorInfo
 from ...state.cohort import PartsByShard
 from ...state.gradient_slots import GradientSlots
+from ...state.memory import StateOptions
 from ...state.shard import Shard
-from ...state.trainable_state import StateOptions
 from ...training.job import TrainingJob
 from ..row_backward import RowBackward
 from .collective_log import CollectiveLog
@@ -57,7 +57,7 @@ class Stage3Backend:
         self.reduction = ShardedReduction(zero, self.log)
         self.group = zero.dp_process_group
         self.state_options = StateOptions(
-            device=torch.device("cpu" if zero.offload_optimizer else get_accelerator().current_device_name()),
+            device=torch.device("cpu") if zero.offload_optimizer else compat.current_device(),
             offloaded=zero.offload_optimizer,
             pinned=zero.offload_optimizer_pin_memory,
             master_dtype=zero.master_weights_and_grads_dtype,

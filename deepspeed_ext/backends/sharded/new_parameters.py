@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from weakref import WeakSet
 
-from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
@@ -39,13 +38,13 @@ class NewParameters:
 
     def _prepare(self, module: nn.Module) -> None:
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(get_accelerator().current_device_name()))
+            setattr(module, name, buffer.to(compat.current_device()))
         self._prepared.add(module)
         compat.prepare_new_module(self._zero, module)
 
     def _add(self, param: nn.Parameter) -> None:
         dtype = self._zero.dtype if param.is_floating_point() else param.dtype
-        param.data = param.data.to(get_accelerator().current_device_name(), dtype)
+        param.data = param.data.to(compat.current_device(), dtype)
         if compat.is_sharded(param):  # it was made under zero.Init
             shard = compat.local_weights(param)
             shard.data = shard.data.to(dtype)

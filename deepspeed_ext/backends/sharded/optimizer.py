@@ -9,6 +9,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ... import compat
+from ...distributed.collectives import highest
 from ...state.inner_optimizer import forget_all_parameters
 from ...switching.startup import Startup
 from ..optimizer import DynamicOptimizer
@@ -56,13 +57,13 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
     # Forward and backward
 
     def backward_prologue(self) -> None:
-        self._job.reload_gradients()
+        self._job.offloaded.reload(everything=False)
         self._job.auto_refresh.on_model_output()
         super().backward_prologue()
 
     def reduce_ready_partitions_and_remove_grads(self, param: Any) -> None:
         if self._backend.reduction.has_gradient(param) and compat.is_gradient_complete(param):
-            self._job.reload_gradients()
+            self._job.offloaded.reload(everything=False)
             self._job.window.receive([param])
             self._job.state.unstage(self._job.state.shard_of(param))
         super().reduce_ready_partitions_and_remove_grads(param)
@@ -101,15 +102,13 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
         super()._post_step(timer_names)
 
     def has_overflow(self, partition_gradients: bool = True) -> bool:
-        self._job.reload_gradients()
+        self._job.offloaded.reload(everything=False)
         self._backend.wait_for_gradients()
         if not partition_gradients:
             return super().has_overflow(partition_gradients)
         self._job.state.slots.mask()
         found = any(not buffer.isfinite().all() for buffer in self._job.state.slots.buffers.values())
-        anywhere = torch.tensor(int(found), device=get_accelerator().current_device_name())
-        torch.distributed.all_reduce(anywhere, group=self.dp_process_group)
-        return bool(anywhere)
+        return bool(highest(self.dp_process_group, [found])[0])
 
     # What only stage 3 has of the safe_get_* and safe_set_* functions
 

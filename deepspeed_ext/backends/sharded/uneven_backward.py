@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 
 import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
 from ... import compat
+from ...distributed.collectives import highest
 from ...distributed.comparing import digest
 from ...distributed.requests import Requests
 from ...unsharded.model_access import gather
@@ -56,9 +56,7 @@ def uneven_backward(
 
     def finish() -> None:
         requests.serve()
-        anywhere = torch.tensor(hooks.unreduced(), dtype=torch.int32, device=get_accelerator().current_device_name())
-        dist.all_reduce(anywhere, group=zero.dp_process_group)
-        hooks.reduce_in_order([param for param, count in zip(hooks.params, anywhere.tolist(), strict=True) if count])
+        hooks.reduce_in_order(list(compress(hooks.params, highest(zero.dp_process_group, hooks.unreduced()))))
 
     # ``finish`` must run before the engine's own end of backward, which reduces what is left in the buckets.
     handle = loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(finish))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ... import ops
-from ...ops.masters import newest_values
+from ...ops.functional import newest_values
 from ...selection import Part
 from ...state.runs import cut_runs
 from ...state.shard import Shard

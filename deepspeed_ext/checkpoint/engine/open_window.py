@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from ... import ops
+from ...compat import current_device
 from ...distributed.collectives import gather_objects
 from ...distributed.shard_math import shard_of
 from ...selection import TensorInfo
@@ -47,7 +48,7 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
         job.condition.require_sound()
         vote.window_open = window.is_open or window.is_torn
         if vote.window_open:
-            job.reload_gradients()
+            job.offloaded.reload(everything=False)
     if not vote.window_open:
         return SavedWindow()
     done = engine.micro_steps % engine.gradient_accumulation_steps()
@@ -142,6 +143,6 @@ class WindowLoad:
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
             if name in self._local:
                 ops.scatter(self._local[name].float(), ops.RunTable(self._trainable[name].runs()), whole)
-            whole = whole.to(get_accelerator().current_device_name())
+            whole = whole.to(current_device())
         dist.all_reduce(whole, group=group)
         return shard_of(whole, shard.partition.rank, shard.partition.world_size).cpu() / (self._record.divisor or 1)

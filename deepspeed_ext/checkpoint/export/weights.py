@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from ...errors import CheckpointError
-from ...ops.masters import newest_values
+from ...ops.functional import newest_values
 from ...selection import Part
 from ..format.dtypes import convert
 from ..format.schema import MASTER, WEIGHT, Parameter

@@ -105,7 +105,7 @@ class Reader(Source):
 
     def __init__(self, path: Path, manifest: bytes) -> None:
         super().__init__(path, schema.parse_manifest(manifest, path / MANIFEST))
-        self.advance: Advance = lambda _: None
+        self._advance: Advance = lambda _: None
         self._indexes: dict[int, Index] = {}
         self._checked_headers: set[tuple[int, str]] = set()
         self._buffer = torch.empty(self.manifest.block_size, dtype=torch.uint8, device="cpu")
@@ -123,6 +123,9 @@ class Reader(Source):
                 f"{path} was written by plain DeepSpeed; convert it with zero_to_fp32.py, or load it into an engine"
             )
         return cls(path, manifest)
+
+    def report_progress_to(self, advance: Advance) -> None:
+        self._advance = advance
 
     def folder(self, rank: int) -> Path:
         return self.path.joinpath(self.manifest.data, rank_name(rank))
@@ -190,7 +193,7 @@ class Reader(Source):
                 files.read_into(file, entry.offset + first * itemsize, data)
                 if schema.checksum(data) != entry.checksums[first // step]:
                     raise damaged(path, f"the checksum of {key} does not match")
-                self.advance(len(data))
+                self._advance(len(data))
                 yield block.view(entry.dtype)[max(start - first, 0) : stop - first]
 
     def _chunks(self, key: str, stretch: Stretch) -> Iterator[torch.Tensor]:

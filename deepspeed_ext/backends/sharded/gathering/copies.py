@@ -12,12 +12,10 @@ from contextlib import contextmanager
 from itertools import compress
 
 import torch
-import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from .... import compat
-from ....distributed.collectives import is_alone
+from ....distributed.collectives import highest
 from ....state.checksums import Checksums
 from ..collective_log import CollectiveLog
 
@@ -149,11 +147,7 @@ class Copies:
         """The parameters whose copy is stale or missing on any rank. Every rank must pass the same ones."""
         stale = self.stale(params, shards=True, copies=copies)
         unusable = [param in stale or not self._has_copy(param) for param in params]
-        if not is_alone(self._group):
-            flags = torch.tensor(unusable, dtype=torch.int32, device=get_accelerator().current_device_name())
-            dist.all_reduce(flags, op=dist.ReduceOp.MAX, group=self._group)
-            unusable = flags.tolist()
-        return list(compress(params, unusable))
+        return list(compress(params, highest(self._group, unusable)))
 
     def _has_copy(self, param: nn.Parameter) -> bool:
         if compat.is_persistent(param):
