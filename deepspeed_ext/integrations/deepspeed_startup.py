@@ -20,7 +20,7 @@ from ..errors import ConfigError, DeepSpeedExtError, name_some
 from ..model.pending_requests import check_waiting_schedules, find_request
 from ..model.plain_optimizers import note_that_block_was_used
 from ..model.restrictions import restricted_names
-from ..state.optimizer_traits import is_elementwise
+from ..state.rules import rule_for
 from ..switching.startup import check_without_flags, plan_startup
 from ..training import live_engines
 from .deepspeed_config import add_given_block, block_of
@@ -119,7 +119,7 @@ def _configure_dynamic_optimizer(
         whole = issubclass(cls, DynamicZeroOptimizer)
         if whole:
             check_optimizer(optimizer)  # first, since its error gives the better advice
-            check_whole_weights(engine, optimizer, is_elementwise(optimizer))
+            check_whole_weights(engine, optimizer, rule_for(optimizer).can_split)
         startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
         zero = cls(engine, optimizer) if whole else compat.build_stage3_optimizer(engine, optimizer, cls)
         zero._start(engine, startup)

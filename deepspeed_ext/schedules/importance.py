@@ -22,8 +22,8 @@ _DECAY = 0.9
 _FLOOR = 0.01
 
 
-BlockKey = tuple[tuple[TensorInfo, str], ...]
-"""A block's tensors, each with a digest of its part unless it is whole."""
+BlockKey = tuple[tuple[TensorInfo, str], ...] | str
+"""A block's tensors, each with a digest of its part unless it is whole. It is text while the model lacks any."""
 
 
 @dataclass
@@ -42,9 +42,8 @@ class ScheduleState:
             self.averages[key] = _DECAY * self.averages.get(key, value) + (1 - _DECAY) * value
 
     def follow_model(self, catalog: Catalog) -> None:
-        """Forgets the blocks that have lost a tensor."""
-        self.averages = {key: value for key, value in self.averages.items() if all(t in catalog for t, _ in key)}
-        self.drawn = [key for key in self.drawn if key in self.averages]
+        """A replacement takes over the record of the parameter whose name it has."""
+        self.restore(self.record(), catalog.tensors)
 
     def record(self) -> dict[str, Any]:
         """Plain data, as a checkpoint's manifest holds it."""
@@ -52,10 +51,9 @@ class ScheduleState:
         return {"averages": averages, "drawn": list(map(_to_text, self.drawn)), "drawn_at": self.drawn_at}
 
     def restore(self, record: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> None:
-        """``tensors`` leads from the record's names to the model. A block that the model lacks is forgotten."""
-        self.averages = {key: value for text, value in record["averages"].items() if (key := _to_key(text, tensors))}
-        self.drawn = [key for text in record["drawn"] if (key := _to_key(text, tensors))]
-        self.drawn_at = record["drawn_at"]
+        """``tensors`` leads from the record's names to the model."""
+        self.averages = {_to_key(text, tensors): value for text, value in record["averages"].items()}
+        self.drawn, self.drawn_at = [_to_key(text, tensors) for text in record["drawn"]], record["drawn_at"]
 
 
 def matrix_of(name: str, shape: Sequence[int]) -> str | None:
@@ -187,7 +185,7 @@ def _key(block: Selected) -> BlockKey:
 
 
 def _to_text(key: BlockKey) -> str:
-    return " ".join(tensor.name + digest for tensor, digest in key)
+    return key if isinstance(key, str) else " ".join(tensor.name + digest for tensor, digest in key)
 
 
 def _to_key(text: str, tensors: Mapping[str, TensorInfo]) -> BlockKey:
@@ -199,4 +197,4 @@ def _to_key(text: str, tensors: Mapping[str, TensorInfo]) -> BlockKey:
             name = ""
         else:  # a name may hold a space
             name += " "
-    return () if name else tuple(key)
+    return text if name else tuple(key)

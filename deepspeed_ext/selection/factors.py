@@ -25,7 +25,7 @@ class Factors:
             except SelectionError as error:
                 raise ConfigError(f"lr_scale: {error}") from None
         self._by_pattern = dict(by_pattern)
-        self._picked: dict[tuple[str, TensorInfo], Rows] = {}
+        self._picked: dict[tuple[str, str], Rows] = {}  # by pattern and name, so that it serves a replacement too
         self.follow(catalog)
 
     @property
@@ -61,5 +61,5 @@ class Factors:
         if indices is None:
             return tensor.whole.indices
         with suppress(SelectionError):
-            self._picked[pattern, tensor] = rows_from(indices, tensor.shape or (1,))
-        return self._picked.get((pattern, tensor), NO_ROWS) & tensor.whole.indices
+            self._picked[pattern, tensor.name] = rows_from(indices, tensor.shape or (1,))
+        return self._picked.get((pattern, tensor.name), NO_ROWS) & tensor.whole.indices

@@ -1,7 +1,8 @@
 """A part of a tensor: the elements that train, that have state, or that one array of a checkpoint holds.
 
 Today a part is a set of rows. The rest of the package combines parts, counts their elements and asks for their runs,
-so another kind of part would be added here, in the pattern syntax and in ``ops.RunTable``.
+and so need not change for another kind. The methods with "row" in their names are the exception: their callers are the
+features that are about rows, and each would have to handle another kind of part or pass it by.
 """
 
 from __future__ import annotations
@@ -54,8 +55,12 @@ class Part:
         return self if other is None else self._with(self.indices - other.indices)
 
     def __str__(self) -> str:
-        """The part in the syntax of a pattern. A long one is shortened, and then only ``digest`` tells it apart."""
+        """The part in the syntax of a pattern. A long one is shortened."""
         return str(self.indices)
+
+    def exact_text(self) -> str:
+        """As ``str``, with a digest if that is needed to tell this part from every other."""
+        return f"{text}#{self.digest()}" if "..." in (text := str(self)) else text
 
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(str(self.indices.edges).encode())

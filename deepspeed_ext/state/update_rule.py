@@ -1,7 +1,8 @@
 """The seam between cohorts and the inner optimizer. Only a rule knows how that optimizer sees a cohort.
 
 To support another kind of optimizer, such as one that needs whole matrices, subclass ``UpdateRule`` and choose the
-subclass in ``rules.rule_for``.
+subclass in ``rules.rule_for``. Masters stay sharded under every rule. ``step`` runs inside ``Coordinator.together``, so
+a rule that communicates must first have the ranks confirm, and must give every rank the same batches.
 """
 
 from __future__ import annotations

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from weakref import WeakKeyDictionary
 
 from ..errors import name_some, warn
-from ..selection import Selected, TensorInfo, intersect
+from ..selection import Part, TensorInfo, intersect
 from ..state.cohort_store import FEW_STEPS
 from .plan import Plan
 
@@ -16,7 +17,7 @@ class Advisor:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._drops: deque[tuple[int, Selected]] = deque()
+        self._drops: deque[tuple[int, Mapping[TensorInfo, Part]]] = deque()  # a module may be deleted
         self._untrained: set[TensorInfo] = set()  # joined since the last step
         self._given: set[str] = set()
 
@@ -24,7 +25,7 @@ class Advisor:
         dropped = {tensor: part for tensor, part in plan.leaving.items() if tensor not in self._untrained}
         wanted_back = [tensor.name for _, parts in self._drops for tensor in intersect(plan.joining, parts)]
         if dropped and plan.on_freeze == "drop" and not scheduled:  # a schedule may well draw a block again soon
-            self._drops.append((self._steps, dropped))
+            self._drops.append((self._steps, WeakKeyDictionary(dropped)))
         self._untrained = {*plan.joining, *plan.resuming, *(self._untrained & plan.target.keys())}
         if wanted_back and self._first("wanted back"):
             warn(

@@ -36,7 +36,7 @@ class FromSchedule(SelectionSource):
         self._rule, self._spec, self._baseline, self._state = rule, spec, baseline, state
         self._bound: Schedule | None = None
         self._latest: tuple[int, Phase] | None = None
-        self._was_loaded = False
+        self._restarted = False
 
     @property
     def schedule(self) -> Schedule:
@@ -44,7 +44,7 @@ class FromSchedule(SelectionSource):
         if self._bound is None:
             index, can_split = self._index, self._rule.can_split
             restrictions = index.flags.restrictions
-            if self._was_loaded and not can_split:
+            if self._restarted and not can_split:
                 # A resized table has trained whole, so only its flag tells. If all flags are set, none tells anything.
                 flagged = index.flags.read(check_sizes=False)
                 restrictions = flagged if subtract(self._baseline, flagged) else {}
@@ -84,7 +84,8 @@ class FromSchedule(SelectionSource):
         return self._latest[1]
 
     def follow_model(self, added: Collection[TensorInfo]) -> None:
-        self._baseline, self._bound, self._latest = self._carried_over(self._baseline, added), None, None
+        self._baseline = self._carried_over(self._baseline, added)
+        self.restart()
 
     def follow_load(self, baseline: Selected, trainable: Selected) -> None:
         """A running schedule keeps its own baseline."""
@@ -96,7 +97,7 @@ class FromSchedule(SelectionSource):
         self._index.flags.write(active)
 
     def restart(self) -> None:
-        self._bound, self._latest, self._was_loaded = None, None, True
+        self._bound, self._latest, self._restarted = None, None, True
 
     def hand_back(self, active: Selected) -> None:
         # A second initialize must not take the last block for all that may train, but flags set for it do count.

@@ -86,8 +86,7 @@ def check_trainable(rule: UpdateRule, selected: Selected) -> None:
 
 
 def parts_to_compare(selected: Selected, fate: str) -> dict[str, str]:
-    labelled = zip(labels(selected), selected.values(), strict=True)
-    return {f"{label}#{part.digest()}" if label.endswith("...]") else label: fate for label, part in labelled}
+    return {tensor.name + ("" if part.is_whole else part.exact_text()): fate for tensor, part in selected.items()}
 
 
 def describe_difference(target: Selected, active: Selected) -> str:

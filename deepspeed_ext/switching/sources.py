@@ -1,6 +1,7 @@
 """The selection sources, which say what should train now: the flags, or an explicit choice. A schedule is the third.
 
-A new way to choose is a subclass of ``SelectionSource``. A new schedule belongs in ``schedules/``.
+A choice that depends on the step or on gradient norms belongs in ``schedules/``. Any other is a subclass of
+``SelectionSource``, which ``startup.py`` or a call in ``training/calls.py`` puts into a ``Proposal``.
 """
 
 from __future__ import annotations
@@ -140,10 +141,10 @@ class FromFlags(SelectionSource):
             self._baseline, self._loaded = (self._carried_over(own, added) for own in (self._baseline, self._loaded))
 
     def follow_load(self, baseline: Selected, trainable: Selected) -> None:
-        self._baseline, self._loaded = baseline, trainable
+        self._baseline, self._loaded = baseline, trainable if baseline else {}
 
     def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
-        self._baseline = {}
+        self._baseline, self._loaded = {}, {}
 
 
 class ExplicitChoice(FromFlags):

@@ -100,7 +100,7 @@ def test_a_saved_score_follows_its_tensors_to_their_present_names():
     state, digest = ScheduleState(), "#0123456789abcdef"
     averages = {f"a.weight my b.weight{digest}": 1.0, "a.weight gone": 2.0}
     state.restore({"averages": averages, "drawn": ["a.weight"], "drawn_at": 4}, {"a.weight": c, "my b.weight": d})
-    assert state.record() == {"averages": {f"c d{digest}": 1.0}, "drawn": ["c"], "drawn_at": 4}
+    assert state.record() == {"averages": {f"c d{digest}": 1.0, "a.weight gone": 2.0}, "drawn": ["c"], "drawn_at": 4}
 
 
 def test_the_matrices_of_an_adapter_are_one_block():
