@@ -14,7 +14,7 @@ from ..model.param_groups import GroupOf
 from ..model.pending_requests import check_schedule_scope, find_request, leave_schedule, leave_selection
 from ..model.restrictions import RecordedSelection
 from ..schedules import ScheduleSpec, bind
-from ..selection import Catalog, Selected, Selection, TensorInfo, resolve
+from ..selection import Catalog, Selected, Selection, TensorInfo, resolve, subtract
 from ..switching.plan import Change, Plan
 from ..training import calls
 from ..training.adapter_flags import note_selection
@@ -49,7 +49,7 @@ def set_trainable(
     recorded.write(selected)
     note_selection(module)
     leave_selection(module, group_of)
-    return Plan.between(before, selected).change()
+    return Plan(selected, leaving=subtract(before, selected), joining=subtract(selected, before)).change()
 
 
 def set_schedule(target: Any, schedule: Mapping[str, Any] | Callable[[int], Selection] | None) -> Change:

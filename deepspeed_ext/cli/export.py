@@ -40,6 +40,6 @@ def run(args: argparse.Namespace) -> int:
     export = Export(weights, requested_dtype(args.dtype), args.merge_adapter)
     with progress_bar("exporting", export.nbytes) as advance:
         tokenizer = export.write(args.output, max_shard_size, advance)
-    source = f"with the tokenizer of {tokenizer}" if tokenizer else "and found no tokenizer of the model's vocabulary"
-    print(f"wrote {args.output}, {source}")
+    missing = "and found no tokenizer of the model's vocabulary; save the run's tokenizer there"
+    print(f"wrote {args.output},", f"with the tokenizer of {tokenizer}" if tokenizer else missing)
     return 0

@@ -33,21 +33,17 @@ class Passes:
     """Knows whether this rank has left a pass half-way, so that the other ranks may be waiting for it there."""
 
     def __init__(self) -> None:
-        self._unfinished = False
+        self.running = False
 
     def begin(self) -> None:
-        self._unfinished = True
+        self.running = True
 
     def end(self) -> None:
-        self._unfinished = False
-
-    @property
-    def running(self) -> bool:
-        return self._unfinished
+        self.running = False
 
     @property
     def interrupted(self) -> bool:
-        return self._unfinished or _is_handling_an_error_of_a_pass()
+        return self.running or _is_handling_an_error_of_a_pass()
 
 
 def _is_handling_an_error_of_a_pass() -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..selection import Catalog, Part, Selected, TensorInfo, intersect, subtract
 from .cohort import lay_out
-from .cohort_store import CohortStore, Fate, NewCohort
+from .cohort_store import CohortStore, Fate
 from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
 from .memory import StateMemory, StateOptions
@@ -116,9 +116,6 @@ class TrainableState:
         self.shards = {tensor: known.get(tensor) or shard(tensor) for tensor in catalog}
         self._by_param = {shard.param: shard for shard in self.shards.values()}
         self.active = catalog.ordered(self.active)
-
-    def add(self, new: NewCohort) -> None:
-        self.store.restore(new, self.by_shard(new.parts))
 
     def thaw(self, resuming: Selected, joining: Selected, groups: Mapping[TensorInfo, int], late: bool) -> None:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""

@@ -41,11 +41,6 @@ class Plan:
     groups: Mapping[TensorInfo, int] = field(default_factory=dict)
     """The param group of each tensor that joins."""
 
-    @classmethod
-    def between(cls, before: Selected, target: Selected) -> Plan:
-        """The bare difference, for a model that has no optimizer yet."""
-        return cls(target, leaving=subtract(before, target), joining=subtract(target, before))
-
     def __bool__(self) -> bool:
         return bool(self.leaving or self.resuming or self.joining)
 

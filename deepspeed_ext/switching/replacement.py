@@ -54,7 +54,7 @@ class StateReplacement:
                 self._schedule_state.follow_model(index.catalog)
                 source.follow_model(added)
             for cohort in new.cohorts:
-                state.add(cohort)
+                state.store.restore(cohort, state.by_shard(cohort.parts))
             state.store.split_by_rate()
             if new.trainable is None:
                 return state.active

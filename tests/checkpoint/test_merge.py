@@ -139,8 +139,8 @@ def test_what_cannot_be_merged_is_refused(launch, tmp_path, capsys):
     assert "no adapter to merge" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def save_tokenizer(folder, words):
-    table = models.WordLevel({f"{words}{number}": number for number in range(19)})
+def save_tokenizer(folder, words, count=19):
+    table = models.WordLevel({f"{words}{number}": number for number in range(count)})
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(table), chat_template="{{ 1 }}")
     tokenizer.save_pretrained(folder)
 
@@ -169,3 +169,13 @@ def test_an_export_generates_with_the_tokenizer_of_the_run_or_else_of_the_base(l
     assert not list(storage.glob("resized/tokenizer*"))  # it would not know the tokens that the run has added
     save_tokenizer(run.parent, "run")
     assert generated("second") == "run5" and generated("first") == "base5"  # one that is there already stays
+
+
+@pytest.mark.parametrize(("rows", "is_copied"), [("[14:16]", True), ("[16:18]", False)])
+def test_the_base_tokenizer_is_left_out_if_new_tokens_trained_in_spare_rows(launch, tmp_path, rows, is_copied):
+    llama().save_pretrained(base := tmp_path / "base")
+    save_tokenizer(base, "base", count=16)
+    make = partial(transformers.LlamaForCausalLM.from_pretrained, base)
+    launch(2, train, directory=tmp_path / "run", make=make, selection=[f"lm_head.weight{rows}"])
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out" / "tokenizer.json").exists() == is_copied

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...errors import name_some, warn
 from ..format.schema import HuggingFace
+from ..storage.reader import Reader
 from .base_model import folders_of_base
 
 GENERATION_CONFIG = "generation_config.json"
@@ -27,9 +28,9 @@ _FILES_OF_TRAINERS = ("args.json", "additional_config.json")
 class Companions:
     """Owns the folders to search. The run's come before the base model's, since the run may have added tokens."""
 
-    def __init__(self, checkpoint: Path, base: Path | None, model: HuggingFace) -> None:
-        self._model = model
-        self._of_run = list(_folders_of_run(checkpoint.absolute()))
+    def __init__(self, reader: Reader, base: Path | None, model: HuggingFace) -> None:
+        self._model, self._manifest = model, reader.manifest
+        self._of_run = list(_folders_of_run(reader.path.absolute()))
         given = [] if base is None else [base if base.is_dir() else base.parent]
         self._folders = [*self._of_run, *given, *folders_of_base(model)]
 
@@ -70,11 +71,19 @@ class Companions:
         return source
 
     def _has_fitting_tokenizer(self, folder: Path) -> bool:
-        """Rejects a base tokenizer with another vocabulary size, which would silently split the run's added tokens."""
-        with suppress(OSError, ValueError):
+        """Rejects a base tokenizer that lacks tokens which the run has added, since it would silently split them."""
+        with suppress(OSError, ValueError, LookupError):
             if folder not in self._of_run:
-                size = _vocabulary(json.loads((folder / "config.json").read_bytes()))
-                return has_tokenizer(folder) and size == _vocabulary(self._model.config)
+                size = _vocabulary(self._model.config)
+                if size != _vocabulary(json.loads((folder / "config.json").read_bytes())):
+                    return False
+                # New tokens may have gone into the table's spare rows, which then trained by themselves.
+                parts = [part for cohort in self._manifest.cohorts for part in cohort.rows.values()]
+                ends = [
+                    part.row_intervals()[-1][1] for part in parts if part.shape[:1] == (size,) and not part.is_whole
+                ]
+                if ends and max(ends) > _count_tokens(json.loads((folder / "tokenizer.json").read_bytes())):
+                    return False
         return has_tokenizer(folder)
 
 
@@ -99,3 +108,7 @@ def _folders_of_run(checkpoint: Path) -> Iterator[Path]:
 
 def _vocabulary(config: dict) -> object:
     return config.get("vocab_size") or (config.get("text_config") or {}).get("vocab_size")
+
+
+def _count_tokens(tokenizer: dict) -> int:
+    return max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])

@@ -99,7 +99,7 @@ class Export:
             if model is None:
                 write_shards(reporting(self._whole or []), folder / SAFETENSORS, max_shard_size)
                 return None
-            companions = Companions(self._weights.reader.path, None if base is None else base.path, model)
+            companions = Companions(self._weights.reader, None if base is None else base.path, model)
             if self._whole is not None:
                 place = folder / "base_model" if _needs_peft_model(model, self._adapters) else folder
                 place.mkdir(exist_ok=True)

@@ -174,3 +174,14 @@ def test_state_that_a_later_step_adds_need_not_be_saved(tmp_path):
     for engine in (unbroken, resumed):
         step(engine)
     assert_identical(local_state(resumed), local_state(unbroken))
+
+
+@pytest.mark.every_stage(2)
+@pytest.mark.ranks(2)
+def test_masters_reach_every_rank_for_a_tensor_that_has_both_trainable_and_kept_rows():
+    saved, engine = start(**BF16), start(**BF16)
+    for rows in ("[:2]", "[-2:]"):
+        dsx.set_trainable(saved, [f"head.weight{rows}"], on_freeze="keep")
+        step(saved)
+    engine.optimizer.load_state_dict(through_a_file(saved.optimizer.state_dict()), load_from_fp32_weights=True)
+    assert_identical(host_weights(engine)["head.weight"], host_weights(saved)["head.weight"])
