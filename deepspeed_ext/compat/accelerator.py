@@ -1,4 +1,4 @@
-"""DeepSpeed's accelerator: pinned memory, and the dtype of norms."""
+"""DeepSpeed's accelerator: the device, pinned memory, and the dtype of norms."""
 
 from __future__ import annotations
 

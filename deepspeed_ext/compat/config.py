@@ -78,6 +78,11 @@ def with_config_dict(config: Config, settings: dict[str, Any]) -> AbstractContex
     return rebound(config, "_param_dict", settings)
 
 
+def is_offloaded(section: Any) -> bool:
+    """``section`` is the parsed ``offload_optimizer`` or ``offload_param``."""
+    return section is not None and section.device != "none"
+
+
 def gather_limits(config: Config) -> GatherLimits:
     zero = config.zero_config
     return GatherLimits(int(zero.max_live_parameters), int(zero.prefetch_bucket_size), int(zero.max_reuse_distance))

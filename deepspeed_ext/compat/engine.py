@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .config import Config, kept_in_fp32, optional_setting
+from .config import Config, is_offloaded, kept_in_fp32, optional_setting
 from .optimizer import ZeroOptimizer, master_dtype
 from .rebinding import rebound
 
@@ -104,8 +104,7 @@ def config_of(engine: Engine) -> Config:
 
 
 def offloads_optimizer(engine: Engine) -> bool:
-    settings = config_of(engine).zero_config.offload_optimizer
-    return settings is not None and settings.device != "none"
+    return is_offloaded(config_of(engine).zero_config.offload_optimizer)
 
 
 def data_types(engine: Engine) -> tuple[torch.dtype, torch.dtype]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .accelerator import current_device
 from .optimizer import STEP_TIMER, ZeroOptimizer, communication_dtype, is_kept_in_fp32
 from .parameter import as_zero_parameter, full_shape
 from .releases import is_before
@@ -90,7 +91,6 @@ def set_gradient_partitions(zero: Stage3Optimizer, slots: Mapping[nn.Parameter, 
 
 def set_reduce_buckets(zero: Stage3Optimizer, sizes: Mapping[torch.dtype, int]) -> None:
     """Keep exactly one bucket for each of these dtypes, with that many elements."""
-    from deepspeed.accelerator import get_accelerator
     from deepspeed.runtime.zero.stage3 import IPGBucketZ3
 
     private = internals_of(zero)
@@ -100,7 +100,7 @@ def set_reduce_buckets(zero: Stage3Optimizer, sizes: Mapping[torch.dtype, int]) 
         bucket = private.ipg_buckets.setdefault(dtype, IPGBucketZ3())
         if private.contiguous_gradients and (bucket.buffer is None or bucket.buffer.numel() != size):
             bucket.buffer = None
-            bucket.buffer = torch.empty(size, dtype=dtype, device=get_accelerator().current_device_name())
+            bucket.buffer = torch.empty(size, dtype=dtype, device=current_device())
 
 
 def queue_for_reduction(zero: Stage3Optimizer, param: torch.Tensor) -> None:

@@ -158,7 +158,7 @@ def _faults_of_older_releases(engine: Any) -> Iterator[tuple[object, str, str]]:
 def _features_of_stage3(zero: Any) -> Iterator[tuple[object, str, str]]:
     """At the other stages DeepSpeed ignores these keys."""
     optimizer, weights = zero.offload_optimizer, zero.offload_param
-    offloads = optimizer is not None and optimizer.device != "none"
+    offloads = compat.is_offloaded(optimizer)
     yield weights and weights.device == "nvme", "NVMe offload", "set offload_param.device to 'cpu'"
     yield offloads and optimizer.ratio < 1, "an optimizer offload ratio below 1", "set offload_optimizer.ratio to 1"
     yield optimizer and optimizer.super_offload, "SuperOffload", "remove offload_optimizer.super_offload"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from .. import compat
 from ..backends.replicated.backend import gradient_dtype, reduces_during_backward
 from ..config.block import ExtConfig
 from ..distributed.shard_math import shard_size
@@ -85,7 +86,7 @@ class Forecast:
         active, frozen = self._held(selected), self._held(frozen_with_state)
         slots = (self._slot_sizes(tensor, part) * self._gradient_size(tensor) for tensor, part in selected.items())
         gradients = sum(slots, np.zeros_like(active)) + self.unreduced_bytes(selected)
-        if is_offloaded(self.zero.offload_optimizer):
+        if compat.is_offloaded(self.zero.offload_optimizer):
             gradients += active * self.precision.masters.itemsize  # the packed copy that the host's optimizer reads
         parks = self.block.on_switch == "offload"
         return Cost(
@@ -144,8 +145,3 @@ class Forecast:
             borders = np.arange(self.world_size + 1) * self._shard_size(tensor)
             held += np.diff(part.count_before(borders.tolist()))
         return held
-
-
-def is_offloaded(section: Any) -> bool:
-    """``section`` is the parsed ``offload_optimizer`` or ``offload_param``."""
-    return section is not None and section.device != "none"

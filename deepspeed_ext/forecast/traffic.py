@@ -18,7 +18,7 @@ from ..backends.sharded.reduction import bucket_sizes
 from ..distributed.shard_math import Partition
 from ..selection import Selected
 from ..state.gradient_slots import sent_part
-from .memory import Forecast, is_offloaded
+from .memory import Forecast
 
 # Each phase takes a dry run of the whole model, so a long schedule is sampled.
 _MAX_PHASES = 32
@@ -53,7 +53,7 @@ class ReplicatedTraffic:
         """Returns the bytes of the state and the buckets, without activations."""
         forecast, peak = self._forecast, self._forecast.peak(self._steps)
         phases = [phase.selected for _, phase in forecast.timeline(self._steps)]
-        offloaded = is_offloaded(forecast.zero.offload_optimizer)
+        offloaded = compat.is_offloaded(forecast.zero.offload_optimizer)
         state = max(map(forecast.unreduced_bytes, phases)) if offloaded else peak.gradients + peak.optimizer
         return peak.weights + state + max(map(self._bucket_bytes, phases))
 
@@ -103,8 +103,8 @@ class ShardedTraffic:
     def needed_on_device(self) -> int:
         """Returns the bytes of the state, the gathered layers and the buckets at a budget of 0, without activations."""
         zero, peak = self._forecast.zero, self._forecast.peak(self._steps)
-        weights = 0 if is_offloaded(zero.offload_param) else peak.weights
-        state = 0 if is_offloaded(zero.offload_optimizer) else peak.gradients + peak.optimizer
+        weights = 0 if compat.is_offloaded(zero.offload_param) else peak.weights
+        state = 0 if compat.is_offloaded(zero.offload_optimizer) else peak.gradients + peak.optimizer
         return weights + state + max(self._buffer_bytes(selected) for _, selected in self._phases)
 
     def _buffer_bytes(self, selected: Selected) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..errors import SwitchError
-from ..selection import Catalog, Selected, TensorInfo, whole
+from ..selection import Catalog, Selected, TensorInfo, by_name, whole
 from .changes import ModelChanges, ModelWatcher
 from .history import TrainingHistory
 from .param_groups import GroupChanges, GroupOf, GroupWatcher, members_of
@@ -117,7 +117,7 @@ class ModelIndex:
 
     def reread(self) -> None:
         """Reads the model again. A parameter that stays keeps its ``TensorInfo``, whatever its name and shape."""
-        known, groups_by_name = self.catalog.of_param, {tensor.name: group for tensor, group in self.groups.items()}
+        known, groups_by_name = self.catalog.of_param, by_name(self.groups)
         fresh = Catalog.of(self.model)
         for tensor in fresh:
             vars(known.get(tensor.param, tensor)).update(vars(tensor))

@@ -131,7 +131,7 @@ class Backend(Protocol):
         """Some rank has unreduced gradients."""
 
     def begin_step(self) -> bool:
-        """Leaves the window's gradient in the slots alone. Returns whether a frozen copy is stale. It is local."""
+        """Leaves the window's gradient only in the slots. Returns whether a frozen copy is stale. It is local."""
 
     def drop_copies(self, stale: bool, trainable: bool) -> None:
         """Frees the gathered copies that are stale on any rank, and those of the weights that are about to change."""
