@@ -1,4 +1,4 @@
-"""Held-out loss of full fine-tuning, LoRA, BAdam, LISA and importance, at equal tokens and equal optimizer state.
+"""What columns, LoRA, the block schedules and full fine-tuning learn and forget, at equal tokens and optimizer state.
 
 Each run takes one process and leaves a file, so the same command goes on after an interruption. After a change
 to the code, delete the folder of those files, which is beside the output.
@@ -18,77 +18,82 @@ from typing import Any
 import torch
 
 from benchmarks import harness
-from benchmarks.learning_run import Run, train
+from benchmarks.learning_methods import VARIATIONS
+from benchmarks.learning_run import JOBS, Run, train
 
 Result = dict[str, Any]
 
 SEEDS = (0, 1, 2)
 RATES = [1e-4 * 2**power for power in range(-3, 9)]
-FIRST_GUESS = {"full": 4e-4, "LoRA": 1.6e-3, "BAdam": 1.6e-3, "LISA": 1.6e-3, "importance": 1.6e-3}
-SCHEDULES = ("BAdam", "LISA", "importance")
-WARM = " with warm-up"
-METHODS = [*FIRST_GUESS, *(method + WARM for method in SCHEDULES)]
-# Each changes one thing in a method with warm-up, and borrows that method's rate.
-VARIATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "importance, even odds": ("importance", {"method": "importance, even odds"}),
-    "importance, temperature 0.25": ("importance", {"method": "importance, temperature 0.25"}),
-    "importance, norms always": ("importance", {"method": "importance, norms always"}),
-    "importance, rows always": ("importance", {"method": "importance, rows always"}),
-    "importance, every 5": ("importance", {"every": 5, "warmup": 3}),
-    "importance, every 25": ("importance", {"every": 25}),
-    "LISA, embeddings always": ("LISA", {"method": "LISA, embeddings always"}),
+# Each job's methods, with the rate at which the search begins.
+FIRST_GUESS = {
+    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "full": 2e-4, "importance": 1.6e-3, "LISA": 1.6e-3, "BAdam": 8e-4},
+    "pythia": {"columns": 1.6e-3, "LoRA": 8e-4, "full": 1e-4},
 }
 
 
 class Study:
-    """Hands runs to the worker processes, unless an earlier command has left their results."""
+    """Hands one job's runs to the worker processes, unless an earlier command has left their results."""
 
-    def __init__(self, args: argparse.Namespace, workers: Executor) -> None:
-        self._args, self._workers = args, workers
+    def __init__(self, job: str, folder: Path, workers: Executor) -> None:
+        self._job, self._folder, self._workers = job, folder, workers
 
-    def run_of(self, name: str, rate: float = 0.0) -> Run:
-        args, method = self._args, name.removesuffix(WARM)
-        warmup = args.warmup if name != method else 0
-        return Run(args.model, args.language, args.steps, args.batch, args.every, method, warmup, rate, SEEDS[0])
+    def result(self, method: str, rate: float, seed: int = SEEDS[0], steps: int | None = None) -> Result:
+        run = Run(self._job, method, rate, seed, JOBS[self._job].steps if steps is None else steps)
+        path = self._folder / ("_".join(map(str, dataclasses.astuple(run))) + ".json")
+        if not path.exists():
+            self._workers.submit(_train, run, path).result()
+        return json.loads(path.read_text())
 
-    def results(self, runs: list[Run]) -> list[Result]:
-        folder = self._args.output.with_suffix("")
-        paths = [folder / ("_".join(map(str, dataclasses.astuple(run))).replace("/", "-") + ".json") for run in runs]
-        waiting = [self._workers.submit(_train, *job) for job in zip(runs, paths, strict=True) if not job[1].exists()]
-        for future in waiting:
-            future.result()
-        return [json.loads(path.read_text()) for path in paths]
-
-    def search(self, name: str) -> dict[float, float]:
+    def search(self, method: str) -> dict[float, float]:
         """The tuning loss by rate. It walks along ``RATES`` until both neighbours of the best are worse."""
         losses: dict[float, float] = {}
-        best = FIRST_GUESS[name.removesuffix(WARM)]
+        best = FIRST_GUESS[self._job][method]
         while rates := [rate for rate in (best, best * 2, best / 2) if rate in RATES and rate not in losses]:
-            loss = self.results([self.run_of(name, rates[0])])[0]["tuning_loss"]
+            loss = self.result(method, rates[0])["tuning_loss"]
             losses[rates[0]] = loss if math.isfinite(loss) else math.inf
             best = min(losses, key=losses.__getitem__)
         if best in (RATES[0], RATES[-1]):
-            raise ValueError(f"the best rate for {name}, {best:g}, is at the end of those that are tried")
+            raise ValueError(f"the best rate for {method}, {best:g}, is at the end of those that are tried")
         return dict(sorted(losses.items()))
 
-    def tuned(self, name: str) -> Result:
-        losses = self.search(name)
-        return self.over_seeds(self.run_of(name, min(losses, key=losses.__getitem__))) | {"search": losses}
-
-    def over_seeds(self, run: Run) -> Result:
-        results = self.results([dataclasses.replace(run, seed=seed) for seed in SEEDS])
+    def tuned(self, method: str) -> Result:
+        search = self.search(method)
+        rate = min(search, key=search.__getitem__)
+        results = [self.result(method, rate, seed) for seed in SEEDS]
         losses = [result["held_out_loss"] for result in results]
         by_step = zip(*(result["losses"] for result in results), strict=True)
         return {
-            "rate": run.rate,
+            "rate": rate,
+            "search": search,
             "state_mb": round(max(result["state_bytes"] for result in results) / 1e6, 1),
             "held_out_loss": round(statistics.mean(losses), 4),
             "deviation": round(statistics.stdev(losses), 4),
             "by_seed": losses,
-            "tuning_loss": round(statistics.mean(result["tuning_loss"] for result in results), 4),
+            "english_loss": round(statistics.mean(result["english_loss"] for result in results), 4),
             "seconds": statistics.median(result["seconds"] for result in results),
             "training_loss": [round(statistics.mean(step), 4) for step in by_step],
         }
+
+    def summary(self, names: list[str]) -> Result:
+        with ThreadPoolExecutor(len(names)) as searches:
+            methods = dict(zip(names, searches.map(self.tuned, names), strict=True))
+            # A variation borrows its method's rate, and is judged on the tuning data alone.
+            bases = {name: methods[base] for name in VARIATIONS if (base := name.partition(",")[0]) in methods}
+            tried = searches.map(lambda name: self.result(name, bases[name]["rate"]), bases)
+            variations = {
+                name: round(result["tuning_loss"] - base["search"][base["rate"]], 4)
+                for (name, base), result in zip(bases.items(), tried, strict=True)
+            }
+        start = self.result("full", 0.0, steps=0)
+        for result in methods.values():
+            result["forgotten"] = round(result["english_loss"] - start["english_loss"], 3)
+            if full := methods.get("full"):
+                falls = [start["held_out_loss"] - own["held_out_loss"] for own in (result, full)]
+                result["gain"] = round(falls[0] / falls[1], 3)
+                result["share_of_state"] = round(result["state_mb"] / full["state_mb"], 3)
+        losses = {"start": start["held_out_loss"], "english_start": start["english_loss"]}
+        return {**dataclasses.asdict(JOBS[self._job]), **losses, "methods": methods, "variations": variations}
 
 
 def _train(run: Run, path: Path) -> None:
@@ -100,13 +105,8 @@ def _train(run: Run, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="one that is laid out like Llama")
-    parser.add_argument("--language", default="hu")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=2, help="sequences in a step")
-    parser.add_argument("--every", type=int, default=10, help="steps between two switches")
-    parser.add_argument("--warmup", type=int, default=5, help="thaw_warmup_steps, for the methods that have it")
-    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--methods", nargs="+", default=list(FIRST_GUESS["smollm"]), choices=FIRST_GUESS["smollm"])
     parser.add_argument("--workers", type=int, default=torch.cuda.device_count() or os.cpu_count())
     parser.add_argument("--output", type=Path, default=Path("output/benchmarks/learning.json"))
     args = parser.parse_args()
@@ -114,28 +114,16 @@ def main() -> None:
     devices = context.Queue()
     for index in range(args.workers):
         devices.put(index)
-    workers = ProcessPoolExecutor(args.workers, context, initializer=harness.join_alone, initargs=(devices,))
-    with workers, ThreadPoolExecutor(len(args.methods)) as searches:
-        study = Study(args, workers)
-        methods = dict(zip(args.methods, searches.map(study.tuned, args.methods), strict=True))
-        runs = {
-            name: dataclasses.replace(study.run_of(base + WARM, methods[base + WARM]["rate"]), **changes)
-            for name, (base, changes) in VARIATIONS.items()
-            if base + WARM in methods
-        }
-        variations = dict(zip(runs, searches.map(study.over_seeds, runs.values()), strict=True))
-        (start,) = study.results([dataclasses.replace(study.run_of("full"), steps=0)])
-    if "full" in methods:
-        distance = start["held_out_loss"] - methods["full"]["held_out_loss"]
-        for result in (methods | variations).values():
-            result["distance_closed"] = round((start["held_out_loss"] - result["held_out_loss"]) / distance, 3)
-            result["share_of_state"] = round(result["state_mb"] / methods["full"]["state_mb"], 3)
-    settings = {key: getattr(args, key) for key in ("model", "language", "steps", "batch", "every", "warmup")}
-    results = {"settings": settings, "start": start["held_out_loss"], "methods": methods, "variations": variations}
+    results = {}
+    with ProcessPoolExecutor(args.workers, context, initializer=harness.join_alone, initargs=(devices,)) as workers:
+        for job in args.jobs:
+            if names := [name for name in FIRST_GUESS[job] if name in args.methods]:
+                results[job] = Study(job, args.output.with_suffix(""), workers).summary(names)
     harness.write(args.output, results, quiet=True)
-    print(f"The loss starts at {start['held_out_loss']}. The results are in {args.output}.")
-    for name, result in (methods | variations).items():
-        print(name, {key: value for key, value in result.items() if key != "training_loss"})
+    for job, result in results.items():
+        print(f"{job}: the loss starts at {result['start']}, and the variations change it by {result['variations']}")
+        for name, method in result["methods"].items():
+            print(name, {key: value for key, value in method.items() if key != "training_loss"})
 
 
 if __name__ == "__main__":

@@ -19,9 +19,9 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype::BFloat16;
 }
 
-inline Flat flat_of(const Tensor& tensor, const Tensor& totals, bool written) {
+inline Flat flat_of(const Tensor& tensor, const Tensor& table, bool written) {
   STD_TORCH_CHECK(tensor.dim() == 1 && tensor.is_contiguous(), "tensors must be one-dimensional and contiguous");
-  STD_TORCH_CHECK(tensor.device() == totals.device(), "the tensors and the run table must be on one device");
+  STD_TORCH_CHECK(tensor.device() == table.device(), "the tensors and the table must be on one device");
   void* data = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
   STD_TORCH_CHECK(data != nullptr || tensor.numel() == 0, "the storage of a tensor has been freed");
   STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(data) % tensor.element_size() == 0, "a tensor is misaligned");
@@ -36,33 +36,43 @@ inline Table table_of(const Tensor& totals) {
   return {data, data + totals.size(1), totals.size(1) - 1};
 }
 
+inline Period period_of(const Tensor& entries, int64_t units, int64_t width, int64_t first) {
+  STD_TORCH_CHECK(entries.scalar_type() == ScalarType::Int && entries.dim() == 1 && entries.is_contiguous(),
+                  "the strided table must be a contiguous int32 vector");
+  return {static_cast<const int32_t*>(entries.const_data_ptr()), entries.numel(), units, width, first};
+}
+
 inline void check_apart(const Tensor& written, const Tensor& read) {
   const auto begin = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.const_data_ptr()); };
   const auto end = [&](const Tensor& t) { return begin(t) + t.numel() * t.element_size(); };
   STD_TORCH_CHECK(end(written) <= begin(read) || end(read) <= begin(written), "the tensors must not overlap");
 }
 
-// The three ops of a back end, given the function that runs a job on the device of a tensor.
-template <void (*run)(const Job&, const Tensor&)>
+// The ops of a back end. `Backend::run` runs a job on the device of a tensor.
+template <class Backend>
 struct Ops {
-  static void mask(const Tensor& buffer, const Tensor& totals) {
-    const Job job{Op::Mask, table_of(totals), flat_of(buffer, totals, true), {}};
-    check_apart(buffer, totals);
-    run(job, buffer);
-  }
+  static void mask(const Tensor& buffer, const Tensor& totals) { run_mask(buffer, totals, table_of(totals)); }
 
   static void gather(const Tensor& buffer, const Tensor& totals, const Tensor& packed) {
-    const Job job{Op::Gather, table_of(totals), flat_of(buffer, totals, false), flat_of(packed, totals, true)};
-    check_apart(packed, buffer);
-    check_apart(packed, totals);
-    run(job, buffer);
+    run_copy(Op::Gather, buffer, totals, table_of(totals), packed);
   }
 
   static void scatter(const Tensor& packed, const Tensor& totals, const Tensor& buffer) {
-    const Job job{Op::Scatter, table_of(totals), flat_of(buffer, totals, true), flat_of(packed, totals, false)};
-    check_apart(buffer, packed);
-    check_apart(buffer, totals);
-    run(job, buffer);
+    run_copy(Op::Scatter, buffer, totals, table_of(totals), packed);
+  }
+
+  static void mask_strided(const Tensor& buffer, const Tensor& flags, int64_t units, int64_t width, int64_t first) {
+    run_mask(buffer, flags, period_of(flags, units, width, first));
+  }
+
+  static void gather_strided(const Tensor& buffer, const Tensor& chosen, int64_t units, int64_t width, int64_t first,
+                             const Tensor& packed) {
+    run_copy(Op::Gather, buffer, chosen, period_of(chosen, units, width, first), packed);
+  }
+
+  static void scatter_strided(const Tensor& packed, const Tensor& chosen, int64_t units, int64_t width, int64_t first,
+                              const Tensor& buffer) {
+    run_copy(Op::Scatter, buffer, chosen, period_of(chosen, units, width, first), packed);
   }
 
   template <class Library>
@@ -70,6 +80,26 @@ struct Ops {
     library.impl("mask", TORCH_BOX(&mask));
     library.impl("gather", TORCH_BOX(&gather));
     library.impl("scatter", TORCH_BOX(&scatter));
+    library.impl("mask_strided", TORCH_BOX(&mask_strided));
+    library.impl("gather_strided", TORCH_BOX(&gather_strided));
+    library.impl("scatter_strided", TORCH_BOX(&scatter_strided));
+  }
+
+ private:
+  // `stored` is the tensor that holds `table`.
+  template <class T>
+  static void run_mask(const Tensor& buffer, const Tensor& stored, const T& table) {
+    const Job<T> job{Op::Mask, table, flat_of(buffer, stored, true), {}};
+    check_apart(buffer, stored);
+    Backend::run(job, buffer);
+  }
+
+  template <class T>
+  static void run_copy(Op op, const Tensor& buffer, const Tensor& stored, const T& table, const Tensor& packed) {
+    const Job<T> job{op, table, flat_of(buffer, stored, op == Op::Scatter), flat_of(packed, stored, op == Op::Gather)};
+    check_apart(packed, buffer);
+    check_apart(op == Op::Gather ? packed : buffer, stored);
+    Backend::run(job, buffer);
   }
 };
 

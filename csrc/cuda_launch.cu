@@ -5,22 +5,27 @@
 #include <cassert>
 
 #include "cuda_launch.h"
+#include "cuda_strided.h"
 #include "cuda_thread.h"
 
 namespace dsx::cuda {
 
 template <class J>
-__global__ void __launch_bounds__(kBlockThreads) runs_kernel(const J job) {
+__global__ void __launch_bounds__(kBlockThreads) table_kernel(const J job) {
   const bool valid = run_thread(job, Thread{blockIdx.x, gridDim.x, threadIdx.x, kBlockThreads});
-  assert(valid && "the run table is out of order or does not fit the tensors");
+  assert(valid && "the table is out of order or does not fit the tensors");
 }
 
-const char* launch(const Job& job, void* stream) {
+template <class T>
+const char* launch_job(const Job<T>& job, void* stream) {
   with_typed_job(job, [stream](const auto& typed) {
-    runs_kernel<<<blocks_for(typed), kBlockThreads, 0, static_cast<cudaStream_t>(stream)>>>(typed);
+    table_kernel<<<blocks_for(typed), kBlockThreads, 0, static_cast<cudaStream_t>(stream)>>>(typed);
   });
   const cudaError_t status = cudaGetLastError();
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
+
+const char* launch(const Job<Table>& job, void* stream) { return launch_job(job, stream); }
+const char* launch(const Job<Period>& job, void* stream) { return launch_job(job, stream); }
 
 }  // namespace dsx::cuda

@@ -6,6 +6,7 @@
 namespace dsx::cuda {
 
 // Enqueues one kernel on `stream` of the current device. Returns null, or CUDA's message if the launch failed.
-const char* launch(const Job& job, void* stream);
+const char* launch(const Job<Table>& job, void* stream);
+const char* launch(const Job<Period>& job, void* stream);
 
 }  // namespace dsx::cuda

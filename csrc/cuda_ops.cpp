@@ -7,17 +7,20 @@
 namespace dsx {
 namespace {
 
-void run_on_cuda(const Job& job, const Tensor& buffer) {
-  const auto device = buffer.get_device_index();
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-  const char* failure = cuda::launch(job, stream);
-  STD_TORCH_CHECK(failure == nullptr, "the kernel launch failed: ", failure);
-}
+struct OnCuda {
+  template <class T>
+  static void run(const Job<T>& job, const Tensor& buffer) {
+    const auto device = buffer.get_device_index();
+    const torch::stable::accelerator::DeviceGuard guard(device);
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+    const char* failure = cuda::launch(job, stream);
+    STD_TORCH_CHECK(failure == nullptr, "the kernel launch failed: ", failure);
+  }
+};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(deepspeed_ext, CUDA, library) { Ops<run_on_cuda>::register_in(library); }
+STABLE_TORCH_LIBRARY_IMPL(deepspeed_ext, CUDA, library) { Ops<OnCuda>::register_in(library); }
 
 }  // namespace dsx

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dtype.h"
+#include "strided.h"
 #include "table.h"
 
 namespace dsx {
@@ -12,16 +13,18 @@ struct Flat {
   Dtype dtype;
 };
 
+// `T` is the kind of table: Table for runs, or Period.
+template <class T>
 struct Job {
   Op op;
-  Table table;
+  T table;
   Flat buffer;
   Flat packed;  // unused by mask
 };
 
 // A job with its operation and element types known to the compiler.
 template <Op kOp, class ToType, class FromType>
-struct TypedJob {
+struct RunsJob {
   static constexpr Op op = kOp;
   using To = ToType;
   using From = FromType;
@@ -36,6 +39,7 @@ struct TypedJob {
     return table.fits(buffer_size) && (op == Op::Mask || table.kept[table.runs] == packed_size);
   }
   DSX_INLINE Segments segments() const { return segments_of<op>(table, buffer_size); }
+  DSX_INLINE int64_t positions() const { return segments().total; }
 
   // Where a position of a segment is written, and where it is read.
   DSX_INLINE To* target(int64_t position, int64_t shift) const {
@@ -46,15 +50,42 @@ struct TypedJob {
   }
 };
 
+template <Op op, class To, class From>
+struct StridedJob {
+  Period table;
+  To* to;
+  const From* from;  // null for mask
+  int64_t buffer_size;
+  int64_t packed_size;
+
+  DSX_INLINE int64_t positions() const { return op == Op::Mask ? buffer_size : packed_size; }
+  DSX_INLINE bool is_unit(int64_t number) const { return number >= 0 && number < table.units; }
+  // The buffer's first element, counted from the start of its period.
+  DSX_INLINE int64_t origin() const { return element_at(table, place_of(table, 0)); }
+
+  // The job is valid if it fits and, unless it is a mask, its table rises at every entry.
+  DSX_INLINE bool fits() const {
+    if (!table.is_sane()) return false;
+    if (op == Op::Mask) return table.size == table.units;
+    const Place last = place_of(table, packed_size > 0 ? packed_size - 1 : 0);
+    if (!is_unit(table.entries[place_of(table, 0).entry]) || !is_unit(table.entries[last.entry])) return false;
+    if (last.period > buffer_size / (table.units * table.width) + 1) return false;  // before it is multiplied
+    return packed_size == 0 || element_at(table, last) - origin() < buffer_size;
+  }
+};
+
 namespace detail {
 
-template <Op op, class F>
-void with_typed_copy(const Job& job, const Flat& to, const Flat& from, const F& f) {
+template <class T, Op op, class To, class From>
+using Typed = std::conditional_t<std::is_same_v<T, Period>, StridedJob<op, To, From>, RunsJob<op, To, From>>;
+
+template <Op op, class T, class F>
+void with_typed_copy(const Job<T>& job, const Flat& to, const Flat& from, const F& f) {
   with_type(to.dtype, [&](auto to_value) {
     with_type(from.dtype, [&](auto from_value) {
       using To = decltype(to_value);
       using From = decltype(from_value);
-      f(TypedJob<op, To, From>{job.table, static_cast<To*>(to.data), static_cast<const From*>(from.data),
+      f(Typed<T, op, To, From>{job.table, static_cast<To*>(to.data), static_cast<const From*>(from.data),
                                job.buffer.size, job.packed.size});
     });
   });
@@ -62,14 +93,14 @@ void with_typed_copy(const Job& job, const Flat& to, const Flat& from, const F& 
 
 }  // namespace detail
 
-// Calls `f` with the TypedJob of `job`.
-template <class F>
-void with_typed_job(const Job& job, const F& f) {
+// Calls `f` with the RunsJob or the StridedJob of `job`.
+template <class T, class F>
+void with_typed_job(const Job<T>& job, const F& f) {
   switch (job.op) {
     case Op::Mask:
       return with_type(job.buffer.dtype, [&](auto value) {
-        using T = decltype(value);
-        f(TypedJob<Op::Mask, T, T>{job.table, static_cast<T*>(job.buffer.data), nullptr, job.buffer.size, 0});
+        using V = decltype(value);
+        f(detail::Typed<T, Op::Mask, V, V>{job.table, static_cast<V*>(job.buffer.data), nullptr, job.buffer.size, 0});
       });
     case Op::Gather:
       return detail::with_typed_copy<Op::Gather>(job, job.packed, job.buffer, f);

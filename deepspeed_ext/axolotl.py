@@ -103,7 +103,7 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
         return
     recorded = RecordedSelection(model)
     bound = bind(schedule, model, recorded.catalog, recorded.read(), restrictions=recorded.restrictions)
-    if outside := subtract(recorded.read(), union(part.selected for part in bound.parts())):
+    if outside := subtract(recorded.read(), union((part.selected for part in bound.parts()), widen=True)):
         raise ConfigError(
             f"unfrozen_parameters selects {describe(outside)}, which the schedule would never train. Set its "
             "always to auto"

@@ -17,7 +17,7 @@ from .engine_lookup import look_up
 def num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     """Count the whole model's parameters, a tied tensor once. It does not communicate.
 
-    With ``only_trainable``, a tensor of which some rows were selected counts with those rows.
+    With ``only_trainable``, a tensor of which some rows or columns were selected counts with those.
     """
     module = look_up(model).module
     recorded = RecordedSelection(module)

@@ -10,7 +10,7 @@ from .engine_lookup import look_up
 def gradient_norms(target: Any) -> dict[str, float]:
     """The 2-norm of each parameter's gradient in the last optimizer step, by name, before clipping.
 
-    It covers what trained in that step, and of a tensor only its trainable rows. The values are the same on every
+    It covers what trained in that step, and of a tensor only its trainable part. The values are the same on every
     rank, and fp16's loss scale is taken out. In a skipped step, those that overflowed are not finite. Before the first
     step, and after a load, there are none. It does not communicate, so one rank may call it alone.
 

@@ -30,12 +30,14 @@ class TensorSummary:
     name: str
     shape: tuple[int, ...]
     rows: tuple[tuple[int, int], ...] | None
-    """Half-open intervals, or None for the whole tensor."""
+    """Half-open intervals along ``dim``, or None for the whole tensor."""
     elements: int
     """Trainable elements, over all ranks."""
     group: int | None = None
     steps: tuple[int, ...] = ()
-    """Its optimizer step counts; several if its rows joined at different times."""
+    """Its optimizer step counts; several if its rows or columns joined at different times."""
+    dim: int = 0
+    """The dimension along which it is restricted: 0 for rows, and 1 for the columns of a matrix."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,13 +83,13 @@ class Summary:
             "parked": self.parked_bytes,
         }
         table = Table(
-            *("Parameter", "Shape", "Rows", "Elements", "Group", "Steps"),
+            *("Parameter", "Shape", "Part", "Elements", "Group", "Steps"),
             title=f"{self.trainable_elements:,} of {self.total_elements:,} elements train ({share:.2%})",
             caption="On this rank: " + ", ".join(f"{part} {decimal(size)}" for part, size in parts.items() if size),
             box=box.SIMPLE_HEAD,
         )
         for tensor in self.trainable:
-            rows = "all" if tensor.rows is None else str(Part.of_rows(tensor.shape, tensor.rows))
+            rows = "all" if tensor.rows is None else str(Part.of_intervals(tensor.shape, tensor.rows, tensor.dim))
             group = "" if tensor.group is None else str(tensor.group)
             cells = (tensor.name, str(list(tensor.shape)), rows, f"{tensor.elements:,}", group)
             table.add_row(*map(Text, cells), name_some(map(str, tensor.steps), limit=4))
@@ -142,10 +144,11 @@ def _tensors(selected: Selected, state: TrainableState | None) -> tuple[TensorSu
         TensorSummary(
             name=tensor.name,
             shape=tensor.shape,
-            rows=None if part.is_whole else tuple(part.row_intervals()),
+            rows=None if part.is_whole else tuple(part.intervals()),
             elements=part.numel,
             group=groups.get(tensor),
             steps=tuple(sorted(steps[tensor], reverse=True)),
+            dim=part.dim,
         )
         for tensor, part in selected.items()
     )

@@ -105,7 +105,9 @@ def _deepspeed_converter(directory: StrPath, tag: str | None) -> ModuleType | No
 
 def _items(directory: StrPath, tag: str | None, dtype: torch.dtype | None, exclude_base: bool) -> list[Item]:
     weights = Weights(Reader.open(directory, tag))
-    omitted = [parameter.name for parameter in weights.reader.manifest.parameters if parameter.omitted]
+    omitted = [
+        parameter.name for parameter in weights.reader.manifest.parameters if parameter.omitted and not parameter.parts
+    ]
     if omitted and not exclude_base:
         warn(f"the output lacks {name_some(omitted)}, which the save excluded; deepspeed-ext export --base adds them")
     return weights.items([p for p in weights.available() if not (exclude_base and p.base)], dtype)

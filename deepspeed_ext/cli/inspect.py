@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     state = Table(Column("optimizer state of", overflow="fold"), "status", *numbers, box=None)
     for entry in summary["state"]:
         state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
-    # Markup is off because rows are written in square brackets.
+    # Markup is off because parts are written in square brackets.
     Console(markup=False).print(overview, "", state, "", _chart(summary["history"]))
     return 0
 

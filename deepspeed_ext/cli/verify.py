@@ -34,6 +34,10 @@ def run(args: argparse.Namespace) -> int:
         with progress_bar("checking the base", sum(p.numel * p.dtype.itemsize for p in omitted)) as advance:
             for parameter in omitted:
                 advance(weights.tensor(parameter, None).nbytes)
-    unchecked = f"; it leaves {len(omitted)} tensors to the base model" if omitted and args.base is None else ""
+    unchecked = (
+        f"; it leaves {len(omitted)} tensors to the base model, whole or in part"
+        if omitted and args.base is None
+        else ""
+    )
     print(f"{reader.path} is whole{unchecked}")
     return 0

@@ -25,6 +25,7 @@ class Stage3Optimizer(ZeroOptimizer, Protocol):
     """A ``DeepSpeedZeroOptimizer_Stage3``."""
 
     sub_group_size: float
+    reduce_scatter: bool
     offload_optimizer: bool
     offload_optimizer_pin_memory: bool
 

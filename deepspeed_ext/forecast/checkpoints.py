@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from ..checkpoint.format.dtypes import FLOAT_NAMES
 from ..checkpoint.storage.compaction import MOST_FILES, Use, files_to_keep
-from ..selection import Selected, TensorInfo, subtract, unite, whole
-from .memory import Forecast
+from ..selection import Selected, TensorInfo, subtract, whole
+from .memory import Forecast, with_state_after
 
 _MOST_SAVES = 1000
 
@@ -88,7 +88,7 @@ def _saves(forecast: Forecast, steps: int) -> Iterator[tuple[_Arrays, _Arrays, _
     for number, selected in enumerate(phases * 2 if len(phases) == 1 else phases, start=1):
         last_trained |= dict.fromkeys(selected.items(), number)
         if forecast.block.on_switch != "drop":
-            trained = unite(trained, selected)
+            trained = with_state_after(trained, selected)
         frozen, kept = subtract(everything, selected), subtract(trained, selected)
         rest = arrays("weight", frozen, frozen_size) | arrays("state", kept, state_size)
         yield arrays("weight", selected, weight_size), arrays("state", selected, state_size), rest

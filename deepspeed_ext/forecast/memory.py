@@ -36,6 +36,11 @@ class Cost:
     """Masters and moments in host memory under ``on_freeze="offload"``."""
 
 
+def with_state_after(with_state: Selected, selected: Selected) -> Selected:
+    """What has optimizer state once ``selected`` has trained, if frozen state is kept."""
+    return unite({t: part for t, part in with_state.items() if not part.crosses(selected.get(t))}, selected)
+
+
 class Forecast:
     """Selects what trains as ``deepspeed.initialize`` would, with the same refusals, and counts the bytes."""
 
@@ -78,7 +83,7 @@ class Forecast:
         costs, trained = [], Selected()
         for _, phase in self.timeline(steps):
             if self.block.on_switch != "drop":
-                trained = unite(trained, phase.selected)
+                trained = with_state_after(trained, phase.selected)
             costs.append(self.cost(phase.selected, subtract(trained, phase.selected)))
         return Cost(*map(max, zip(*map(astuple, costs), strict=True)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -10,14 +11,14 @@ import torch
 from torch import nn
 
 from .. import compat
-from ..backends.replicated.buckets import Entry, capped, fill_buckets
+from ..backends.buckets import Entry, capped, fill_buckets
 from ..backends.replicated.shard import WholeShard
 from ..backends.sharded.gathering.budget import DryRun
 from ..backends.sharded.gathering.units import find_units
 from ..backends.sharded.reduction import bucket_sizes
 from ..distributed.shard_math import Partition
-from ..selection import Selected
-from ..state.gradient_slots import sent_part
+from ..selection import Selected, subtract
+from ..state.gradient_slots import is_packed, sent_part
 from .memory import Forecast
 
 # Each phase takes a dry run of the whole model, so a long schedule is sampled.
@@ -95,7 +96,8 @@ class ShardedTraffic:
             trainable = {tensor.param for tensor in selected}
             chosen = self._dry_run.choose(budget, trainable)
             kept = max(kept, sum(param.nbytes for param in chosen))
-            gathered += steps * self._as_sent.gathered_bytes(trainable, chosen)
+            packed = {t.param: part.numel * t.param.itemsize for t, part in selected.items() if is_packed(part)}
+            gathered += steps * self._as_sent.gathered_bytes(trainable, chosen, packed)
             reduced += steps * self._forecast.micro_batches * _reduced_bytes(self._forecast, selected)
         total = sum(steps for steps, _ in self._phases) if self._forecast.world_size > 1 else math.inf
         return StepCost(kept, round(gathered / total), round(reduced / total))
@@ -108,7 +110,11 @@ class ShardedTraffic:
         return weights + state + max(self._buffer_bytes(selected) for _, selected in self._phases)
 
     def _buffer_bytes(self, selected: Selected) -> int:
-        buckets = bucket_sizes(_gradients(self._forecast, selected), self._forecast.zero.reduce_bucket_size)
+        size, packed = self._forecast.zero.reduce_bucket_size, {t: p for t, p in selected.items() if is_packed(p)}
+        buckets = bucket_sizes(_gradients(self._forecast, subtract(selected, packed)), size)
+        # Packed gradients wait for their bucket, and are then copied into it.
+        waiting = bucket_sizes(_gradients(self._forecast, packed), capped(size))
+        buckets = Counter(buckets) + Counter(waiting) + Counter(waiting)
         gathered = self._dry_run.peak_bytes({tensor.param for tensor in selected})
         return gathered + sum(dtype.itemsize * numel for dtype, numel in buckets.items())
 

@@ -93,7 +93,7 @@ def _refuse_selection_without_block(model: nn.Module) -> None:
     check_waiting_schedules(model)
     if restricted := restricted_names(model):
         raise ConfigError(
-            f"only some rows of {name_some(restricted)} were selected, and plain DeepSpeed would train them all; "
+            f"only parts of {name_some(restricted)} were selected, and plain DeepSpeed would train them all; "
             f"add {BLOCK_PATH} to the config"
         )
 

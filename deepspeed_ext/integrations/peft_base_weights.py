@@ -135,7 +135,7 @@ def _mark_changed(model: nn.Module, params: Collection[nn.Parameter]) -> None:
     mark_created(model, names)
     mark_trained(model, names)
     if job := job_of(compat.optimizer_of(model)):
-        job.index.mark_non_base(tensor for tensor in job.index.catalog if tensor.param in params)
+        job.index.mark_non_base({tensor: tensor.whole for tensor in job.index.catalog if tensor.param in params})
 
 
 def _merged_layers(tuner: nn.Module) -> Iterator[Any]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..errors import SwitchError
-from ..selection import Catalog, Selected, TensorInfo, by_name, whole
+from ..selection import Catalog, Selected, TensorInfo, by_name, union, whole
 from .changes import ModelChanges, ModelWatcher
 from .history import TrainingHistory
 from .param_groups import GroupChanges, GroupOf, GroupWatcher, members_of
-from .provenance import created_tensors, mark_created, mark_trained
+from .provenance import mark_created, mark_trained, non_base_parts
 from .restrictions import RecordedSelection
 from .unlisted import Unlisted
 
@@ -39,8 +39,10 @@ class ModelIndex:
         self.first_groups = len(optimizer.param_groups)
         self.listed = {tensor.name: Listed(group, tensor.param.requires_grad) for tensor, group in self.groups.items()}
         """The optimizer's parameters at ``initialize``, in its order. Plain DeepSpeed's checkpoints go by that."""
-        self.non_base = created_tensors(model, self.catalog)
-        """The tensors that may differ from the base model's: ever trainable, in the schedule, rewritten or new."""
+        self.non_base = non_base_parts(model, self.catalog)
+        """The parts that may differ from the base model's: ever trainable, in the schedule, rewritten or new."""
+        self.on_non_base: Callable[[Selected], None] = lambda _: None
+        """Is told of the entries of ``non_base`` that have grown, before their new elements train."""
         self.history = TrainingHistory(model, self.catalog)
 
     def start(self, unlisted: Iterable[TensorInfo]) -> None:
@@ -90,7 +92,7 @@ class ModelIndex:
         """``joining`` has the param group of each tensor that has got fresh state."""
         self.groups |= joining
         self._unlisted.forget(tensor.param for tensor in target)
-        self.mark_non_base(joining)
+        self.mark_non_base({tensor: target[tensor] for tensor in joining})
         mark_trained(self.model, (tensor.name for tensor in joining))
 
     def restore(
@@ -102,10 +104,12 @@ class ModelIndex:
         self.groups = {tensor: index for tensor, index in self.groups.items() if index < count} | dict(groups)
         self._group_watcher.accept()
 
-    def mark_non_base(self, tensors: Iterable[TensorInfo]) -> None:
-        new = set(tensors) - self.non_base
-        self.non_base |= new
-        mark_created(self.model, (tensor.name for tensor in new))
+    def mark_non_base(self, selected: Selected) -> None:
+        known = {tensor: self.non_base[tensor] for tensor in selected if tensor in self.non_base}
+        grown = {t: part for t, part in union([known, selected], widen=True).items() if part != known.get(t)}
+        self.non_base |= grown
+        mark_created(self.model, (tensor.name for tensor in grown))
+        self.on_non_base(grown)
 
     # Changes that the script makes
 
@@ -125,7 +129,11 @@ class ModelIndex:
         # A replacement takes over the group of the parameter whose name it has.
         inherited = {catalog.tensors[name]: group for name, group in groups_by_name.items() if name in catalog.tensors}
         self.groups = inherited | {tensor: group for tensor, group in self.groups.items() if tensor in catalog}
-        self.non_base = set(filter(catalog.__contains__, self.non_base))
+        self.non_base = {
+            tensor: part if part.shape == tensor.shape else tensor.whole
+            for tensor, part in self.non_base.items()
+            if tensor in catalog
+        }
         self.flags = RecordedSelection(self.model, catalog)
         self.history.follow_model(catalog)
         self._model_watcher.accept()

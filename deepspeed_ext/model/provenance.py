@@ -6,15 +6,17 @@ weights that this stage trained for the base model's.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
-from ..selection import Catalog, TensorInfo
+from ..schedules.added_rows import added_rows
+from ..selection import Catalog, Selected
 
 _CREATED = "_deepspeed_ext_created"
+_GROWN = "_deepspeed_ext_grown"
 _TRAINED = "_deepspeed_ext_trained"
 _HAS_BLOCK = "_deepspeed_ext_has_block"
 _REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -22,7 +24,17 @@ _REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def mark_created(model: nn.Module, names: Iterable[str]) -> None:
     """Records that these tensors are not the base model's, so that no checkpoint leaves them out."""
-    _mark(model, names, _CREATED)
+    _mark(model, names := list(names), _CREATED)
+    for name in names:
+        path, _, key = name.rpartition(".")
+        vars(model.get_submodule(path)).get(_GROWN, set()).discard(key)
+
+
+def mark_resized(model: nn.Module, names: Collection[str]) -> None:
+    """As ``mark_created``, and remembers which of these tensors still have the base model's rows."""
+    rewritten = _marked(model, _CREATED) - _marked(model, _GROWN)
+    mark_created(model, names)
+    _mark(model, set(names) - rewritten, _GROWN)
 
 
 def mark_trained(model: nn.Module, names: Iterable[str]) -> None:
@@ -30,9 +42,18 @@ def mark_trained(model: nn.Module, names: Iterable[str]) -> None:
     _mark(model, names, _TRAINED)
 
 
-def created_tensors(model: nn.Module, catalog: Catalog) -> set[TensorInfo]:
-    marked = _marked(model, _CREATED)
-    return {tensor for tensor in catalog if not marked.isdisjoint(tensor.names)}
+def non_base_parts(model: nn.Module, catalog: Catalog) -> Selected:
+    """What the marks say a fresh base model lacks. Of a tensor that has only been resized, that is its new rows."""
+    marked, added = _marked(model, _CREATED), added_rows(model, catalog, {})
+    rewritten = marked - _marked(model, _GROWN)
+    return added | {t: t.whole for t in catalog if not (rewritten if t in added else marked).isdisjoint(t.names)}
+
+
+def presumed_parts(model: nn.Module, catalog: Catalog) -> Selected:
+    """The parts behind ``made_by_libraries``. If a resize was recorded, only the table's new rows count."""
+    added, tensors = added_rows(model, catalog, {}), map(catalog.tensors.__getitem__, made_by_libraries(model))
+    # The start of an adapter may have rewritten the layer under it.
+    return {t: added[t] if t in added and ".base_layer." not in t.name else t.whole for t in tensors}
 
 
 def trained_names(model: nn.Module) -> set[str]:

@@ -46,17 +46,17 @@ class RecordedSelection:
         wanted = {tensor: part for tensor, part in self._wholes.items() if tensor.param.requires_grad}
         for tensor, part in self._parts.items():
             if tensor in wanted:
-                if check_sizes and part.shape[0] != tensor.shape[0]:
+                if check_sizes and part.length != (length := Part(tensor.shape, part.indices, part.dim).length):
                     raise SelectionError(
-                        f"{tensor.name} had {part.shape[0]} rows when {part} were selected and now has "
-                        f"{tensor.shape[0]}; call set_trainable after the resize"
+                        f"{tensor.name} had {part.length} {part.noun} when {part} were selected and now has "
+                        f"{length}; call set_trainable after the resize"
                     )
                 wanted[tensor] = part.with_shape(tensor.shape)
         for name, (module, _) in self._stranded.items() if check_sizes else ():
             if any(param.requires_grad for param in module.parameters()):
                 raise SelectionError(
-                    f"rows of {name} were selected, and it has since been replaced by other parameters, as by "
-                    "weight_norm. Select their rows with set_trainable"
+                    f"rows or columns of {name} were selected, and it has since been replaced by other parameters, "
+                    "as by weight_norm. Select their parts with set_trainable"
                 )
         return wanted
 
@@ -97,7 +97,7 @@ class RecordedSelection:
 
 
 def restricted_names(model: nn.Module) -> list[str]:
-    """The trainable parameters of which only some rows were selected."""
+    """The trainable parameters of which only some rows or columns were selected."""
     records, stranded = _find_records(model)
     return [*(name for name, param in model.named_parameters() if param in records and param.requires_grad), *stranded]
 
@@ -111,7 +111,7 @@ def _watch_restrictions() -> None:
 
 def _describe(param: nn.Parameter, record: Record | None = None) -> str:
     part = Part.of_record(record or vars(param)[_ROWS], param.shape)
-    return f"only the rows {part} of a tensor of shape {list(param.shape)} were selected"
+    return f"only the {part.noun} {part} of a tensor of shape {list(param.shape)} were selected"
 
 
 def _restricted(module: nn.Module, ids: set[int]) -> str | None:

@@ -1,7 +1,20 @@
-"""Kernels that apply a table of runs to a flat buffer. They are internal, and an import compiles nothing."""
+"""Kernels that apply a table of elements to a flat buffer. They are internal, and an import compiles nothing."""
 
 from deepspeed_ext.ops.backend import prepare
-from deepspeed_ext.ops.functional import OperandError, gather, mask, scatter
+from deepspeed_ext.ops.functional import OperandError, Table, gather, is_contiguous, mask, scatter
+from deepspeed_ext.ops.strided import Period, StridedTable
 from deepspeed_ext.ops.table import RunTable, RunTableError
 
-__all__ = ["OperandError", "RunTable", "RunTableError", "gather", "mask", "prepare", "scatter"]
+__all__ = [
+    "OperandError",
+    "Period",
+    "RunTable",
+    "RunTableError",
+    "StridedTable",
+    "Table",
+    "gather",
+    "is_contiguous",
+    "mask",
+    "prepare",
+    "scatter",
+]

@@ -24,7 +24,7 @@ _INT64_MAX = 2**63 - 1
 
 
 class RunTableError(DeepSpeedExtError):
-    """A run table is malformed, or does not fit the tensors that it is applied to."""
+    """A table is malformed, or does not fit the tensors that it is applied to."""
 
 
 class RunTable:
@@ -61,6 +61,31 @@ class RunTable:
             # The copy blocks, so that every stream may read the result from now on.
             self._totals[device] = torch.from_numpy(totals).to(device)
         return self._totals[device]
+
+    @property
+    def begin(self) -> int:
+        """The offset of the first element in the buffer."""
+        return int(self.runs[0, 0]) if len(self) else 0
+
+    def cut(self, start: int, stop: int) -> "RunTable":
+        """The table of the packed elements ``start`` to ``stop``, in the same buffer. There must be at least one."""
+        if stop - start == self.numel:
+            return self
+        ends = self.totals(torch.device("cpu"))[0, 1:].numpy()
+        first, last = np.searchsorted(ends, [start, stop - 1], side="right")
+        runs = self.runs[first : last + 1].copy()
+        skipped = start - (ends[first] - runs[0, 1])
+        runs[0] += (skipped, -skipped)
+        runs[-1, 1] -= ends[last] - stop
+        return RunTable(runs)
+
+    def offsets(self, device: torch.device) -> torch.Tensor:
+        """The offset of every element in the buffer. Cut a large table first."""
+        if len(self) <= 1:
+            return torch.arange(self.begin, self.end, device=device)
+        kept, skipped = self.totals(device)
+        shifts = skipped[1:].repeat_interleave(kept.diff(), output_size=self.numel)
+        return shifts.add_(torch.arange(self.numel, device=device))
 
     def __len__(self) -> int:
         return len(self.runs)

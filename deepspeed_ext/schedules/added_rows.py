@@ -38,7 +38,7 @@ def added_rows(model: nn.Module, catalog: Catalog, tables: Mapping[TensorInfo, n
         count = tensor.shape[0] if tensor.shape else 1
         then, now = sizes.get(tables[tensor], (0, 0)) if tensor in tables else (0, 0)
         old = min((recorded[known] for known in tensor.names if known in recorded), default=count)
-        if part := Part.of_rows(tensor.shape, [(then if now == count else old, count)]):
+        if part := Part.of_intervals(tensor.shape, [(then if now == count else old, count)]):
             added[tensor] = part
     return added
 

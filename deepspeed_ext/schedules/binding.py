@@ -7,12 +7,14 @@ from collections.abc import Callable
 from torch import nn
 
 from ..selection import Catalog, Selected, Selection
-from .config import BAdamConfig, ImportanceConfig, LisaConfig, StagesConfig
+from .blocks import Subject
+from .columns import Columns
+from .config import BAdamConfig, BlocksConfig, ColumnsConfig, ImportanceConfig, LisaConfig, StagesConfig
 from .importance import Importance, ScheduleState
-from .rotation import BAdam, Lisa, Subject
+from .rotation import BAdam, Lisa
 from .schedule import Function, Schedule, Stages
 
-ScheduleSpec = BAdamConfig | LisaConfig | ImportanceConfig | StagesConfig | Callable[[int], Selection]
+ScheduleSpec = BlocksConfig | StagesConfig | Callable[[int], Selection]
 
 
 def bind(
@@ -32,6 +34,8 @@ def bind(
     subject = Subject(model, catalog, baseline, restrictions or {}, can_split)
     if isinstance(spec, StagesConfig):
         return Stages(spec, catalog)
+    if isinstance(spec, ColumnsConfig):
+        return Columns(spec, subject)
     if isinstance(spec, BAdamConfig):
         return BAdam(spec, subject)
     if isinstance(spec, LisaConfig):

@@ -51,7 +51,7 @@ def _has_type(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     if not isinstance(value.get("type"), str):
-        raise ValueError("it needs a 'type': 'badam', 'lisa', 'stages' or 'importance'")
+        raise ValueError("it needs a 'type': 'columns', 'badam', 'lisa', 'stages' or 'importance'")
     return {**value, "type": keyword(value["type"])}
 
 
@@ -105,6 +105,17 @@ class ImportanceConfig(_Strict):
     seed: Seed = 0
 
 
+class ColumnsConfig(_Strict):
+    """The keys of a ``columns`` schedule, which trains a random share of the input features of every matrix."""
+
+    type: Literal["columns"]
+    every: Count | None = None
+    fraction: Annotated[Weight, Field(gt=0, le=1)] = 0.05
+    blocks: Blocks = "auto"
+    always: Always = None
+    seed: Seed = 0
+
+
 class Stage(_Strict):
     """One stage: the step at which it begins, and what it trains."""
 
@@ -129,6 +140,5 @@ class StagesConfig(_Strict):
         return stages
 
 
-ScheduleConfig = Annotated[
-    BAdamConfig | LisaConfig | StagesConfig | ImportanceConfig, Field(discriminator="type"), BeforeValidator(_has_type)
-]
+BlocksConfig = ColumnsConfig | BAdamConfig | LisaConfig | ImportanceConfig
+ScheduleConfig = Annotated[BlocksConfig | StagesConfig, Field(discriminator="type"), BeforeValidator(_has_type)]

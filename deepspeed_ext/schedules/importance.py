@@ -12,8 +12,9 @@ from typing import Any
 
 from ..errors import ConfigError, name_some, warn
 from ..selection import Catalog, Selected, TensorInfo, describe, elements, subtract, union
+from .blocks import Subject, elements_allowed
 from .config import ImportanceConfig
-from .rotation import Rotation, Subject
+from .rotation import Rotation
 from .schedule import Phase
 
 # A running average remembers about the last ten steps in which its block trained.
@@ -76,9 +77,7 @@ class Importance(Rotation):
         self._temperature, self._state = config.temperature, state
         self._latest: tuple[int, Phase] | None = None
         total, fixed = catalog.total_elements, elements(self.always)
-        # A fraction that was computed as n / total must allow n elements, whichever way the product rounds.
-        budget = round(config.fraction * total)
-        self.room = budget - (budget / total > config.fraction) - fixed
+        self.room = elements_allowed(config.fraction, total) - fixed
         """The elements that drawn blocks may take."""
         # A fraction that is too small for every whole matrix is more likely a mistake than a wish for slivers.
         may_cut = self._is_auto and subject.can_split

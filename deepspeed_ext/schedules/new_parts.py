@@ -49,7 +49,7 @@ def new_parts(
     last_rows = {
         tensor: part
         for tensor, part in restrictions.items()
-        if tensor in owners and tensor.shape and part.row_intervals() == [(part.first_row, tensor.shape[0])]
+        if tensor in owners and tensor.shape and not part.dim and part.intervals() == [(part.first, tensor.shape[0])]
     }
     return unite(unite(new, last_rows), added_rows(model, catalog, owners))
 

@@ -7,56 +7,29 @@ import random
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import reduce
-from typing import NamedTuple
-
-from torch import nn
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import Catalog, Selected, intersect, subtract, union, unite, whole
+from ..selection import Selected, refuse_crossing, union, unite
+from .blocks import Subject, resolve_always, resolve_blocks
 from .config import BAdamConfig, ImportanceConfig, LisaConfig
-from .layers import find_layers
-from .new_parts import new_parts
-from .schedule import Phase, Schedule, resolve_part
-
-
-class Subject(NamedTuple):
-    """The model that a schedule is bound to. See ``bind``."""
-
-    model: nn.Module
-    catalog: Catalog
-    baseline: Selected
-    restrictions: Selected
-    can_split: bool
+from .schedule import Phase, Schedule
 
 
 class Rotation(Schedule):
     """Holds the blocks and the selection that always trains. A subclass chooses the blocks for each interval."""
 
     def __init__(self, config: BAdamConfig | LisaConfig | ImportanceConfig, subject: Subject) -> None:
-        model, catalog, baseline, restrictions, can_split = subject
-        self._every, self._seed, self._catalog = config.every, config.seed, catalog
+        self._every, self._seed, self._catalog = config.every, config.seed, subject.catalog
         self._is_auto = config.blocks == "auto"
-        if self._is_auto:
-            blocks = self._auto_blocks(_trainable_layers(model, catalog, baseline))
-        else:
-            blocks = [
-                (
-                    block if isinstance(block, str) else f"block {i}",
-                    resolve_part(block, catalog, f"schedule.blocks[{i}]"),
-                )
-                for i, block in enumerate(config.blocks)
-            ]
+        blocks = resolve_blocks(config, subject)
+        blocks = self._auto_blocks(blocks) if self._is_auto else blocks
         self._blocks = [Phase(label, selected, (index,)) for index, (label, selected) in enumerate(blocks)]
-        rotating = union(block.selected for block in self._blocks)
-        if config.always == "auto":
-            self.always = subtract(baseline, rotating)
-        elif config.always is None:
-            new = new_parts(model, catalog, rotating.keys(), self._is_auto, restrictions)
-            if not can_split:
-                new = whole(new)
-            self.always = catalog.ordered(subtract(intersect(new, baseline), rotating))
-        else:
-            self.always = resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)
+        selections = [block.selected for block in self._blocks]
+        # Blocks that never train together may have the rows and the columns of one tensor.
+        self.always = resolve_always(config, subject, union(selections, widen=isinstance(config, BAdamConfig)))
+        for selected in selections:
+            for tensor, part in selected.items():
+                refuse_crossing(tensor, part, self.always.get(tensor))
 
     @abstractmethod
     def _draw(self, interval: int) -> Iterable[int]: ...
@@ -131,16 +104,3 @@ class Lisa(Rotation):
 
     def reach(self) -> Selected:
         return union([self.always, *(self._blocks[index].selected for index in self._candidates)])
-
-
-def _trainable_layers(model: nn.Module, catalog: Catalog, baseline: Selected) -> list[tuple[str, Selected]]:
-    layers = find_layers(model)
-    if not layers:
-        raise ConfigError("schedule.blocks is 'auto', and the model has no repeated layers; list the blocks")
-    blocks = [(path, intersect(whole(catalog.match(path)), baseline)) for path in layers]
-    if not any(selected for _, selected in blocks):
-        raise ConfigError(
-            f"schedule.blocks is 'auto', which covers only what requires a gradient, and nothing in "
-            f"{name_some(layers)} does; thaw them first, or list the blocks"
-        )
-    return [(path, selected) for path, selected in blocks if selected]

@@ -49,13 +49,13 @@ class Schedule(ABC):
         """Returns a number of steps that is enough to show how the schedule behaves."""
         return 1
 
-    def may_train(self) -> set[TensorInfo]:
-        """Returns the tensors that the schedule may ever train."""
-        return set(self.reach())
+    def may_train(self) -> Selected:
+        """Returns what the schedule is expected to train at some time."""
+        return self.reach()
 
     def reach(self) -> Selected:
         """Returns all that the schedule may ever select."""
-        return union(part.selected for part in self.parts())
+        return union((part.selected for part in self.parts()), widen=True)
 
 
 class Function(Schedule):
@@ -72,8 +72,8 @@ class Function(Schedule):
     def parts(self) -> list[Phase]:
         return []
 
-    def may_train(self) -> set[TensorInfo]:
-        return {tensor for tensor in self._catalog if tensor.can_train and not tensor.peft_base}
+    def may_train(self) -> Selected:
+        return whole(tensor for tensor in self._catalog if tensor.can_train and not tensor.peft_base)
 
     def reach(self) -> Selected:
         return whole(self._catalog)

@@ -11,7 +11,7 @@ from ..errors import ConfigError, SelectionError, name_some, warn
 from ..messages import quote
 from .catalog import Catalog, Selected, TensorInfo, describe
 from .edits import Edits
-from .patterns import MAX_NAME_LENGTH, pattern_list, pick_rows
+from .patterns import MAX_NAME_LENGTH, pattern_list, pick_parts
 from .timed_regex import TimeLimit, matching_names
 from .yaml_file import read_yaml
 
@@ -76,7 +76,7 @@ def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple
         try:
             expression, rows = _split(pattern)
             found = (tensor for name in matching_names(expression, tensors, limit) for tensor in tensors[name])
-            matched = dict(pick_rows(found, rows))
+            matched = dict(pick_parts(found, rows))
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
         yield pattern, matched

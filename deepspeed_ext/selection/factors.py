@@ -1,31 +1,30 @@
-"""Resolves ``lr_scale``, a mapping from patterns to factors, to a factor for each row."""
+"""Resolves ``lr_scale``, a mapping from patterns to factors, to a factor for each row or column."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Mapping
 from contextlib import suppress
 
 from ..errors import ConfigError, SelectionError
-from .catalog import Catalog, TensorInfo
-from .indexing import rows_from
-from .part import Part
+from .catalog import Catalog, Selected, TensorInfo
+from .indexing import part_from
+from .part import Part, refuse_crossing
 from .patterns import parse_pattern, resolve
-from .rows import NO_ROWS, Rows
 
 
 class Factors:
-    """Owns the factor of every row of a model. Of several patterns that match a row the last counts; none gives 1."""
+    """Owns the factor of every element of a model. Of the patterns that match one the last counts; none gives 1."""
 
     def __init__(self, by_pattern: Mapping[str, float], catalog: Catalog) -> None:
         """Raises ``ConfigError`` for a pattern that does not fit the model."""
-        for pattern in by_pattern:
-            try:
+        try:
+            for pattern in by_pattern:
                 resolve(pattern, catalog)
-            except SelectionError as error:
-                raise ConfigError(f"lr_scale: {error}") from None
+            resolve(list(by_pattern), catalog)  # refuses rows and columns of one tensor
+        except SelectionError as error:
+            raise ConfigError(f"lr_scale: {error}") from None
         self._by_pattern = dict(by_pattern)
-        self._picked: dict[tuple[str, str], Rows] = {}  # by pattern and name, so that it serves a replacement too
+        self._picked: dict[tuple[str, str], Part] = {}  # by pattern and name, so that it serves a replacement too
         self.follow(catalog)
 
     @property
@@ -33,33 +32,42 @@ class Factors:
         return bool(self._by_pattern)
 
     @property
-    def row_patterns(self) -> list[str]:
+    def part_patterns(self) -> list[str]:
         return [pattern for pattern in self._by_pattern if parse_pattern(pattern)[2] is not None]
 
     def follow(self, catalog: Catalog) -> None:
         """Read the patterns again, after a change to the model. It cannot fail, since that change cannot be undone."""
-        self._by_tensor: dict[TensorInfo, dict[float, Rows]] = {}
+        self._by_tensor: dict[TensorInfo, dict[float, Part]] = {}
         for pattern, factor in self._by_pattern.items():
             for tensor in catalog.match(parse_pattern(pattern)[1]):
-                rows, before = self._rows(pattern, tensor), self._by_tensor.get(tensor, {1.0: tensor.whole.indices})
-                parts = {other: rest for other, own in before.items() if (rest := own - rows)}
-                self._by_tensor[tensor] = parts | ({factor: parts.get(factor, NO_ROWS) | rows} if rows else {})
+                part, before = self._part(pattern, tensor), self._by_tensor.get(tensor, {1.0: tensor.whole})
+                if part and not any(map(part.crosses, before.values())):
+                    rests = {other: rest for other, own in before.items() if (rest := own - part)}
+                    self._by_tensor[tensor] = rests | {factor: part | rests.get(factor)}
+
+    def check(self, selected: Selected) -> None:
+        """Raises if a tensor trains by rows and has factors by columns, or the reverse."""
+        for tensor, part in selected.items():
+            for own in self._by_tensor.get(tensor, {}).values():
+                refuse_crossing(tensor, part, own, ", and lr_scale has divided this one")
 
     def split(self, tensor: TensorInfo, part: Part) -> dict[float, Part]:
         """Divides a part of a tensor by the factors of its elements."""
-        factors = self._by_tensor.get(tensor, {1.0: part.indices})
-        return {factor: Part(part.shape, both) for factor, own in factors.items() if (both := own & part.indices)}
+        self.check({tensor: part})
+        factors = self._by_tensor.get(tensor, {1.0: part})
+        return {factor: both for factor, own in factors.items() if (both := part & own)}
 
     def of(self, tensor: TensorInfo, part: Part) -> float:
         """The factor of a part that ``split`` would leave in one piece."""
         factors = self._by_tensor.get(tensor, {}).items()
-        return next((factor for factor, rows in factors if bisect_right(rows.edges, part.first_row) % 2), 1.0)
+        return next((factor for factor, own in factors if own.is_whole or part.first in own.indices), 1.0)
 
-    def _rows(self, pattern: str, tensor: TensorInfo) -> Rows:
-        """Where a tensor has lost rows that the pattern names, the pattern keeps those that remain."""
+    def _part(self, pattern: str, tensor: TensorInfo) -> Part | None:
+        """Where a tensor has lost rows or columns that the pattern names, the pattern keeps those that remain."""
         indices = parse_pattern(pattern)[2]
         if indices is None:
-            return tensor.whole.indices
+            return tensor.whole
         with suppress(SelectionError):
-            self._picked[pattern, tensor.name] = rows_from(indices, tensor.shape or (1,))
-        return self._picked.get((pattern, tensor.name), NO_ROWS) & tensor.whole.indices
+            self._picked[pattern, tensor.name] = part_from(indices, tensor.shape or (1,))
+        picked = self._picked.get((pattern, tensor.name))
+        return picked and picked.within(tensor.shape)

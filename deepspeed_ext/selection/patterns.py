@@ -9,7 +9,7 @@ from ..errors import SelectionError
 from ..messages import quote
 from .catalog import Catalog, Selected, TensorInfo
 from .edits import Edits
-from .indexing import parse_indices, rows_from
+from .indexing import parse_indices, part_from
 from .part import Part
 
 Selection = str | Iterable[str] | Mapping[str, Any]
@@ -23,15 +23,15 @@ MAX_PATTERN_LENGTH = 10_000_000
 def resolve(selection: Selection, catalog: Catalog) -> Selected:
     """Applies the patterns in order. Raises ``SelectionError`` naming the first that is wrong."""
     edits = Edits()
-    for pattern, rows in _entries(selection):
+    for pattern, indices in _entries(selection):
         try:
-            removes, name, rows = parse_pattern(pattern, rows)
-            if rows is not None and catalog.names_a_list(name):
+            removes, name, indices = parse_pattern(pattern, indices)
+            if indices is not None and catalog.names_a_list(name):
                 raise SelectionError(
                     f"brackets pick rows of tensors, not members of a list. Write '{name}.3' for a member, "
                     f"or '{name}.*' with brackets for rows of every tensor in it"
                 )
-            for tensor, picked in pick_rows(_match(name, catalog), rows):
+            for tensor, picked in pick_parts(_match(name, catalog), indices):
                 edits.record(tensor, picked, adds=not removes)
         except SelectionError as error:
             raise SelectionError(f"pattern {quote(pattern)}: {error}") from None
@@ -67,30 +67,30 @@ def pattern_list(patterns: object) -> list[str]:
     return listed
 
 
-def pick_rows(tensors: Iterable[TensorInfo], rows: object) -> Iterator[tuple[TensorInfo, Part]]:
-    """Yields each tensor with the given rows of it. ``None`` means all rows."""
+def pick_parts(tensors: Iterable[TensorInfo], indices: object) -> Iterator[tuple[TensorInfo, Part]]:
+    """Yields each tensor with the given rows or columns of it. ``None`` means the whole tensor."""
     by_shape: dict[tuple[int, ...], Part] = {}
     for tensor in tensors:
-        if rows is None:
+        if indices is None:
             yield tensor, tensor.whole
             continue
         if not tensor.shape:
             raise SelectionError(f"{tensor.name} is a scalar and has no rows")
         if tensor.shape not in by_shape:
             try:
-                by_shape[tensor.shape] = Part(tensor.shape, rows_from(rows, tensor.shape))
+                by_shape[tensor.shape] = part_from(indices, tensor.shape)
             except SelectionError as error:
                 raise SelectionError(f"for {tensor.name}, {error}") from None
         yield tensor, by_shape[tensor.shape]
 
 
 def _entries(selection: Selection) -> list[tuple[str, object]]:
-    rows = selection if isinstance(selection, Mapping) else {}
-    return [(pattern, rows.get(pattern)) for pattern in pattern_list(selection)]
+    indices = selection if isinstance(selection, Mapping) else {}
+    return [(pattern, indices.get(pattern)) for pattern in pattern_list(selection)]
 
 
-def parse_pattern(pattern: str, rows: object = None) -> tuple[bool, str, object]:
-    """Returns whether the pattern removes rows (``!``), its name part, and its rows."""
+def parse_pattern(pattern: str, indices: object = None) -> tuple[bool, str, object]:
+    """Returns whether the pattern removes (``!``), its name part, and its indices."""
     text = pattern.strip()
     name, bracket, rest = text.removeprefix("!").partition("[")
     name = name.strip()
@@ -101,10 +101,10 @@ def parse_pattern(pattern: str, rows: object = None) -> tuple[bool, str, object]
     if bracket:
         if not rest.endswith("]") or "[" in rest:
             raise SelectionError("rows go in one pair of brackets at the end; a layer is written as in 'layers.3.mlp'")
-        if rows is not None:
+        if indices is not None:
             raise SelectionError("its rows are given twice, in brackets and as its value")
-        rows = parse_indices(rest[:-1])
-    return text.startswith("!"), name, None if rows is True else rows
+        indices = parse_indices(rest[:-1])
+    return text.startswith("!"), name, None if indices is True else indices
 
 
 def _match(name: str, catalog: Catalog) -> list[TensorInfo]:

@@ -5,7 +5,8 @@ before it gives up old state for new.
 
 Note [Vocabulary]
     shard   This rank's stretch of one flattened parameter. A switch never moves it.
-    run     An (offset, length) stretch of a shard. A whole tensor is one run, and padding belongs to no run.
+    table   Where a part lies in a shard: *runs* of adjacent elements for rows, and one period for columns. A whole
+            tensor is one run, and padding belongs to no table.
     slot    The memory that holds this rank's share of one trainable tensor's reduced gradient.
     piece   The elements of one shard that belong to a cohort, packed into the cohort's master weights.
     cohort  Pieces that became trainable together, in one param group. They share one flat master, its optimizer state

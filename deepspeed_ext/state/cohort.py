@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from .. import ops
 from ..ops.functional import newest_values
 from ..selection import Part
-from .runs import pack, unpack
 from .shard import Shard
+from .tables import pack, table_of, unpack
 
 if TYPE_CHECKING:
     from .update_rule import RuleState, UpdateRule
@@ -27,7 +26,7 @@ class Piece:
 
     shard: Shard
     part: Part
-    table: ops.RunTable
+    table: ops.Table
     """Where the elements lie in the shard, and so in its slot."""
     offset: int
     """Where they start in the cohort's flat tensors."""
@@ -35,13 +34,10 @@ class Piece:
     def of(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.narrow(0, self.offset, self.table.numel)
 
-    def locate(self, inner: Piece) -> np.ndarray:
-        """The runs of the cohort's flat tensors that hold ``inner``, a subset of this piece."""
-        own, runs = self.table.runs, inner.table.runs.copy()
-        packed_starts = self.offset + np.cumsum(own[:, 1]) - own[:, 1]
-        around = np.searchsorted(own[:, 0], runs[:, 0], side="right") - 1
-        runs[:, 0] += packed_starts[around] - own[around, 0]
-        return runs
+    def locate(self, inner: Part) -> ops.Table:
+        """Where a subset of the part lies among this piece's packed elements."""
+        own = self.shard.stretch_of(self.part)
+        return table_of(inner.among(self.part), own.start, own.stop)
 
 
 def lay_out(parts: PartsByShard) -> tuple[dict[Shard, Piece], int]:
@@ -124,13 +120,13 @@ class Cohort:
         pairs = [(source.master, self.master), *((value, own[key]) for key, value in moments.items())]
         for shard in self.pieces.keys() & source.pieces.keys():
             ours, theirs = self.pieces[shard], source.pieces[shard]
-            splits = ours.table.numel <= theirs.table.numel
-            table = ops.RunTable(theirs.locate(ours) if splits else ours.locate(theirs))
+            splits = ours.part.numel <= theirs.part.numel
+            table = theirs.locate(ours.part) if splits else ours.locate(theirs.part)
             for old, new in pairs:
                 if splits:
-                    pack(old, table, ours.of(new))
+                    pack(theirs.of(old), table, ours.of(new))
                 else:
-                    unpack(theirs.of(old), table, new)
+                    unpack(theirs.of(old), table, ours.of(new))
 
     def move_into(self, master: torch.Tensor, state: Mapping[str, torch.Tensor]) -> None:
         """Goes on with these copies of the master and the state, which are on another device."""

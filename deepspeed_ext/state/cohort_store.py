@@ -79,6 +79,11 @@ class CohortStore:
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
 
+    def crossing(self, selected: Selected) -> Selected:
+        """For each tensor whose state is divided along another dimension than its selected part, one piece of that."""
+        pieces = ((shard.info, piece.part) for cohort in self.cohorts for shard, piece in cohort.pieces.items())
+        return {tensor: part for tensor, part in pieces if part.crosses(selected.get(tensor))}
+
     def join(self, parts: PartsByShard, groups: Mapping[TensorInfo, int], late: bool) -> None:
         """Give fresh state to parts that have none. ``late`` says that step 0 is over, so that they warm up."""
         for same_rate in self.rates.split(parts):

@@ -7,15 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 
 from .. import compat, ops
 from ..selection import Part
 from .cohort import PartsByShard, Piece
 from .memory import StateMemory
-from .runs import pack
 from .shard import Shard
+from .tables import pack
 
 # The norm is taken in double precision, as in DeepSpeed. These bound the upcast copy; on the host it stays in cache.
 _NORM_CHUNK_HOST = 1 << 18
@@ -25,20 +24,20 @@ _NORM_CHUNK_DEVICE = 1 << 24
 class GradientSlots:
     """Owns one slot for each trainable tensor, in one buffer for each dtype. The backend fills them.
 
-    If at most half of a tensor trains, its slot is *packed*: it holds only this rank's trainable elements. Any
+    Unless nearly all of a tensor trains, its slot is *packed*: it holds only this rank's trainable elements. Any
     other slot is laid out like the shard.
     """
 
     def __init__(self, memory: StateMemory, dtype_of: Callable[[torch.nn.Parameter], torch.dtype]) -> None:
         self._memory = memory
         self._dtype_of = dtype_of
-        self._masks: dict[torch.dtype, ops.RunTable] = {}
+        self._masks: dict[Shard, ops.Table] = {}
         self.buffers: dict[torch.dtype, torch.Tensor] = {}
         self.by_shard: dict[Shard, torch.Tensor] = {}
         self.packed: dict[Shard, Piece] = {}
         self.written: set[Shard] = set()
         """The slots that hold a gradient of this window. The others may hold anything."""
-        self._tables: WeakKeyDictionary[ops.RunTable, ops.RunTable] = WeakKeyDictionary()
+        self._tables: WeakKeyDictionary[ops.Table, ops.Table] = WeakKeyDictionary()
 
     def __getitem__(self, shard: Shard) -> torch.Tensor:
         return self.by_shard[shard]
@@ -52,21 +51,14 @@ class GradientSlots:
         for shard in parts:
             by_dtype[self._dtype_of(shard.param)].append(shard)
         slots: dict[Shard, torch.Tensor] = {}
-        buffers, masks = {}, {}
+        buffers = {}
         packed = {s: Piece(s, part, s.table(part), 0) for s, part in parts.items() if is_packed(part)}
-
-        def runs_in_slot(shard: Shard) -> np.ndarray:
-            return np.array([[0, packed[shard].table.numel]]) if shard in packed else shard.table(parts[shard]).runs
-
+        masks = {s: s.table(part) for s, part in parts.items() if s not in packed and not part.is_whole}
         try:
             for dtype, shards in by_dtype.items():
                 sizes = [packed[shard].table.numel if shard in packed else shard.size for shard in shards]
                 buffers[dtype] = self._memory.empty(sum(sizes), dtype)
                 slots.update(zip(shards, buffers[dtype].zero_().split(sizes), strict=True))
-                if any(shard not in packed and not parts[shard].is_whole for shard in shards):
-                    starts = zip(shards, np.cumsum([0, *sizes[:-1]]), strict=True)
-                    runs = [runs_in_slot(shard) + np.array([start, 0]) for shard, start in starts]
-                    masks[dtype] = ops.RunTable(np.concatenate(runs))
         except BaseException:
             for buffer in buffers.values():
                 self._memory.release(buffer)
@@ -83,12 +75,12 @@ class GradientSlots:
         self.buffers, self.by_shard, self.packed, self._masks = {}, {}, {}, {}
         self._tables.clear()
 
-    def table_of(self, piece: Piece) -> ops.RunTable:
+    def table_of(self, piece: Piece) -> ops.Table:
         """Where a piece of an active cohort lies in its slot."""
         if piece.shard not in self.packed:
             return piece.table
         if piece.table not in self._tables:
-            self._tables[piece.table] = ops.RunTable(self.packed[piece.shard].locate(piece))
+            self._tables[piece.table] = self.packed[piece.shard].locate(piece.part)
         return self._tables[piece.table]
 
     def read(self, shard: Shard, part: Part, device: torch.device | str) -> torch.Tensor:
@@ -136,13 +128,13 @@ class GradientSlots:
 
     def mask(self) -> None:
         """Zero the gradient of frozen elements, so that the norm, clipping and overflow see only what trains."""
-        for dtype, table in self._masks.items():
-            ops.mask(self.buffers[dtype], table)
+        for shard, table in self._masks.items():
+            ops.mask(self[shard], table)
 
 
 def is_packed(part: Part) -> bool:
-    """A packed part is all-reduced, which sends twice as much for each element as a reduce-scatter."""
-    return not part.is_whole and 2 * part.numel <= math.prod(part.shape)
+    """Packing takes a copy, which is not worth while if the whole tensor is at most a fifth larger."""
+    return not part.is_whole and 6 * part.numel < 5 * math.prod(part.shape)
 
 
 def sent_part(part: Part) -> Part:

@@ -80,5 +80,5 @@ class HostGradients:
         self._gradients = dict(zip(cohorts, parts, strict=True))
         for cohort, gradient in self._gradients.items():
             for shard, piece in cohort.pieces.items():
-                if piece.table:
+                if piece.table.numel:
                     self._places[shard].append((piece, piece.of(gradient)))

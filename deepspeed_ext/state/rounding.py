@@ -12,7 +12,7 @@ import torch
 
 from .. import ops
 from .cohort import Cohort, Piece
-from .runs import cut_runs, unpack
+from .tables import unpack
 
 # Bounds the temporaries to a few megabytes, or some tens of them on a device, where launches cost more.
 _CHUNK_HOST = 1 << 16
@@ -21,21 +21,16 @@ _CHUNK_DEVICE = 1 << 20
 
 def round_into_weights(cohort: Cohort, piece: Piece, step: int) -> None:
     """Write ``piece``, a subset of one of the cohort's pieces, to the weights."""
-    shard, master = piece.shard, cohort.master
+    shard, around = piece.shard, cohort.pieces[piece.shard]
     key = int.from_bytes(hashlib.blake2b(f"{shard.name}:{step}".encode(), digest_size=7).digest(), "little")
-    in_shard, in_master = piece.table.runs, cohort.pieces[shard].locate(piece)
-    ends, size = in_shard[:, 1].cumsum(), _CHUNK_HOST if master.is_cpu else _CHUNK_DEVICE
+    master, in_master = around.of(cohort.master), around.locate(piece.part)
+    size = _CHUNK_HOST if master.is_cpu else _CHUNK_DEVICE
     for start in range(0, piece.table.numel, size):
         stop = min(start + size, piece.table.numel)
-        runs, values = cut_runs(in_shard, ends, start, stop), master.new_empty(stop - start)
-        ops.gather(master, ops.RunTable(cut_runs(in_master, ends, start, stop)), values)
-        # An element's place is its position in the chunk plus a shift that is the same throughout a run.
-        offsets, lengths = torch.from_numpy(runs).to(master.device).unbind(1)
-        shifts = offsets - lengths.cumsum(0) + lengths
-        places = torch.arange(shard.start, shard.start + len(values), device=master.device)
-        places += shifts if len(shifts) == 1 else shifts.repeat_interleave(lengths, output_size=len(values))
-        rounded = round_stochastically(values, shard.weights.dtype, uniform_noise(key, places))
-        unpack(rounded, ops.RunTable(runs), shard.weights)
+        in_shard, values = piece.table.cut(start, stop), master.new_empty(stop - start)
+        ops.gather(master, in_master.cut(start, stop), values)
+        noise = uniform_noise(key, in_shard.offsets(master.device).add_(shard.start))
+        unpack(round_stochastically(values, shard.weights.dtype, noise), in_shard, shard.weights)
 
 
 def round_stochastically(values: torch.Tensor, dtype: torch.dtype, noise: torch.Tensor) -> torch.Tensor:

@@ -35,7 +35,7 @@ class FlatShardRule(UpdateRule):
 
     def check_selection(self, selected: Selected) -> None:
         if not self.can_split and (parts := {tensor: part for tensor, part in selected.items() if not part.is_whole}):
-            raise self._needs_elementwise(f"training rows ({describe(parts)})")
+            raise self._needs_elementwise(f"training rows or columns ({describe(parts)})")
 
     def check_rates(self, rates: Rates) -> None:
         optimizer, kind, keys = self.optimizer, type(self.optimizer).__name__, " and ".join(rates.keys)
@@ -51,8 +51,8 @@ class FlatShardRule(UpdateRule):
             raise UnsupportedError(
                 f"under thaw_warmup_steps, {kind} would keep its first rate for good; remove that key"
             )
-        if (patterns := rates.factors.row_patterns) and not self.can_split:
-            raise self._needs_elementwise(f"lr_scale for rows ({name_some(patterns)})")
+        if (patterns := rates.factors.part_patterns) and not self.can_split:
+            raise self._needs_elementwise(f"lr_scale for rows or columns ({name_some(patterns)})")
 
     def state_of(self, cohort: Cohort) -> RuleState:
         return self.classify(state_of(self.optimizer, cohort.param), cohort.param)

@@ -10,6 +10,7 @@ import torch
 from .. import ops
 from ..distributed.shard_math import Partition, shard_size
 from ..selection import Part, TensorInfo
+from .tables import table_of
 
 
 class Shard(ABC):
@@ -49,9 +50,9 @@ class Shard(ABC):
     def mark_seen(self) -> None:
         self._seen_version = self.weights._version
 
-    def table(self, part: Part) -> ops.RunTable:
+    def table(self, part: Part) -> ops.Table:
         """Where a part of the whole tensor lies in this shard."""
-        return self._whole if part.is_whole else ops.RunTable(part.runs(self.start, self.stop))
+        return self._whole if part.is_whole else table_of(part, self.start, self.stop)
 
     def stretch_of(self, part: Part) -> slice:
         """Where this rank's elements lie among all the elements of a part."""

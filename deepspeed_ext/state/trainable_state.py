@@ -15,8 +15,8 @@ from .host_gradients import HostGradients
 from .memory import StateMemory, StateOptions
 from .rates import Rates
 from .rounding import round_into_weights
-from .runs import pack, unpack
 from .shard import Shard
+from .tables import pack, unpack
 from .update import Updater
 from .update_rule import UpdateRule
 

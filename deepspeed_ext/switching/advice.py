@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from weakref import WeakKeyDictionary
 
 from ..errors import name_some, warn
@@ -38,6 +38,15 @@ class Advisor:
                 f"{name_some(dict.fromkeys(rounded_away), limit=3)} were frozen after too few steps, at too low a "
                 "learning rate, for their 16-bit weights to hold the update: dropping the masters probably rounds much "
                 "of it away. Set drop_rounding to 'stochastic', or on_freeze to 'keep' or 'offload'"
+            )
+
+    def before_redividing(self, plan: Plan, with_state: Container[TensorInfo]) -> None:
+        """Warns if the switch drops state that the user has asked to keep."""
+        lost = [tensor.name for tensor in plan.redivided if plan.on_freeze != "drop" or tensor in with_state]
+        if lost and self._first("redivided"):
+            warn(
+                f"{name_some(lost)} go from rows to columns, or the reverse. Optimizer state cannot be kept for both, "
+                "so these tensors start fresh"
             )
 
     def on_unused(self, label: str, names: Iterable[str]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..distributed.comparing import ToCompare
@@ -17,7 +17,7 @@ from ..state.update_rule import UpdateRule
 
 @dataclass(frozen=True)
 class Change:
-    """What a switch did, as parameter names, with rows in brackets. False if it did nothing."""
+    """What a switch did, as parameter names, with rows or columns in brackets. False if it did nothing."""
 
     joined: tuple[str, ...] = ()
     """Now trainable, with fresh state."""
@@ -40,6 +40,13 @@ class Plan:
     joining: Selected = field(default_factory=dict)
     groups: Mapping[TensorInfo, int] = field(default_factory=dict)
     """The param group of each tensor that joins."""
+    redivided: Collection[TensorInfo] = ()
+    """The tensors that go from rows to columns, or the reverse. All their state is dropped, kept state too."""
+
+    @property
+    def dropped(self) -> Selected:
+        """What leaves and loses its state."""
+        return {t: part for t, part in self.leaving.items() if self.on_freeze == "drop" or t in self.redivided}
 
     def __bool__(self) -> bool:
         return bool(self.leaving or self.resuming or self.joining)
@@ -63,15 +70,20 @@ def make_plan(
     with_state: Selected,
     on_freeze: Fate,
     group_of: GroupOf | None,
+    redivided: Collection[TensorInfo] = (),
 ) -> Plan:
     """``with_state`` is what is frozen and still has optimizer state."""
     if not target:
         frozen = f", since it freezes {describe(active)}" if active else ""
         raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
-    thawing = subtract(target, active)
+    staying = {tensor: part for tensor, part in target.items() if tensor not in redivided}
+    thawing = subtract(target, intersect(active, staying))
+    with_state = {tensor: part for tensor, part in with_state.items() if tensor not in redivided}
     joining = subtract(thawing, with_state)
     groups = {tensor: index.group_for(tensor, group_of) for tensor in joining}
-    return Plan(target, on_freeze, subtract(active, target), intersect(thawing, with_state), joining, groups)
+    return Plan(
+        target, on_freeze, subtract(active, staying), intersect(thawing, with_state), joining, groups, redivided
+    )
 
 
 def check_trainable(rule: UpdateRule, selected: Selected) -> None:

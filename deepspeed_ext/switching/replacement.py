@@ -50,7 +50,8 @@ class StateReplacement:
                 index.reread()
                 state.store.rates.factors.follow(index.catalog)
                 state.follow_model(index.catalog, self._backend.shard)
-                index.mark_non_base(added := {index.catalog.tensors[name] for name in new.added})
+                added = {index.catalog.tensors[name] for name in new.added}
+                index.mark_non_base({tensor: tensor.whole for tensor in added})
                 self._schedule_state.follow_model(index.catalog)
                 source.follow_model(added)
             for cohort in new.cohorts:

@@ -26,11 +26,13 @@ class SwitchSequence:
     def prepare(self, *selections: Selected) -> None:
         """Do on this rank what can fail before the ranks agree on a change to these parts."""
         self._offloaded.reload()
+        for selected in selections:
+            self._state.store.rates.factors.check(selected)
         if not all(part.is_whole for selected in selections for part in selected.values()):
             prepare_kernels(self._state.memory.device)
 
     def apply(self, plan: Plan, index: ModelIndex, step: int, rounds: bool) -> None:
-        """``step`` is the first that trains with the plan. ``rounds`` is whether what leaves is rounded stochastically.
+        """``step`` is the first that trains with the plan. ``rounds`` asks to round dropped masters stochastically.
 
         If it raises ``SwitchError``, the previous set trains again, or the message says what does.
         """
@@ -40,22 +42,23 @@ class SwitchSequence:
 
         def change() -> Selected:
             nonlocal rounded
-            if rounds and plan.leaving:
-                state.store.follow_edits(state.by_shard(plan.leaving))
+            if rounds:
+                state.store.follow_edits(state.by_shard(plan.dropped))
                 rounded = True
-                changed = state.round_stochastically(plan.leaving, step)
+                changed = state.round_stochastically(plan.dropped, step)
                 self._coordinator.confirm()
                 self._backend.publish_weights(changed)
+            state.discard(plan.redivided)
             state.freeze(plan.leaving, plan.on_freeze)
             state.thaw(plan.resuming, plan.joining, plan.groups, late=step > 0)
             return plan.target
 
         def change_back() -> Selected:
             if rounded:
-                state.undo_rounding(plan.leaving)
+                state.undo_rounding(plan.dropped)
             if rounds:
                 self._coordinator.confirm()
-                self._backend.publish_weights(state.by_shard(plan.leaving))
+                self._backend.publish_weights(state.by_shard(plan.dropped))
             resumed = intersect(plan.resuming, state.store.active_parts())
             state.freeze(intersect(resumed, parked), "offload")
             state.freeze(subtract(resumed, parked), "keep")
@@ -155,6 +158,6 @@ class SwitchSequence:
 
 
 def prepare_kernels(state_device: torch.device | None) -> None:
-    """A build takes minutes, so it must not hold up a collective. Under offload, rows need the host's kernels too."""
+    """A build takes minutes, so it must not hold up a collective. Under offload, parts need the host's kernels too."""
     for device in filter(None, (state_device, current_device())):
         ops.prepare(device)

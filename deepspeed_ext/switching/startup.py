@@ -73,8 +73,10 @@ def plan_startup(
             source, unlisted = FromFlags(index, config), _unlisted(index)
             idle, why = whole(unlisted), "the optimizer was not given"
         check_trainable(rule, target := subtract(source.wanted(0), unlisted))
+        for selected in (target, *selections):
+            rates.factors.check(selected)
         plan = make_plan(index, target, {}, {}, config.on_switch, request.group_of)
-        if rates.factors.row_patterns or not all(
+        if rates.factors.part_patterns or not all(
             part.is_whole for own in (target, *selections) for part in own.values()
         ):
             prepare_kernels(torch.device("cpu") if offloaded else None)

@@ -109,7 +109,8 @@ class Switcher:
             return Plan(state.active)
         if on_freeze == "rest" and not self._has_trained():  # there is no state worth keeping
             on_freeze = "drop"
-        plan = make_plan(self._index, target, state.active, state.store.frozen_parts(), on_freeze, proposal.group_of)
+        with_state, redivided = state.store.frozen_parts(), state.store.crossing(target).keys()
+        plan = make_plan(self._index, target, state.active, with_state, on_freeze, proposal.group_of, redivided)
         if occasion is Occasion.CALL:
             self._window.require_closed(f"switch {describe_difference(target, state.active)}")
         self._sequence.prepare(target, plan.leaving, plan.resuming, plan.joining)
@@ -118,9 +119,11 @@ class Switcher:
     def _apply(self, plan: Plan, proposal: Proposal, step: int) -> float:
         """Returns the seconds that it took. If it fails, the source and the flags are as they were."""
         began, state = time.perf_counter(), self._state
-        rounds = plan.on_freeze == "drop" and state.would_lose_bits(plan.leaving) and self._has_trained()
+        rounds = state.would_lose_bits(plan.dropped) and self._has_trained()
         stochastic = self._config.drop_rounding == "stochastic"
-        rounded_away = state.likely_rounded_away(plan.leaving) if rounds and not stochastic else []
+        rounded_away = state.likely_rounded_away(plan.dropped) if rounds and not stochastic else []
+        if plan.redivided and self._has_trained():
+            self._reporter.advisor.before_redividing(plan, state.store.frozen_parts())
         if plan:
             self._sequence.apply(plan, self._index, step, rounds=rounds and stochastic)
         if proposal.source:

@@ -8,7 +8,7 @@ from ..config.block import OnFreeze, check_on_freeze
 from ..errors import SwitchError
 from ..model.param_groups import GroupOf
 from ..schedules import ScheduleSpec
-from ..selection import Selected, TensorInfo, describe
+from ..selection import Selected, TensorInfo, describe, refuse_crossing
 from ..switching.from_schedule import FromSchedule
 from ..switching.plan import Change, parts_to_compare
 from ..switching.sources import ExplicitChoice, Proposal, SelectionSource
@@ -54,6 +54,8 @@ def reset(job: TrainingJob, choose: Choose) -> None:
         selected, late = choose()[0], job.engine.global_steps > 0
         job.window.require_closed(f"reset the optimizer state of {describe(selected)}")
         state.rule.check_selection(selected)
+        for tensor, part in state.store.crossing(selected).items():
+            refuse_crossing(tensor, selected[tensor], part, ", and the optimizer state of this one is divided already")
         job.sequence.prepare(selected)
         return Proposal(
             to_compare=parts_to_compare(selected, "reset"),

@@ -13,7 +13,7 @@ from .. import compat
 from ..compat import full_shape
 from ..config.block import BLOCK_PATH
 from ..errors import SwitchError, UnsupportedError, warn
-from ..model.provenance import mark_created
+from ..model.provenance import mark_resized
 from ..model.requires_grad import set_flag
 from ..model.restrictions import RecordedSelection
 from ..schedules.added_rows import recording_added_rows
@@ -70,7 +70,7 @@ def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) ->
                 whole[common] = old[common].to(whole.device)
                 del old
                 _replace_values(param, whole)
-        mark_created(model, names.values())
+        mark_resized(model, names.values())
         _restrict_again(model, names)
 
     access.release()
@@ -85,7 +85,7 @@ def resize(access: ModelAccess, resized: Mapping[nn.Parameter, torch.Tensor]) ->
     job.switcher.replace_state(
         NewState(discarded=tensors, change_model=change_model, cohorts=cohorts, trainable=trainable)
     )
-    job.index.mark_non_base(tensors)
+    job.index.mark_non_base({tensor: tensor.whole for tensor in tensors})
 
 
 def _state_in_the_way(name: str, reason: str) -> UnsupportedError:
@@ -122,6 +122,6 @@ def _restrict_again(model: nn.Module, resized: Container[nn.Parameter]) -> None:
             set_flag(tensor.param, trains and bool(left))
             if not left:
                 warn(
-                    f"the resize removed every selected row of {tensor.name} ({part}). It is frozen now, and turning "
-                    "on its requires_grad would train all of it; select its rows again with set_trainable"
+                    f"the resize removed all selected {part.noun} of {tensor.name} ({part}). It is frozen now, and "
+                    "turning on its requires_grad would train all of it; select a part again with set_trainable"
                 )

@@ -13,7 +13,7 @@ from ..distributed.collectives import gather_objects, resize_shards
 from ..selection import TensorInfo
 from ..state.cohort import Cohort
 from ..state.cohort_store import NewCohort
-from ..state.runs import pack, unpack
+from ..state.tables import pack, unpack
 from ..state.trainable_state import TrainableState
 
 
@@ -47,7 +47,7 @@ def resized_cohorts(state: TrainableState, tensor: TensorInfo, shape: torch.Size
         values = torch.zeros(shard.size, dtype=dtype, device=current_device())
         for cohort, piece in pieces:
             flat = cohort.master if key is None else cohort.state.moments.get(key)
-            if flat is not None and piece.table:
+            if flat is not None and piece.table.numel:
                 unpack(piece.of(flat), piece.table, values)
         # Keep the result on the host: the store is about to copy the state that shared a cohort with this tensor.
         fields[key] = resize_shards(values, shard.info.numel, shape.numel(), group).cpu()
@@ -67,8 +67,10 @@ def _outline(cohort: Cohort) -> _StateOutline:
 def _fill(outline: _StateOutline, fields: Mapping[str | None, torch.Tensor], cohort: Cohort) -> None:
     if not cohort.master.numel():
         return
-    (table,) = (piece.table for piece in cohort.pieces.values())
-    pack(fields[None], table, cohort.master)
+    (piece,) = cohort.pieces.values()
+    pack(fields[None], table := piece.table, cohort.master)
+    if piece.part.dim:  # a column has grown with the tensor, and its new elements have no master yet
+        cohort.follow_weights(piece)
     for key, dtype in outline.moments.items():
         pack(fields[key], table, moment := torch.empty_like(cohort.master, dtype=dtype))
         cohort.update_state({key: moment})

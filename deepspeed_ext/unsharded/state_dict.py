@@ -116,6 +116,6 @@ def _write(access: ModelAccess, param: nn.Parameter, whole: torch.Tensor) -> Non
                 cohort.follow_weights(piece)
         else:
             job.state.set_masters(shard, values)
-        job.index.mark_non_base([shard.info])
+        job.index.mark_non_base({shard.info: shard.info.whole})
     elif (zero := access.plain_optimizer) and (master := compat.master_of(zero, param)) is not None:
         master.copy_(values)

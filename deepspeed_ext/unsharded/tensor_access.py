@@ -18,8 +18,8 @@ from ..errors import DeepSpeedExtError
 from ..ops.functional import newest_values
 from ..state.cohort import Cohort, Piece
 from ..state.cohort_store import Status
-from ..state.runs import pack
 from ..state.shard import Shard
+from ..state.tables import pack
 from ..training.job import TrainingJob
 
 
@@ -113,7 +113,8 @@ class TensorAccess:
 
     def _pieces(self, shard: Shard) -> list[tuple[Cohort, Piece]]:
         store = self._state.store
-        return [(c, piece) for c, piece in store.pieces_of(shard) if store.cohorts[c] is Status.ACTIVE and piece.table]
+        held = ((cohort, piece) for cohort, piece in store.pieces_of(shard) if piece.table.numel)
+        return [(cohort, piece) for cohort, piece in held if store.cohorts[cohort] is Status.ACTIVE]
 
     def _all_gather(self, param: nn.Parameter, local: torch.Tensor) -> torch.Tensor:
         return all_gather_shards(local, full_shape(param), self._state.shard_of(param).partition.group)

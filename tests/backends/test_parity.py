@@ -1,4 +1,4 @@
-"""The same maths as PyTorch through a series of switches, of whole tensors and of rows, in every supported mode."""
+"""The same maths as PyTorch through a series of switches, of tensors, rows and columns, in every supported mode."""
 
 from functools import partial
 
@@ -31,6 +31,16 @@ ROWS = [
     ["embed.weight[6]"],
     ["*", "!embed.weight[:6]"],
 ]
+# The square matrices' shards begin and end inside rows. Six of seven columns are too many to be packed.
+COLUMNS = [
+    ["layers.0.linear.weight[:, 1,4]", "layers.2.linear.weight[:, 6]", "head.weight[:, ::3]"],
+    ["layers.0.linear.weight[:, 2:5]", "layers.2.linear", "head.weight[:, 3]", "gain"],
+    ["layers.0.linear.weight", "layers.2.linear.weight[:, :2]", "head.weight[:, 1:]"],
+    ["layers.0.linear.weight[:, 0,3]", "layers.2", "!layers.2.linear.weight[:, 1:4]", "embed.weight[9:]"],
+    ["layers.0.linear.weight[3:5]", "layers.2.linear.weight[:, 1]", "head.weight[:, 0,1]"],  # columns become rows
+    ["layers.0.linear.weight[:, 3:5]", "head.weight"],
+]
+COLUMN_RATES = {"lr_scale": {"layers": 0.5, "layers.2.linear.weight[:, 1::2]": 3.0, "head.weight[:, 3]": 0}}
 
 
 class LateAdagrad(torch.optim.Adagrad):
@@ -110,9 +120,12 @@ ONE_SIZE = {
 
 def run(sets, **options):
     twin = Twin(sets[0], **options)
+    experts = ["moe.experts.1", "moe.fused[1:]"]
+    if sets is COLUMNS:
+        experts = ["moe.experts.1.weight[:, 2]", "moe.fused[:, 1,2,5]"]
     for index, patterns in enumerate(sets):
         if index:
-            twin.select(patterns + ["moe.experts.1", "moe.fused[1:]"] * (index % 2 and twin.model.moe is not None))
+            twin.select(patterns + experts * (index % 2 and twin.model.moe is not None))
         # Three steps on some sets, so that the order of their backward is known when the next switch comes.
         twin.train(3 if index % 2 else 1)
         if index == 2:
@@ -132,6 +145,33 @@ def run(sets, **options):
 @pytest.mark.parametrize("mode", EVERY_SIZE)
 def test_main_modes(mode, sets):
     run(sets, **EVERY_SIZE[mode])
+
+
+COLUMN_MODES = {
+    **EVERY_SIZE,
+    "rates": {"block": {**COLUMN_RATES, "thaw_warmup_steps": 3, "on_freeze": "keep"}, "scheduler": cosine, **WINDOW},
+    "all kept": {"keep": "all", **BF16},
+    "half kept, offloaded": {"keep": "half", **ONE_SIZE["both offloads"]},
+    **{mode: ONE_SIZE[mode] for mode in ("zero.Init", "persistent", "reentrant checkpointing", "checkpointing")},
+    "all-reduce": ONE_SIZE["all-reduce"],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*go from rows to columns")
+@pytest.mark.every_stage(0, 1, 2)
+@pytest.mark.ranks(1, 2, 3, 4)
+def test_columns():
+    run(COLUMNS, keep="half", **WINDOW)
+
+
+@pytest.mark.filterwarnings("ignore:.*go from rows to columns")
+@pytest.mark.every_stage(0, mode="fp16")
+@pytest.mark.every_stage(1, mode="rates")
+@pytest.mark.every_stage(2, mode="optimizer offload")
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("mode", COLUMN_MODES)
+def test_columns_in_other_modes(mode):
+    run(COLUMNS, **COLUMN_MODES[mode])
 
 
 @pytest.mark.every_stage(0, mode="tied")

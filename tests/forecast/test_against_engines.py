@@ -134,7 +134,7 @@ def test_a_bucket_holds_2_to_the_26_elements_or_one_tensor(stage):
 def buckets_under_a_low_cap():
     """An engine with buckets of 2^26 elements would take gigabytes, so the cap is lowered for it and the forecast."""
     config = make_config({}, {"stage": 2, "reduce_bucket_size": 500_000_000})
-    with mock.patch("deepspeed_ext.backends.replicated.buckets._MOST_ELEMENTS", 500):
+    with mock.patch("deepspeed_ext.backends.buckets._MOST_ELEMENTS", 500):
         forecast = Forecast(llama(), config, 2, "bf16")
         planned = ReplicatedTraffic(forecast, 1).needed_on_device() - sum(dataclasses.astuple(forecast.peak(1)))
         engine = initialize(llama(), config, AdamW)

@@ -37,7 +37,7 @@ LARGE = Catalog(TensorInfo(torch.empty(0), (name,), shape) for name, shape in SH
 
 
 def listed(rows):
-    return [row for start, stop in rows.row_intervals() for row in range(start, stop)]
+    return [row for start, stop in rows.intervals() for row in range(start, stop)]
 
 
 def assert_fits(selected):

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepspeed_ext.selection import Part, union
-from deepspeed_ext.selection.rows import Rows
+from deepspeed_ext.selection.indices import Indices
 
 ROWS = 31
 row_sets = st.frozensets(st.integers(0, ROWS - 1))
@@ -11,7 +11,7 @@ seeded = settings(derandomize=True, deadline=None)
 
 
 def part(rows, width=3, height=ROWS):
-    return Part.of_rows((height, width), ((row, row + 1) for row in rows))
+    return Part.of_intervals((height, width), ((row, row + 1) for row in rows))
 
 
 @seeded
@@ -21,7 +21,7 @@ def test_parts_behave_as_sets(left, right):
     assert part(left) & part(right) == part(left & right)
     assert part(left) - part(right) == part(left - right)
     assert (part(left) | None, part(left) & None, part(left) - None) == (part(left), part(()), part(left))
-    assert {row for span in part(left).row_intervals() for row in range(*span)} == left
+    assert {row for span in part(left).intervals() for row in range(*span)} == left
     assert part(left).numel == 3 * len(left)
 
 
@@ -46,4 +46,4 @@ def test_only_a_whole_tensor_grows_with_a_resize(rows, height):
 @seeded
 @given(st.lists(st.integers(0, 30), min_size=1))
 def test_rows_at_indices_in_any_order(indices):
-    assert Rows.at(np.array(indices)) == part(indices).indices
+    assert Indices.at(np.array(indices)) == part(indices).indices

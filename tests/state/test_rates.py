@@ -210,7 +210,7 @@ def test_factors_follow_a_change_of_size():
     for rows, expected in [(10, [1, 3, 1, 1, 1, 1, 2, 3, 2, 2]), (7, [1, 3, 1, 1, 1, 1, 2]), (3, [1, 3, 1])]:
         table.shape = (rows, 2)
         factors.follow(Catalog([table]))
-        assert [factors.of(table, Part.of_rows(table.shape, [(row, row + 1)])) for row in range(rows)] == expected
+        assert [factors.of(table, Part.of_intervals(table.shape, [(row, row + 1)])) for row in range(rows)] == expected
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import deepspeed_ext as dsx
@@ -60,6 +61,8 @@ class Setup:
     stage: int = 3
     scaled: bool = False
     warmup: int = 0
+    columns: bool = False
+    """Whether the indexes of the layers' matrices, and of their adapters, stand for columns."""
 
 
 class Groups:
@@ -99,6 +102,8 @@ class Run:
         self.engine, self.model = self.twin.engine, self.twin.model
         engines.keep_alive(self.engine)
         self.reference.group_of = Groups(self.reference)
+        self.reference.base = {name: weight.cpu() for name, weight in weights(self.model).items()}
+        self._turn_matrices()
         self.restricted = {}
         """The rows that a thaw by flag brings back, for each of the reference's parameters that has not all."""
         self.importance = ImportanceRules()
@@ -158,7 +163,7 @@ class Run:
 
     def edit(self, fragment, row):
         name, row = min(self._units([(fragment, [row])]))
-        self.twin.edit(name, lambda weight: as_rows(weight)[row].add_(0.125))
+        self.twin.edit(name, lambda weight: self.reference.units(name, weight)[row].add_(0.125))
 
     def resize(self, size):
         reference = self.reference
@@ -194,6 +199,7 @@ class Run:
             peft.inject_adapter_in_model(config, model, name)
         self.reference.model.requires_grad_(True)
         self.reference.reread(device(), self.twin.dtype)
+        self._turn_matrices()
         self.twin.params = dict(self.model.named_parameters())
         self._follow_flags(then)
         self.changes.append(("add_adapter", (layer, "refresh")))
@@ -332,9 +338,9 @@ class Run:
         self.engine.save_checkpoint(folder, tag, client_state, exclude_frozen_parameters=without_base)
         assert_identical(local_state(self.engine), before)
         whole = weights(self.model)
-        saved = dsx.checkpoint.read_state_dict(folder, tag)
-        assert saved.keys() >= ({name for name, _ in self.reference.masters} if without_base else whole.keys())
-        for name in saved.keys() & whole.keys():
+        save_file(self.reference.base, base := Path(folder, f"base{dist.get_rank()}.safetensors"))
+        saved = dsx.checkpoint.read_state_dict(folder, tag, base=base if without_base else None)
+        for name in whole:
             assert_same_bits(saved[name], whole[name].cpu(), name)
         if dist.get_rank() == 0:
             ours = (self.reference, self.twin.scheduler, self.restricted, self.importance, self.changes, whole)
@@ -401,17 +407,23 @@ class Run:
         units = set()
         for fragment, rows in selection:
             for name in [name for name in self.reference.params if fragment in name] or ["gain"]:
-                length = len(as_rows(self.reference.params[name]))
+                length = len(as_rows(param := self.reference.params[name], param))
                 units |= {(name, row % length) for row in rows or range(length)}
         return units
 
     def _patterns(self, units):
         rows = {name: sorted(row for other, row in units if other == name) for name, _ in sorted(units)}
-        return [name if name == "gain" else f"{name}[{','.join(map(str, rows[name]))}]" for name in rows]
+        skips = {name: ":, " * getattr(self.reference.params[name], "unit_dim", 0) for name in rows}
+        return [name if name == "gain" else f"{name}[{skips[name]}{','.join(map(str, rows[name]))}]" for name in rows]
+
+    def _turn_matrices(self):
+        for name, param in self.reference.params.items():
+            if self.setup.columns and name.startswith("layers") and param.dim() == 2:
+                self.reference.turn(name, 1)
 
     def _restrict(self, param, rows):
         self.restricted[param] = rows
-        if len(rows) in (0, len(as_rows(param))):
+        if len(rows) in (0, len(as_rows(param, param))):
             del self.restricted[param]
 
     def _select(self, units, on_freeze):
@@ -435,7 +447,7 @@ class Run:
         units = set()
         for name, param in self.reference.params.items():
             if self.twin.params[name].requires_grad:
-                units |= {(name, row) for row in self.restricted.get(param, range(len(as_rows(param))))}
+                units |= {(name, row) for row in self.restricted.get(param, range(len(as_rows(param, param))))}
         if not units:
             self._refused(dsx.SwitchError, "would be empty", self.engine.optimizer.refresh_trainable)
             self._select(self.reference.active, None)

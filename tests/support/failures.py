@@ -64,7 +64,7 @@ def attempt_switch(twin, patterns, on_freeze, nth, rank=-1):
         return None
     assert [(t.name, t.rows) for t in dsx.summary(twin.engine).trainable] == [(t.name, t.rows) for t in before]
     _, fresh, *_ = thaw.call_args.args if "as it was before" in str(error) else ({}, {})
-    lost = {(tensor.name, row) for tensor, part in fresh.items() for row in part.row_indices().tolist()}
+    lost = {(tensor.name, row) for tensor, part in fresh.items() for row in part.listed().tolist()}
     assert lost <= at_risk, f"a failed switch has cost state that it was not to drop: {sorted(lost - at_risk)}"
     assert ("had already been dropped" in str(error)) == bool(lost)
     assert not lost or any(f"state of {name}" in str(error) for name, _ in lost), error

@@ -1,4 +1,4 @@
-"""The promise, written in plain PyTorch: every row is its own parameter, with its own state and step count."""
+"""The promise in plain PyTorch: every row or column is its own parameter, with its own state and step count."""
 
 from collections import Counter
 
@@ -6,21 +6,31 @@ import numpy as np
 import torch
 
 
-def as_rows(tensor):
-    return tensor.view(1) if tensor.dim() == 0 else tensor
+def as_rows(tensor, param=None):
+    """A view whose rows are the units of ``param``, which are its columns once ``Reference.turn`` has said so."""
+    return tensor.view(1) if tensor.dim() == 0 else tensor.movedim(getattr(param, "unit_dim", 0), 0)
+
+
+def _matches(model, patterns):
+    for pattern in patterns:
+        prefix, _, indices = pattern.lstrip("!").partition("[")
+        items = [item.strip() for item in indices[:-1].split(",")] if indices else []
+        dim = items[:-1].count(":")
+        for name, param in model.named_parameters():
+            if prefix == "*" or f"{name}.".startswith(f"{prefix}."):
+                yield pattern, name, param, dim, items[dim:]
 
 
 def pick(model, patterns):
-    """The (name, row) pairs that simple patterns select, worked out without the package."""
+    """The (name, index) pairs that simple patterns select, worked out without the package."""
     picked = set()
-    for pattern in patterns:
-        prefix, _, rows = pattern.lstrip("!").partition("[")
-        for name, param in model.named_parameters():
-            if prefix == "*" or f"{name}.".startswith(f"{prefix}."):
-                every = np.arange(len(as_rows(param)))
-                chosen = [every[eval(f"np.s_[{item}]")] for item in rows[:-1].split(",")] if rows else [every]
-                units = {(name, int(row)) for row in np.hstack(chosen)}
-                picked = picked - units if pattern.startswith("!") else picked | units
+    for pattern, name, param, dim, items in _matches(model, patterns):
+        every = np.arange(len(as_rows(param, param)))
+        if items and dim != getattr(param, "unit_dim", 0):
+            every = np.arange(param.shape[dim])
+        chosen = [every[eval(f"np.s_[{item}]")] for item in items] or [every]
+        units = {(name, int(index)) for index in np.hstack(chosen)}
+        picked = picked - units if pattern.startswith("!") else picked | units
     return picked
 
 
@@ -45,15 +55,46 @@ class Reference:
         """The steps in which each parameter has trained."""
 
     def weight(self, unit):
-        return as_rows(self.params[unit[0]].data)[unit[1]]
+        return self.units(unit[0], self.params[unit[0]].data)[unit[1]]
+
+    def units(self, name, tensor):
+        return as_rows(tensor, self.params[name])
+
+    def turn(self, name, dim):
+        """Divides a tensor along another dimension. Its state survives only if all its units have shared one fate."""
+        param = self.params[name]
+        if dim == (before := getattr(param, "unit_dim", 0)):
+            return
+        units = [(name, index) for index in range(param.shape[before])]
+        masters = [self.masters.pop(unit) for unit in units if unit in self.masters]
+        states = [self.optimizer.state.pop(master, {}) for master in masters]
+        fates = {(unit in self.active, float(state.get("step", 0))) for unit, state in zip(units, states, strict=False)}
+        trains, param.unit_dim = units[0] in self.active, dim
+        self.active -= set(units)
+        if len(masters) < len(units) or len(fates) > 1:
+            return
+
+        def turned(values, index):
+            is_scalar = values[0].dim() == 0
+            return (values[0] if is_scalar else torch.stack(values, before).select(dim, index)).detach().clone()
+
+        for index in range(param.shape[dim]):
+            self.masters[name, index] = master = turned(masters, index).requires_grad_()
+            self.optimizer.state[master] = {key: turned([own[key] for own in states], index) for key in states[0]}
+            self.active |= {(name, index)} if trains else set()
+            self.stepped |= {master} if masters[0] in self.stepped else set()
+            self.warming |= {master: self.warming[masters[0]]} if masters[0] in self.warming else {}
 
     def select(self, patterns, on_freeze="drop"):
+        for _, name, _, dim, items in _matches(self.model, [*self.lr_scale, *patterns]):
+            if items:
+                self.turn(name, dim)
         target = pick(self.model, patterns)
         if on_freeze == "drop":
             for unit in self.active - target:
                 self.optimizer.state.pop(self.masters.pop(unit), None)
         for unit in target - self.masters.keys():
-            self.masters[unit] = self.weight(unit).to(torch.float32, copy=True).requires_grad_()
+            self.masters[unit] = self.weight(unit).to(torch.float32, copy=True).contiguous().requires_grad_()
         for unit in target - self.active:
             if self.masters[unit] not in self.stepped:  # state that was kept before its first step is fresh too
                 self._start_afresh(unit)
@@ -90,7 +131,7 @@ class Reference:
         change(self.params[name].data)
         for unit, master in self.masters.items():
             if unit[0] == name:
-                changed = self.weight(unit) != as_rows(before)[unit[1]]
+                changed = self.weight(unit) != self.units(name, before)[unit[1]]
                 master.data = torch.where(changed, self.weight(unit).float(), master.data)
 
     def gradients(self, losses, scale=1.0):
@@ -105,14 +146,15 @@ class Reference:
                 (loss * scale).backward()
             for name, row in self.active:
                 if self.params[name].grad is not None:
-                    as_rows(total[name])[row] += as_rows(self.params[name].grad)[row].float() / scale / len(losses)
+                    gradient = self.units(name, self.params[name].grad)[row]
+                    self.units(name, total[name])[row] += gradient.float() / scale / len(losses)
         return total
 
     def step(self, gradients):
         """Returns the norm before clipping."""
         masters = [self.masters[unit] for unit in sorted(self.active)]
         for (name, row), master in zip(sorted(self.active), masters, strict=True):
-            master.grad = as_rows(gradients[name])[row].clone()
+            master.grad = self.units(name, gradients[name])[row].contiguous().clone()
         norm = torch.nn.utils.clip_grad_norm_(masters, self.clip or float("inf"))
         self._step_with_a_group_for_each_row() if self.lr_scale or self.warmup_steps else self.optimizer.step()
         self.steps_taken += 1
@@ -143,5 +185,5 @@ class Reference:
         for unit in self.active:
             if unit[0] == name:
                 master = self.masters[unit]
-                as_rows(values)[unit[1]] = self.optimizer.state[master].get(key, 0) if key else master.data
+                self.units(name, values)[unit[1]] = self.optimizer.state[master].get(key, 0) if key else master.data
         return values

@@ -25,7 +25,7 @@ from tests.support.engines import (
     weights,
 )
 from tests.support.models import Net, build
-from tests.support.reference import Reference, as_rows, pick
+from tests.support.reference import Reference, pick
 
 TIGHT = {"atol": 5e-6, "rtol": 1e-5}
 # A 16-bit gradient depends on the order of its sums, so it is held to this share of the largest entry. The reference
@@ -193,12 +193,12 @@ class Twin:
 
     def check(self, moved=True):
         assert self.budget == "all" or dsx.summary(self.engine).gathered_bytes <= self.budget
-        before, self._weights = self._weights, weights(self.model)
+        before, self._weights, units = self._weights, weights(self.model), self.reference.units
         masters = self._read(self.engine.optimizer.get_local_fp32_param)
         for name, now in self._weights.items():
-            rows = range(len(as_rows(now)))
+            rows = range(len(units(name, now)))
             still = [row for row in rows if not moved or (name, row) not in self.reference.active]
-            assert_same_bits(as_rows(now)[still], as_rows(before[name])[still], f"{name} moved")
+            assert_same_bits(units(name, now)[still], units(name, before[name])[still], f"{name} moved")
             if self.dtype == torch.float32:
                 _close(now, self.reference.params[name].data, name)
             else:
@@ -218,7 +218,8 @@ class Twin:
         """
         master = self.reference.full(name)
         slack = TIGHT["atol"] + TIGHT["rtol"] * master.abs()
-        as_rows(slack)[[row for row in range(len(as_rows(slack))) if (name, row) not in self.reference.active]] = 0
+        units = self.reference.units(name, slack)
+        units[[row for row in range(len(units)) if (name, row) not in self.reference.active]] = 0
         low, high = (master - slack).to(self.dtype), (master + slack).to(self.dtype)
         outside = ~((low <= weight) & (weight <= high))
         assert not outside.any(), f"{name} has {weight[outside]} where the reference's master has {master[outside]}"

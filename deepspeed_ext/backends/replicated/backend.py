@@ -26,13 +26,13 @@ from ...state.gradient_slots import GradientSlots
 from ...state.memory import StateOptions
 from ...state.shard import Shard
 from ...training.job import TrainingJob
-from ..row_backward import RowBackward
+from ..buckets import Entry, capped
+from ..packed_backward import PackedBackward
+from ..weight_gather import WeightGather
 from .backward import Backward
-from .buckets import Entry, capped
 from .reduction import ReductionOptions, RoundReduction
-from .shard import WholeShard
+from .shard import WholeShard, flat_weights
 from .stage0 import Stage0Reduction
-from .weight_gather import WeightGather
 
 
 class WholeBackend:
@@ -72,7 +72,9 @@ class WholeBackend:
         )
         self.reduction = (RoundReduction if config.stage else Stage0Reduction)(options, job.state, job.window)
         self.backward = Backward(job, self.reduction, reduces_during_backward(config))
-        self._row_backward = RowBackward(engine.module, self.reduction.local, job.window) if config.stage else None
+        # At stage 0 scripts expect every gradient in ``param.grad``.
+        receiver = self.reduction.local.add_computed if config.stage else None
+        self._packed_backward = PackedBackward(engine.module, receiver, job.window)
         self._params = list(engine.module.parameters())
         compat.link_whole_parameters(self.zero, self._params)
         # A function, which a deep copy of the model shares and does not follow into the engine.
@@ -102,10 +104,10 @@ class WholeBackend:
 
     def reduce_into(self, slots: GradientSlots) -> None:
         active = self._job.state.active
-        self.reduction.follow([Entry(shard, active[shard.info]) for shard in slots.by_shard])
+        self.reduction.follow(entries := [Entry(shard, active[shard.info]) for shard in slots.by_shard])
+        self._after_step = self._gather_of(entries)
         self._checksums.keep_only(slots.by_shard)
-        if self._row_backward:
-            self._row_backward.follow()
+        self._packed_backward.follow({entry.param: entry.part for entry in entries if entry.packed})
 
     def follow_model(self, changes: ModelChanges) -> None:
         model = self._engine.module
@@ -178,11 +180,12 @@ class WholeBackend:
         """There are no copies."""
 
     def prepare_publishing(self) -> Callable[[], None]:
-        gather, timers = self._prepare_gather(self.reduction.local.entries.values()), self.zero.timers
+        self._bring_weights_back()
+        gather, timers = self._after_step.prepare(), self.zero.timers
 
         def publish() -> None:
             timers(compat.GATHER_TIMER).start()
-            gather.run()
+            gather()
             timers(compat.GATHER_TIMER).stop()
             timers.log([compat.STEP_TIMER, compat.GATHER_TIMER])
 
@@ -202,14 +205,15 @@ class WholeBackend:
     def trust_weights(self) -> None:
         """There are no copies."""
 
-    def _prepare_gather(self, entries: Iterable[Entry]) -> WeightGather:
-        self._bring_weights_back()
-        return WeightGather(entries, self.group, capped(self._config.allgather_bucket_size))
+    def _gather_of(self, entries: Iterable[Entry]) -> WeightGather:
+        sent = () if is_alone(self.group) else entries  # a shard is a view of the whole weights
+        return WeightGather(sent, self.group, capped(self._config.allgather_bucket_size), flat_weights)
 
     def publish_weights(self, parts: PartsByShard) -> None:
         with self._job.coordinator.vote("gathering weights"):
-            gather = self._prepare_gather(Entry(shard, part) for shard, part in parts.items())
-        gather.run()
+            self._bring_weights_back()
+            gather = self._gather_of(Entry(shard, part) for shard, part in parts.items()).prepare()
+        gather()
 
     def share_edit(self, params: list[nn.Parameter], rank: int) -> None:
         """Give every rank the values that this rank of the group has."""

@@ -10,9 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import compat
 from ...runtime.window import GradientWindow
-from ...selection import Part
+from ..buckets import Entry
 from ..parameter_hooks import hook_parameter
-from .buckets import Entry
 
 
 class LocalGradients:
@@ -34,10 +33,6 @@ class LocalGradients:
         self._sums: dict[nn.Parameter, torch.Tensor] = {}
         self._handles: dict[nn.Parameter, list[RemovableHandle]] = {}
 
-    @property
-    def parts(self) -> dict[nn.Parameter, Part]:
-        return {param: entry.part for param, entry in self.entries.items() if entry.packed}
-
     def watch(self, entries: Iterable[Entry]) -> None:
         """Hooks exactly these parameters. One that was hooked before keeps its gradient."""
         self.entries = {entry.param: entry for entry in entries}
@@ -52,8 +47,8 @@ class LocalGradients:
     def has(self, param: nn.Parameter) -> bool:
         return param.grad is not None or param in self._sums
 
-    def add_computed(self, param: nn.Parameter, rows: torch.Tensor) -> None:
-        self._add(param, rows.detach().to(param.dtype).reshape(-1))
+    def add_computed(self, param: nn.Parameter, packed: torch.Tensor) -> None:
+        self._add(param, packed.detach().to(param.dtype).reshape(-1))
 
     def set_aside(self, param: nn.Parameter) -> None:
         """Move ``param.grad`` into a sum, if that is smaller or more exact."""
@@ -73,7 +68,7 @@ class LocalGradients:
                 gradient.mul_(factor)
 
     def peek(self, param: nn.Parameter) -> torch.Tensor:
-        """All that has been added up for the trainable rows, flat. The gradient stays where it is."""
+        """All that has been added up for the trainable part, flat. The gradient stays where it is."""
         entry, parts = self.entries[param], []
         if param.grad is not None:
             parts.append(entry.trainable_part(param.grad.detach().to_dense().reshape(-1)))
@@ -81,13 +76,13 @@ class LocalGradients:
             parts.append(self._sums[param] if entry.packed else entry.trainable_part(self._sums[param]))
         return sum(parts[1:], parts[0])
 
-    def put(self, param: nn.Parameter, rows: torch.Tensor, in_grad: bool) -> None:
+    def put(self, param: nn.Parameter, packed: torch.Tensor, in_grad: bool) -> None:
         """Add what ``peek`` gave, in the place where a backward would have left it, or else to ``param.grad``."""
-        entry, rows = self.entries[param], rows.to(param.device, copy=True)
+        entry, packed = self.entries[param], packed.to(param.device, copy=True)
         if not in_grad and (entry.packed or self._dtype_of(param) != param.dtype):
-            self._add(param, rows if entry.packed else entry.padded(rows))
+            self._add(param, packed if entry.packed else entry.padded(packed))
         else:
-            whole = entry.padded(rows).to(param.dtype).view_as(param)
+            whole = entry.padded(packed).to(param.dtype).view_as(param)
             param.grad = whole if param.grad is None else param.grad + whole
 
     def discard(self, params: Iterable[nn.Parameter] | None = None) -> None:
@@ -109,7 +104,7 @@ class LocalGradients:
             self._sums[param] = self._sums[param].add_(flat) if param in self._sums else flat.to(self._dtype_of(param))
 
     def _before_gradient(self, param: nn.Parameter, gradient: torch.Tensor | None) -> None:
-        if gradient is None:  # backward has worked out only the rows, and torch may not call the other hook
+        if gradient is None:  # backward has worked out only the packed part, and torch may not call the other hook
             self._after_gradient(param)
 
     def _after_gradient(self, param: nn.Parameter) -> None:

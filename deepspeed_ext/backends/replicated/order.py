@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from .buckets import Bucket
+from ..buckets import Bucket
 
 
 class Round:

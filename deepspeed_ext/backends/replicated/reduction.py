@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-import deepspeed.comm
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
@@ -16,7 +15,7 @@ from ...runtime.backend import HeldGradients, Sent
 from ...runtime.window import GradientWindow
 from ...state.shard import Shard
 from ...state.trainable_state import TrainableState
-from .buckets import Bucket, Entry, fill_buckets, to_columns
+from ..buckets import Bucket, Entry, fill_buckets, start_reduction
 from .local_gradients import LocalGradients
 from .order import Round, by_arrival
 
@@ -170,7 +169,7 @@ class RoundReduction:
         self._land()
 
     def _send(self, bucket: Bucket) -> None:
-        matrix = self._pack(bucket)
+        matrix = bucket.filled(self._take, current_device())
         if self._options.divisor != 1:
             matrix.div_(self._options.divisor)  # first, so that a 16-bit sum does not overflow
         self._land()
@@ -184,24 +183,7 @@ class RoundReduction:
         if is_alone(group):
             return matrix[0], None
         self.sent = Sent(self.sent.collectives + 1, (matrix.shape, str(matrix.dtype).removeprefix("torch."), by_rank))
-        if not by_rank:
-            return matrix[0], deepspeed.comm.all_reduce(matrix[0], group=group, async_op=True)
-        result = torch.empty_like(matrix[0])
-        return result, deepspeed.comm.reduce_scatter_fn(result, matrix.view(-1), group=group, async_op=True)
-
-    def _pack(self, bucket: Bucket) -> torch.Tensor:
-        height, width = bucket.shape
-        if len(bucket.entries) == 1 and bucket.numel == height * width and self.local.has(bucket.entries[0].param):
-            gradient = self._take(bucket.entries[0])
-            assert gradient is not None
-            return gradient.to(bucket.dtype).view(height, width)  # a large tensor needs no copy
-        matrix = torch.empty(height, width, dtype=bucket.dtype, device=current_device())
-        for entry, columns in bucket.columns(matrix):
-            if (gradient := self._take(entry)) is None:
-                columns.zero_()
-            else:
-                to_columns(gradient, columns)
-        return matrix
+        return start_reduction(matrix, by_rank, group, async_op=True)
 
     def _take(self, entry: Entry) -> torch.Tensor | None:
         if (gradient := self.local.take(entry.param)) is not None and self._round:
@@ -215,7 +197,7 @@ class RoundReduction:
             return
         if flight.work is not None:
             flight.work.wait()
-        for entry, reduced in flight.bucket.columns(flight.result):
+        for entry, reduced in flight.bucket.pieces(flight.result):
             self._store(entry, reduced, flight.bucket.by_rank)
 
     def _store(self, entry: Entry, reduced: torch.Tensor, is_own: bool) -> None:

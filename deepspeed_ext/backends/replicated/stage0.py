@@ -14,7 +14,7 @@ from ...runtime.backend import HeldGradients
 from ...runtime.window import GradientWindow
 from ...state.shard import Shard
 from ...state.trainable_state import TrainableState
-from .buckets import Entry
+from ..buckets import Entry
 from .reduction import ReductionOptions, RoundReduction
 
 

@@ -22,7 +22,7 @@ from ...state.gradient_slots import GradientSlots
 from ...state.memory import StateOptions
 from ...state.shard import Shard
 from ...training.job import TrainingJob
-from ..row_backward import RowBackward
+from ..packed_backward import PackedBackward
 from .collective_log import CollectiveLog
 from .gathering.gatherer import Gatherer
 from .gradient_hooks import GradientHooks
@@ -69,7 +69,7 @@ class Stage3Backend:
         """Call it before the job starts."""
         self._job = job
         self.hooks = GradientHooks(self.zero, self.reduction, job.window)
-        self._row_backward = RowBackward(self.zero.module, self.reduction.rows, job.window)
+        self._packed_backward = PackedBackward(self.zero.module, self.reduction.packed.add_computed, job.window)
 
     @property
     def kept_weights(self) -> dict[nn.Parameter, int]:
@@ -86,9 +86,10 @@ class Stage3Backend:
     def reduce_into(self, slots: GradientSlots) -> None:
         params = [shard.param for shard in slots.by_shard]
         self.reduction.follow(slots, self.gatherer.units.values())
-        self._row_backward.follow()
+        packed = self.reduction.packed.entries
+        self._packed_backward.follow({param: entry.part for param, entry in packed.items()})
         self.hooks.watch(params)
-        self.gatherer.follow_trainable(params)
+        self.gatherer.follow_trainable(params, packed.values())
 
     def follow_model(self, changes: ModelChanges) -> None:
         self._new_parameters.register(changes)
@@ -168,10 +169,16 @@ class Stage3Backend:
         if stale:
             self.gatherer.drop_stale()
         if trainable:
-            self.gatherer.forget(shard.param for shard in self._job.state.slots.by_shard)
+            self.gatherer.before_update()
 
     def prepare_publishing(self) -> Callable[[], None]:
-        return partial(compat.after_update, self.zero)
+        update_copies = self.gatherer.prepare_updating_copies()
+
+        def publish() -> None:
+            update_copies()
+            compat.after_update(self.zero)
+
+        return publish
 
     @property
     def sent(self) -> Sent:

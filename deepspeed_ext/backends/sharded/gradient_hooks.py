@@ -92,7 +92,7 @@ class GradientHooks:
             self._in_backward(partial(self._reduce_leaf, leaf))
 
     def _before_gradient(self, param: nn.Parameter, gradient: torch.Tensor | None) -> None:
-        if gradient is None:  # backward has worked out only the rows, and torch may not call the other hook
+        if gradient is None:  # backward has worked out only the packed part, and torch may not call the other hook
             if param.grad is None:
                 self._on_gradient(param)
             return

@@ -12,18 +12,18 @@ from ... import compat
 from ...state.gradient_slots import GradientSlots
 from .collective_log import CollectiveLog
 from .gathering.units import Unit
-from .row_reduction import RowReduction
+from .packed_reduction import PackedReduction
 
 
 class ShardedReduction:
-    """Hands whole gradients to DeepSpeed's buckets, and those of a few rows to ``RowReduction``.
+    """Hands whole gradients to DeepSpeed's buckets, and packed ones to ``PackedReduction``.
 
     A bucket is never closed in the middle of a layer, so a layer takes one reduce-scatter however small the bucket is.
     What does not fit stays in ``param.grad`` until the layer is complete.
     """
 
     def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
-        self.rows = RowReduction(zero, log)
+        self.packed = PackedReduction(zero, log)
         self._zero = zero
         self._log = log
         self._layer_of: dict[nn.Parameter, Unit] = {}
@@ -38,24 +38,24 @@ class ShardedReduction:
         compat.set_gradient_partitions(self._zero, by_param)
         sent = ((self._zero.get_param_comm_dtype(param), compat.full_shape(param).numel()) for param in whole)
         compat.set_reduce_buckets(self._zero, bucket_sizes(sent, compat.reduce_bucket_size(self._zero)))
-        self.rows.follow(slots)
+        self.packed.follow(slots)
         self._layer_of = {param: unit for unit in units if unit.is_layer for param in unit.own if param in whole}
         self._gradients_in = Counter(self._layer_of.values())
 
     def drop_slots(self) -> None:
         compat.set_gradient_partitions(self._zero, {})
-        self.rows.follow(None)
+        self.packed.follow(None)
 
     def has_gradient(self, param: nn.Parameter) -> bool:
         """Whether a gradient of the parameter is waiting to be queued."""
-        return param.grad is not None or param in self.rows.computed
+        return param.grad is not None or param in self.packed.computed
 
     def queue(self, param: nn.Parameter) -> None:
         if not self.has_gradient(param) or not compat.is_gradient_complete(param):
             return
         self._log.add("reduce", [param])
-        if param in self.rows:
-            self.rows.queue(param)
+        if param in self.packed.entries:
+            self.packed.queue(param)
             return
         layer = self._layer_of.get(param)
         continues = layer is not None and layer is self._layer and self._to_come > 0
@@ -68,14 +68,14 @@ class ShardedReduction:
 
     def finish(self) -> None:
         """Reduce all that is waiting."""
-        for param in list(self.rows.computed):
+        for param in list(self.packed.computed):
             compat.queue_for_reduction(self._zero, param)
-        self.rows.reduce()
+        self.packed.reduce()
         compat.reduce_buckets(self._zero)
         self._layer = None
 
     def discard(self) -> None:
-        self.rows.discard()
+        self.packed.discard()
         self._layer = None
 
 

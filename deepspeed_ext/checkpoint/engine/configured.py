@@ -41,8 +41,8 @@ class Configured:
 
         ``tensors`` maps the checkpoint's names to the model's tensors. Call it before the load changes the set.
         """
-        then = {tensors[key].name if key in tensors else key: part.edges() for key, part in (saved or {}).items()}
-        same_parts = then == {name: part.edges() for name, part in (self.parts or {}).items()}
+        then = {tensors[key].name if key in tensors else key: part.to_plain() for key, part in (saved or {}).items()}
+        same_parts = then == {name: part.to_plain() for name, part in (self.parts or {}).items()}
         same_patterns = self.patterns is not None and patterns == self.patterns
         if self._job.switcher.source.is_schedule or same_patterns or (same_parts and patterns != _SCHEDULE):
             return None

@@ -6,8 +6,9 @@ import torch.distributed as dist
 
 from ... import compat
 from ...errors import CheckpointError
-from ...model.provenance import made_by_libraries
+from ...model.provenance import presumed_parts
 from ...runtime.coordinator import Coordinator
+from ...selection import Selected
 from ...training.job import TrainingJob
 from ..storage.earlier import SaveHistory
 from .base_weights import BaseWeightTracker
@@ -35,9 +36,15 @@ class CheckpointContext(SaveContext):
         self.job = job
         self.configured = Configured(job)
         self.base = BaseWeightTracker()
-        job.index.mark_non_base(map(job.index.catalog.tensors.__getitem__, made_by_libraries(job.engine.module)))
-        for tensor in job.state.shards.keys() - job.index.non_base:
-            self.base.begin(job.state.shards[tensor])
+        index = job.index
+        index.mark_non_base(presumed_parts(job.engine.module, index.catalog))
+        for tensor, shard in job.state.shards.items():
+            self.base.begin(shard, index.non_base.get(tensor))
+        index.on_non_base = self._follow_non_base
+
+    def _follow_non_base(self, grown: Selected) -> None:
+        for shard, part in self.job.state.by_shard(grown).items():
+            self.base.follow(shard, part)
 
     def check_partitioning(self) -> None:
         """Raises if a parameter is sharded differently from the others, which the format cannot express."""

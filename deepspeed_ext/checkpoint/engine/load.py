@@ -14,7 +14,7 @@ from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
 from ...selection import Part, whole
-from ...state.runs import pack
+from ...state.tables import pack
 from ...switching.replacement import NewState
 from ...training import calls
 from ..export.adapter_files import trained_parameters
@@ -23,7 +23,7 @@ from ..format.schema import MASTER, WEIGHT
 from ..from_deepspeed.source import DeepSpeedCheckpoint
 from ..storage.reader import Reader, Source
 from . import engine_state
-from .arrays import PackedRuns, round_again
+from .arrays import Packed, round_again
 from .context import CheckpointContext
 from .locating import OPERATION, LoadOptions, LoadResult, locate, partly_loaded
 from .open_window import WindowLoad, micro_steps_to_resume
@@ -211,11 +211,11 @@ class _Load:
             for shard, piece in cohort.pieces.items():
                 owners[shard].append((cohort, piece))
         for name, shard in self.shards.items():
-            if shard not in owners or self.source.parameters[name].omitted:
+            if shard not in owners or not self.source.parameters[name].parts:
                 continue
             values = shard.weights.to("cpu", store.master_dtype, copy=True)
             for part in saved_masters.get(name, ()):
-                packed = PackedRuns(values, shard.table(part))
+                packed = Packed(values, shard.table(part))
                 packed.fill(self.source.read(MASTER, name, part, shard))
                 round_again(shard, part, packed, self.source.parameters[name].dtype)
             for cohort, piece in owners[shard]:
@@ -225,18 +225,25 @@ class _Load:
     def _follow_base(self) -> None:
         """Carries over which weights are the base model's. Where the checkpoint cannot tell, the next save will."""
         job, checked = self.job, {parameter.name for parameter in self.weights.checked}
+        base = self.context.base
         trained = trained_parameters(self.manifest) & self.shards.keys()
         mark_trained(job.engine.module, [self.shards[name].name for name in trained])
         for name, shard in self.shards.items():
             saved = self.source.parameters[name]
             exact = all(dtype == shard.weights.dtype for dtype in (saved.dtype, *(p.dtype for p in saved.parts)))
-            if saved.reached:
-                job.index.mark_non_base([shard.info])
             if not saved.base:
-                self.context.base.forget(shard)
+                base.forget(shard)
                 mark_created(job.engine.module, [shard.name])
             elif isinstance(self.source, Reader) and exact and (name in checked or not saved.omitted):
-                self.context.base.adopt(shard, self._checksums_of(self.source, saved))
+                base.adopt(shard, self._checksums_of(self.source, saved))
+            if saved.reached:
+                job.index.mark_non_base({shard.info: saved.changeable or saved.whole})
+            if saved.changeable and saved.base_fingerprint:
+                base.adopt_remainder(
+                    shard, saved.changeable, 0 if self.context.rank else int(saved.base_fingerprint, 16)
+                )
+            if changeable := job.index.non_base.get(shard.info):
+                base.follow(shard, changeable)
 
     def _checksums_of(self, reader: Reader, saved: schema.Parameter) -> list[str] | None:
         """Returns the saved checksums of this rank's shard, if it is one array with the present block size."""

@@ -19,12 +19,13 @@ from ...distributed.collectives import gather_objects
 from ...distributed.shard_math import shard_of
 from ...selection import TensorInfo
 from ...state.shard import Shard
+from ...state.tables import table_of
 from ...training.job import TrainingJob
 from ..format import schema
 from ..format.array import Array
 from ..format.schema import GRADIENT, array_key
 from ..storage.reader import Source
-from .arrays import PackedRuns
+from .arrays import Packed
 from .context import CheckpointContext
 from .locating import OPERATION
 
@@ -72,7 +73,7 @@ def capture(job: TrainingJob, operation: str) -> SavedWindow:
 def _reduced_array(job: TrainingJob, tensor: TensorInfo) -> Array:
     shard, part, slots = job.state.shards[tensor], job.state.active[tensor], job.state.slots
     slot = slots[shard]
-    packed = PackedRuns(slot, None if shard in slots.packed else shard.table(part))
+    packed = Packed(slot, None if shard in slots.packed else shard.table(part))
     return Array(array_key(GRADIENT, tensor.name, part), slot.dtype, packed.count, slot.device, packed.get)
 
 
@@ -102,7 +103,7 @@ class WindowLoad:
         for name, dtype in self._record.reduced.items():
             shard, part = shards[name], self._trainable[name]
             self._reduced[name] = values = torch.zeros(shard.size, dtype=dtype, device="cpu")
-            PackedRuns(values, shard.table(part)).fill(source.read(GRADIENT, name, part, shard))
+            Packed(values, shard.table(part)).fill(source.read(GRADIENT, name, part, shard))
         self._local: dict[str, torch.Tensor] = {}
         for saving_rank in range(context.rank, manifest.world_size, context.world_size):
             with schema.decoding(source.entry_point(saving_rank)):
@@ -142,7 +143,7 @@ class WindowLoad:
         with self._job.coordinator.vote(OPERATION):
             whole = torch.zeros(shard.info.numel, dtype=torch.float32, device="cpu")
             if name in self._local:
-                ops.scatter(self._local[name].float(), ops.RunTable(self._trainable[name].runs()), whole)
+                ops.scatter(self._local[name].float(), table_of(self._trainable[name]), whole)
             whole = whole.to(current_device())
         dist.all_reduce(whole, group=group)
         return shard_of(whole, shard.partition.rank, shard.partition.world_size).cpu() / (self._record.divisor or 1)

@@ -20,7 +20,7 @@ from ..format import schema
 from ..format.schema import MASTER, moment_field
 from ..storage.matching import WEIGHTS_ONLY, misfit
 from ..storage.reader import SavedState, Source
-from .arrays import PackedRuns, round_again
+from .arrays import Packed, round_again
 from .optimizer_state import OptimizerFit
 from .step_trial import Sample, StepTrial
 
@@ -124,8 +124,8 @@ class OptimizerLoad:
         for name, part in saved.rows.items():
             piece = cohort.pieces[self._shards[name]]
             for field, flat in fields.items():
-                PackedRuns(piece.of(flat)).fill(self._source.read(field, name, part, piece.shard))
-            round_again(piece.shard, part, PackedRuns(piece.of(master)), self._source.parameters[name].dtype)
+                Packed(piece.of(flat)).fill(self._source.read(field, name, part, piece.shard))
+            round_again(piece.shard, part, Packed(piece.of(master)), self._source.parameters[name].dtype)
         other = self.fit.place(saved_state.other, saved.group, master, self._job.state.memory.device)
         cohort.update_state(other | moments)
 

@@ -49,17 +49,17 @@ def state_dict(context: CheckpointContext) -> dict[str, Any]:
             "cohorts": [record.model_dump() for record in cohort_records(job.state.store)],
             "shapes": {tensor.name: list(tensor.shape) for tensor in index.catalog},
             "flagged": [tensor.name for tensor in index.catalog if tensor.param.requires_grad],
-            "restrictions": _edges(by_name(index.flags.restrictions)),
+            "restrictions": _plain(by_name(index.flags.restrictions)),
             "groups": by_name(index.groups),
-            "schedule_baseline": _edges(by_name(job.switcher.source.baseline)),
-            "configured": configured and _edges(configured),
+            "schedule_baseline": _plain(by_name(job.switcher.source.baseline)),
+            "configured": configured and _plain(configured),
             "configured_patterns": context.configured.patterns,
         },
     }
 
 
-def _edges(parts: Mapping[str, Part]) -> dict[str, list[int]]:
-    return {name: part.edges() for name, part in parts.items()}
+def _plain(parts: Mapping[str, Part]) -> dict[str, Any]:
+    return {name: part.to_plain() for name, part in parts.items()}
 
 
 def load_state_dict(context: CheckpointContext, state: object, sets_weights: bool) -> None:
@@ -149,7 +149,7 @@ class _StateDict(Source):
                     f"the state dict has state for {name} {own['shapes'][name]}, which the model lacks"
                 )
         trainable = union(cohort.rows for cohort in cohorts if cohort.status == "active")
-        restrictions = {name: Part.of_edges(edges) for name, edges in own["restrictions"].items()}
+        restrictions = {name: Part.of_plain(plain) for name, plain in own["restrictions"].items()}
         parameters = [
             whole_parameter(
                 shard, requires_grad=name in flagged, restriction=restrictions.get(name), group=own["groups"].get(name)

@@ -19,11 +19,12 @@ from ...selection import Part, TensorInfo, by_name
 from ...state.cohort import Cohort
 from ...state.cohort_store import CohortStore, Status
 from ...state.shard import Shard
+from ..export.layer_kinds import layer_kinds
 from ..format import schema
 from ..format.array import Array
 from ..format.buffers import plain_other_state
 from ..format.dtypes import FLOAT_NAMES, STORABLE
-from ..format.fingerprint import fingerprint_text
+from ..format.fingerprint import MODULUS, fingerprint_text
 from ..format.object_state import to_plain
 from ..format.schema import array_key
 from ..format.values import Encoder
@@ -32,6 +33,7 @@ from ..storage.directory import StrPath
 from ..storage.writer import RankWriter
 from . import engine_state
 from .arrays import edited_master_array, unpadded, weight_array
+from .base_weights import remainder_fingerprint
 from .context import CheckpointContext
 from .open_window import SavedWindow
 
@@ -122,8 +124,11 @@ class Snapshot:
         self._weights = {tensor: self._weight_arrays(job.state.shards[tensor]) for tensor in job.state.active}
         self._aliases: dict[str, str] = {}
         self._frozen_state: list[Array] = []
+        self._omitted: dict[TensorInfo, str] = {}
         self._base: dict[TensorInfo, int] = {}
         """The tensors that are still the base model's, and their fingerprints if they are to be omitted."""
+        self._remainders: dict[TensorInfo, tuple[int, int]] = {}
+        """The recorded fingerprint of each remainder, and the present one if it is to be omitted."""
 
     def to_compare(self) -> ToCompare:
         return {
@@ -146,7 +151,7 @@ class Snapshot:
         self._values["module"] = encode_module_state(self._buffers, job.engine.module)
         self._weights = {t: self._weights.get(t) or self._weight_arrays(shard) for t, shard in job.state.shards.items()}
         of_adapters = adapters.adapter_names(job.engine.module)
-        never_base = job.index.non_base | {tensor for tensor in job.index.catalog if tensor.name in of_adapters}
+        never_base = job.index.non_base.keys() | {tensor for tensor in job.index.catalog if tensor.name in of_adapters}
         exact = {
             tensor: self._as_it_is(shard) for tensor, shard in job.state.shards.items() if tensor not in never_base
         }
@@ -157,35 +162,53 @@ class Snapshot:
         for tensor, array in exact.items():
             if context.base.holds(shard := job.state.shards[tensor], array):
                 self._base[tensor] = context.base.fingerprint(shard) if self._options.exclude_base else 0
+        for tensor, changeable in job.index.non_base.items():
+            recorded = context.base.recorded_remainder(shard := job.state.shards[tensor])
+            if recorded is not None and tensor.name not in of_adapters:
+                present = remainder_fingerprint(shard, changeable) if self._options.exclude_base else 0
+                self._remainders[tensor] = recorded, present
 
     def settle_base(self) -> None:
-        """A tensor is the base model's if every shard of it is. Call it on every rank."""
-        tensors = list(self._weights)
-        sums = sum_unsigned(
-            self._context.group,
-            [n for tensor in tensors for n in (tensor not in self._base, self._base.get(tensor, 0))],
+        """A tensor or a remainder is the base model's if every shard of it is. Call it on every rank."""
+        job, tensors = self._job, list(self._weights)
+        terms = (
+            (t not in self._base, self._base.get(t, 0), t not in self._remainders, *self._remainders.get(t, (0, 0)))
+            for t in tensors
         )
-        totals = zip(tensors, sums[::2], sums[1::2], strict=True)
-        self._base = {tensor: fingerprint for tensor, changed, fingerprint in totals if not changed}
+        sums = iter(sum_unsigned(self._context.group, [term for own in terms for term in own]))
+        self._base, self._remainders = {}, {}
+        for tensor, changed, fingerprint, unknown, recorded, present in zip(tensors, *[sums] * 5, strict=True):
+            if not changed:
+                self._base[tensor] = fingerprint
+                if self._options.exclude_base:
+                    self._omitted[tensor], self._weights[tensor] = fingerprint_text(fingerprint), {}
+            elif not unknown:
+                self._remainders[tensor] = recorded, present
+                if self._options.exclude_base and (recorded - present) % MODULUS == 0:
+                    self._omitted[tensor] = fingerprint_text(recorded)
+                    self._weights[tensor] = self._weight_arrays(job.state.shards[tensor], job.index.non_base[tensor])
 
     def write_the_rest(self, writer: RankWriter) -> str:
-        weights = [array for tensor, array in self._frozen_weights() if not self._omits(tensor)]
+        weights = [array for _, array in self._frozen_weights()]
         writer.write_the_rest([*weights, *self._frozen_state, *self._buffers.arrays])
         return writer.finish(self._aliases, self._states, self._values)
 
     def manifest_fields(self) -> dict[str, Any]:
         job, index = self._job, self._job.index
-        restrictions, parameters = index.flags.restrictions, []
+        restrictions, layers, parameters = index.flags.restrictions, layer_kinds(index.model), []
         for tensor, shard in job.state.shards.items():
-            arrays = {} if self._omits(tensor) else self._weights[tensor]
+            recorded = fingerprint_text(self._remainders[tensor][0]) if tensor in self._remainders else None
             record = schema.parameter_record(
                 tensor.names,
                 tensor.shape,
                 shard.weights.dtype,
-                tuple((part, array.dtype) for part, array in arrays.items()),
-                fingerprint=fingerprint_text(self._base[tensor]) if self._omits(tensor) else None,
+                tuple((part, array.dtype) for part, array in self._weights[tensor].items()),
+                fingerprint=self._omitted.get(tensor),
                 base=tensor in self._base,
                 reached=tensor in index.non_base,
+                changeable=None if recorded is None else index.non_base[tensor],
+                base_fingerprint=recorded,
+                layer=layers.get(tensor.param),
                 requires_grad=shard.param.requires_grad,
                 restriction=restrictions.get(tensor),
                 group=index.groups.get(tensor),
@@ -210,9 +233,6 @@ class Snapshot:
         same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
         others = [shard for shard in shards if shard not in same_dtype]
         return same_dtype | (others[0].edited_among(others) if others else set())
-
-    def _omits(self, tensor: TensorInfo) -> bool:
-        return self._options.exclude_base and tensor in self._base
 
     def _frozen_weights(self) -> Iterator[tuple[TensorInfo, Array]]:
         active = self._job.state.active
@@ -246,17 +266,17 @@ class Snapshot:
                 self._aliases[master.key] = weight.key
         return [array for array in arrays if array.key not in self._aliases]
 
-    def _weight_arrays(self, shard: Shard) -> dict[Part, Array]:
+    def _weight_arrays(self, shard: Shard, stored: Part | None = None) -> dict[Part, Array]:
         job, dtype = self._job, shard.weights.dtype
         if dtype not in STORABLE:
             raise CheckpointError(f"{shard.name} has the dtype {dtype}, which a checkpoint cannot hold")
         active = job.state.active.get(shard.info)
         narrow = job.config.checkpoint.frozen_dtype
-        frozen = shard.info.whole - active
+        frozen = (stored or shard.info.whole) - active
         # A thaw would take a narrowed weight for an edit, and rebuild the kept master from it.
         narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.info not in self._with_frozen_state
         parts = ((frozen, FLOAT_NAMES[str(narrow)] if narrows else dtype), (active, dtype))
-        return {part: weight_array(shard, part, stored) for part, stored in parts if part}
+        return {part: weight_array(shard, part, stored_as) for part, stored_as in parts if part}
 
     def _cohort_state(self, cohort: Cohort) -> schema.CohortState | None:
         if not cohort.master.numel():

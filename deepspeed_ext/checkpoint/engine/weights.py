@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 from ...errors import CheckpointError, name_some, warn
-from ...selection import TensorInfo
+from ...selection import Part, TensorInfo
 from ...state.shard import Shard
 from ..format.buffers import load_other_state, with_objects
 from ..format.dtypes import convert
@@ -18,7 +19,7 @@ from ..format.object_state import from_plain
 from ..format.schema import WEIGHT
 from ..storage.matching import Match, misfit, wrong_base
 from ..storage.reader import Source
-from .arrays import PackedRuns
+from .arrays import Packed
 from .base_weights import shard_fingerprint
 from .locating import LoadOptions
 
@@ -56,14 +57,15 @@ class WeightLoad:
         if absent := [parameter for parameter in self.checked if parameter.name not in self.shards]:
             raise wrong_base(source, absent, _OTHER_BASE)
         get_accelerator().synchronize()
-        self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype) for p in self.checked]
+        self.fingerprints = [shard_fingerprint(self.shards[p.name], p.dtype, p.left_out) for p in self.checked]
         """This rank's shares of the fingerprints of the model's weights that the checkpoint omits."""
 
-    def verify(self, fingerprints: list[int], non_base: Container[TensorInfo] = ()) -> None:
+    def verify(self, fingerprints: list[int], non_base: Mapping[TensorInfo, Part] = MappingProxyType({})) -> None:
         """Reads every array that ``write`` will read. A copy might not fit in memory, so each is read twice."""
         pairs = zip(self.checked, fingerprints, strict=True)
         if wrong := [parameter for parameter, total in pairs if fingerprint_text(total) != parameter.fingerprint]:
-            if trained := [p.name for p in wrong if self.shards[p.name].info in non_base]:
+            reached = ((p, non_base.get(self.shards[p.name].info)) for p in wrong)
+            if trained := [p.name for p, part in reached if part is not None and part - p.stored]:
                 raise CheckpointError(
                     f"{self._source.path} leaves out {name_some(trained)}, which this run has since trained or "
                     "changed. Load it into a fresh copy of the base model"
@@ -78,7 +80,7 @@ class WeightLoad:
     def write(self) -> None:
         for name, shard in self.shards.items():
             for stored in self._source.parameters[name].parts:
-                PackedRuns(shard.weights, shard.table(stored.rows)).fill(
+                Packed(shard.weights, shard.table(stored.rows)).fill(
                     self._source.read(WEIGHT, name, stored.rows, shard)
                 )
 

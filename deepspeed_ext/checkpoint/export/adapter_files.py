@@ -6,8 +6,7 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from ...errors import CheckpointError, name_some
 from ...model.adapters import PEFT_PREFIX, RUNNING_STATISTICS, AdapterKeys, layer_of
 from ...selection.catalog import unwrapped
 from ..format.schema import HuggingFace, Manifest, foreign_errors
-from .base_model import BaseWeights, folders_of_base
 from .hugging_face import exported_name, is_plain_lora
 from .merge import BY_HAND
 from .output_files import Item
@@ -73,7 +71,7 @@ class AdapterFiles:
             # An adapter brings its own copy in place of each original_module.
             replaced = any(".original_module." in name for name in names)
             rounded = not parameter.reached and any(layer_of(name) in once_merged for name in names)
-            may_differ = not (parameter.base or parameter.omitted or replaced or rounded)
+            may_differ = not (parameter.base or (parameter.omitted and not parameter.parts) or replaced or rounded)
             read = partial(self._weights.tensor, parameter, None)
             if parameter.name in trained or (may_differ and not self._base_has(names[0], read)):
                 changed += names
@@ -88,15 +86,9 @@ class AdapterFiles:
         return [name for name, value in buffers.items() if not self._base_has(name, value.detach)]
 
     def _base_has(self, name: str, read: Callable[[], torch.Tensor]) -> bool:
-        return self._base is not None and self._base.has(name, read())
-
-    @cached_property
-    def _base(self) -> BaseWeights | None:
-        """The base model's files, if they are on this machine. They only help to keep the adapters' files small."""
-        for folder in folders_of_base(self._model) if self._weights.base is None else ():
-            with suppress(CheckpointError):
-                return BaseWeights(folder)
-        return self._weights.base
+        """The base model's files, if they are on this machine, only help to keep the adapters' files small."""
+        base = self._weights.known_base
+        return base is not None and base.has(name, read())
 
 
 Division = tuple[dict[str, str], dict[str, list[Item]]]

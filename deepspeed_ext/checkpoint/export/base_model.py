@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import pickle
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...errors import CheckpointError
+from ...selection import Part
 from ..format.fingerprint import fingerprint_of
 from ..format.schema import HuggingFace, Manifest, Parameter
 from ..storage.directory import StrPath
@@ -34,6 +35,9 @@ class BaseWeights:
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path) if Path(path).is_file() else _local_folder(str(path)) or Path(path)
+        self.folder = self.path.parent if self.path.is_file() else self.path
+        self.name = str(self.folder.resolve()) if Path(path).exists() else str(path)
+        """What ``from_pretrained`` takes for this model."""
         found = [self.path] if self.path.is_file() else _weight_files(self.path)
         if not found:
             raise CheckpointError(
@@ -44,16 +48,32 @@ class BaseWeights:
         self._by_shape: dict[tuple[int, ...], list[Item]] = defaultdict(list)
         self._add(self._stored)
         self._has_converted = False
-        self._fingerprints: dict[tuple[int, torch.dtype], str] = {}
+        self._fingerprints: dict[tuple[int, torch.dtype, Part | None], str] = {}
 
     def find(self, parameter: Parameter, manifest: Manifest) -> torch.Tensor | None:
         """Returns an omitted weight, also one that transformers puts together from several of the files' tensors."""
         whole = self._search(parameter)
-        if whole is None and manifest.hugging_face and not self._has_converted:
-            self._add(as_loaded(self._stored, manifest.hugging_face, plain_shapes(manifest)))
-            self._has_converted = True
-            return self._search(parameter)
-        return whole
+        return self._search(parameter) if whole is None and self._convert(manifest) else whole
+
+    def by_name(self, names: Set[str], manifest: Manifest) -> dict[str, Item]:
+        """Returns the tensors that ``from_pretrained`` would load under these names."""
+        self._convert(manifest)
+        items = {item.names[0]: item for listed in self._by_shape.values() for item in listed}
+        # A model with a head has a prefix that the files of its backbone lack, or the reverse.
+        ours, theirs = ({name.partition(".")[0] + "." for name in own} for own in (names, items))
+        spellings = [{name: name.removeprefix(prefix) for name in names} for prefix in sorted(ours - theirs)]
+        spellings += [{name: prefix + name for name in names} for prefix in sorted(theirs - ours)]
+        best = max([{}, *spellings], key=lambda spelling: sum(name in items for name in spelling.values()))
+        found = {name: items.get(name) or items.get(best.get(name, name)) for name in names}
+        return {name: item for name, item in found.items() if item}
+
+    def _convert(self, manifest: Manifest) -> bool:
+        """Adds the tensors that transformers renames or puts together. Returns False if there is nothing to do."""
+        if self._has_converted or not manifest.hugging_face:
+            return False
+        self._add(as_loaded(self._stored, manifest.hugging_face, plain_shapes(manifest)))
+        self._has_converted = True
+        return True
 
     def has(self, name: str, tensor: torch.Tensor) -> bool:
         """Compares these values with the one tensor in the files whose name is closest to ``name``."""
@@ -64,25 +84,36 @@ class BaseWeights:
         for item in items:
             self._by_shape[tuple(item.shape)].append(item)
 
-    def _candidates(self, names: list[str], shape: tuple[int, ...]) -> list[Item]:
+    def _candidates(self, names: list[str], *shapes: tuple[int, ...]) -> list[Item]:
         paths = [name.replace(".base_layer.", ".").split(".")[::-1] for name in names]
 
         def likeness(candidate: Item) -> int:
             backwards = candidate.names[0].split(".")[::-1]
             return max(sum(map(operator.eq, path, backwards)) for path in paths)
 
-        return sorted(self._by_shape[shape], key=likeness, reverse=True)
+        return sorted((item for shape in shapes for item in self._by_shape[shape]), key=likeness, reverse=True)
 
     def _search(self, parameter: Parameter) -> torch.Tensor | None:
-        for item in self._candidates(parameter.names, tuple(parameter.shape)):
-            key = (id(item), parameter.dtype)
+        shape, stored = tuple(parameter.shape), parameter.stored
+        shapes = [shape]
+        if stored and not stored.dim:  # the run may have resized the tensor, and stored the new rows
+            shapes += [other for other in self._by_shape if other != shape and other and other[1:] == shape[1:]]
+        for item in self._candidates(parameter.names, *shapes):
+            key = (id(item), parameter.dtype, stored)
             if self._fingerprints.get(key, parameter.fingerprint) != parameter.fingerprint:
                 continue
-            whole = item.read().to(parameter.dtype)
-            self._fingerprints[key] = fingerprint_of(whole, parameter.dtype)
+            whole = with_rows(item.read().to(parameter.dtype), shape)
+            self._fingerprints[key] = fingerprint_of(whole, parameter.dtype, stored)
             if self._fingerprints[key] == parameter.fingerprint:
                 return whole
         return None
+
+
+def with_rows(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Cuts the tensor, or adds rows of zeros, to give it the shape."""
+    if tensor.shape == tuple(shape):
+        return tensor
+    return torch.cat([tensor[: shape[0]], tensor.new_zeros(max(shape[0] - len(tensor), 0), *shape[1:])])
 
 
 def _local_folder(name: str) -> Path | None:

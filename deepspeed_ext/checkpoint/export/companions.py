@@ -79,9 +79,8 @@ class Companions:
                     return False
                 # New tokens may have gone into the table's spare rows, which then trained by themselves.
                 parts = [part for cohort in self._manifest.cohorts for part in cohort.rows.values()]
-                ends = [
-                    part.row_intervals()[-1][1] for part in parts if part.shape[:1] == (size,) and not part.is_whole
-                ]
+                rows = [part for part in parts if part.shape[:1] == (size,) and not (part.is_whole or part.dim)]
+                ends = [part.intervals()[-1][1] for part in rows]
                 if ends and max(ends) > _count_tokens(json.loads((folder / "tokenizer.json").read_bytes())):
                     return False
         return has_tokenizer(folder)

@@ -57,7 +57,7 @@ def as_saved(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[Ite
 
 
 def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[Item]:
-    """Returns the tensors that ``from_pretrained`` makes by fusing, splitting or reordering these."""
+    """Returns the tensors that ``from_pretrained`` makes by renaming, fusing, splitting or reordering these."""
     with foreign_errors(_PROBLEM, _ADVICE):
         records = model.conversions or _usual_records(model, shapes)
         if not records:
@@ -69,10 +69,13 @@ def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[It
         converters = [each for each in outline._weight_conversions if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         groups: dict[str, list[tuple[str, Item]]] = {}
+        renamed = []
         for item in sorted(items, key=lambda item: loading.dot_natural_key(item.names[0])):
             target, pattern = loading.rename_source_key(item.names[0], renamings, converters)
             if pattern is not None:
                 groups.setdefault(target, []).append((pattern, item))
+            elif target != item.names[0]:
+                renamed.append(item._replace(names=[target]))
 
     def convert(target: str, hollow: bool) -> Tensors:
         converter: Any = copy.deepcopy(by_pattern[groups[target][0][0]])
@@ -85,7 +88,7 @@ def as_loaded(items: list[Item], model: HuggingFace, shapes: Tensors) -> list[It
     def read(target: str, name: str) -> torch.Tensor:
         return convert(target, hollow=False)[name].contiguous()
 
-    return [
+    return renamed + [
         Item([name], result.shape, result.dtype, partial(read, target, name))
         for target in groups
         for name, result in convert(target, hollow=True).items()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,8 @@ class Export:
     A PEFT model's adapters are written beside the model, as PEFT does, unless they are merged into it.
     """
 
-    def __init__(self, weights: Weights, dtype: torch.dtype | None, merge: bool = False) -> None:
+    def __init__(self, weights: Weights, dtype: torch.dtype | None, merge: bool = False, whole: bool = True) -> None:
+        """``whole=False`` writes only a PEFT model's adapters."""
         manifest = weights.reader.manifest
         self._weights = weights
         self._model = model = manifest.hugging_face or _diffusers_model_of_base(weights)
@@ -62,7 +62,7 @@ class Export:
         self._whole: list[Item] | None = None
         """The model's tensors, or None if only adapters are written. Their configs then say where the base is."""
         omitted = [parameter.name for parameter in manifest.parameters if parameter.omitted]
-        if not omitted or weights.base is not None:
+        if whole and (not omitted or weights.base is not None):
             self._whole = self._as_saved(items)
         elif not self._adapters:
             raise CheckpointError(
@@ -79,7 +79,7 @@ class Export:
     def write(self, output: Path, max_shard_size: int, advance: Advance = lambda _: None) -> Path | None:
         """Returns the folder that the tokenizer came from, which is ``output`` if that had one, or None."""
         base, model = self._weights.base, self._model
-        if base is not None and output.resolve() == (base.path.parent if base.path.is_file() else base.path).resolve():
+        if base is not None and output.resolve() == base.folder.resolve():
             raise CheckpointError(f"exporting to {output} would overwrite the base model; choose another folder")
         if self._whole is None and (output / "config.json").exists():
             raise CheckpointError(
@@ -87,13 +87,8 @@ class Export:
                 "folder, or export the whole model with --base"
             )
 
-        def read(item: Item) -> torch.Tensor:
-            tensor = item.read()
-            advance(item.nbytes)
-            return tensor
-
         def reporting(items: list[Item]) -> list[Item]:
-            return [item._replace(read=partial(read, item)) for item in items]
+            return [item.reporting(advance) for item in items]
 
         with output_folder(output) as folder:
             if model is None:

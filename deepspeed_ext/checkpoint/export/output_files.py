@@ -43,6 +43,16 @@ class Item(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def reporting(self, advance: Callable[[int], object]) -> Item:
+        """The same item, which tells ``advance`` its size once it has been read."""
+
+        def read() -> torch.Tensor:
+            tensor = self.read()
+            advance(self.nbytes)
+            return tensor
+
+        return self._replace(read=read)
+
     def on_meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 

@@ -33,7 +33,9 @@ def read_state_dict(
     ``directory`` is what ``save_checkpoint`` was given, and ``tag`` defaults to the latest. Floating-point tensors
     come in ``dtype``, from the fp32 masters where they exist, or by default in the dtype that they had in the model.
     Tensors that a 16-bit model keeps in fp32 stay in fp32.
-    Weights that the save excluded are absent, unless ``base`` names the base model's safetensors file or folder.
+    Weights that the save excluded are absent, unless ``base`` names the base model's safetensors file or folder. A
+    tensor of which it excluded some rows or columns is completed from ``base``, or else from the model that the run
+    loaded. If neither is at hand, the call raises.
 
     Raises ``CheckpointError`` for a damaged checkpoint, a wrong base, or a value that overflows ``dtype``.
     """
@@ -66,16 +68,17 @@ def load_state_dict_from_zero_checkpoint(
 
     found = {name: tensor.param for name, tensor in match.tensors.items()}
     omitted = [parameter for parameter in reader.manifest.parameters if parameter.omitted]
-    if wrong := [p for p in omitted if p.name not in found or fingerprint_of(found[p.name], p.dtype) != p.fingerprint]:
+    prints = {p.name: fingerprint_of(found[p.name], p.dtype, p.stored) for p in omitted if p.name in found}
+    if wrong := [parameter for parameter in omitted if prints.get(parameter.name) != parameter.fingerprint]:
         raise wrong_base(reader, wrong)
     weights = Weights(reader)
     stored = [(p, found[p.name]) for p in weights.available() if p.name in found]
     # Read twice, so that damage is found before the first write while only one tensor is in memory.
     for parameter, param in stored:
-        weights.tensor(parameter, param.dtype)
+        weights.tensor(parameter, param.dtype, base=param)
     with torch.no_grad():
         for parameter, param in stored:
-            param.copy_(weights.tensor(parameter, param.dtype))
+            param.copy_(weights.tensor(parameter, param.dtype, base=param))
     mark_created(model, [match.tensors[parameter.name].name for parameter, _ in stored if not parameter.base])
     trained = trained_parameters(reader.manifest)
     mark_trained(model, [match.tensors[parameter.name].name for parameter, _ in stored if parameter.name in trained])

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 
 import torch
 
+from ... import ops
 from ...errors import CheckpointError
 from ...ops.functional import newest_values
 from ...selection import Part
+from ...state.tables import table_of
 from ..format.dtypes import convert
 from ..format.schema import MASTER, WEIGHT, Parameter
 from ..storage.matching import wrong_base
 from ..storage.reader import Reader
-from .base_model import BaseWeights
+from .base_model import BaseWeights, folders_of_base
 from .output_files import Item
 
 
@@ -41,7 +44,8 @@ class Weights:
         return own if own.itemsize > max(self.main_dtype.itemsize, requested.itemsize) else requested
 
     def available(self) -> list[Parameter]:
-        return [p for p in self.reader.manifest.parameters if self.base is not None or not p.omitted]
+        """A tensor that is stored in part counts, so that a reader raises instead of losing what has trained."""
+        return [p for p in self.reader.manifest.parameters if self.base is not None or p.parts or not p.omitted]
 
     def buffers(self, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
         """Returns the buffers that rank 0 saved."""
@@ -59,42 +63,59 @@ class Weights:
         ]
         return items + [Item.of(name, buffer) for name, buffer in self.buffers(dtype).items()]
 
-    def tensor(self, parameter: Parameter, dtype: torch.dtype | None) -> torch.Tensor:
-        """Returns the full tensor in ``dtype``, or else in the model's dtype, using the masters where they exist."""
-        dtype = self.output_dtype(parameter.dtype, dtype)
-        if parameter.omitted:
-            return convert(self._from_base(parameter), dtype, parameter.name)
+    def tensor(self, parameter: Parameter, dtype: torch.dtype | None, base: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the full tensor in ``dtype``, or else in the model's dtype, using the masters where they exist.
+
+        ``base`` has the omitted elements, if the caller has checked them already.
+        """
+        dtype, name = self.output_dtype(parameter.dtype, dtype), parameter.name
         for stored in parameter.parts:
-            self.reader.check_present(WEIGHT, parameter.name, stored.rows)
-        mastered = self._mastered[parameter.name]
+            self.reader.check_present(WEIGHT, name, stored.rows)
+        mastered = self._mastered[name]
         # The comparison with the masters below needs the weights in the model's dtype.
-        whole = torch.empty(parameter.numel, dtype=parameter.dtype if mastered else dtype, device="cpu")
+        first_dtype = parameter.dtype if mastered else dtype
+        if parameter.omitted:
+            known = self._from_base(parameter) if base is None else base.detach().to("cpu", parameter.dtype)
+            whole = convert(known, first_dtype, name).flatten()
+            whole = whole.clone() if parameter.parts else whole
+        else:
+            whole = torch.empty(parameter.numel, dtype=first_dtype, device="cpu")
         for stored in parameter.parts:
-            for where, chunk in self._chunks(WEIGHT, parameter.name, stored.rows):
-                whole[where] = convert(chunk, whole.dtype, parameter.name)
+            for table, chunk in self._chunks(WEIGHT, name, stored.rows):
+                ops.scatter(convert(chunk, whole.dtype, name), table, whole, compiled=False)
         if whole.dtype == dtype:
             return whole.view(parameter.shape)
-        result = convert(whole, dtype, parameter.name)
+        result = convert(whole, dtype, name)
         for part in mastered:
-            for where, master in self._chunks(MASTER, parameter.name, part):
-                result[where] = convert(newest_values(master, whole[where]), dtype, parameter.name)
+            for table, master in self._chunks(MASTER, name, part):
+                ops.gather(whole, table, weights := whole.new_empty(len(master)), compiled=False)
+                ops.scatter(convert(newest_values(master, weights), dtype, name), table, result, compiled=False)
         return result.view(parameter.shape)
 
-    def _chunks(self, field: str, name: str, part: Part) -> Iterator[tuple[slice | torch.Tensor, torch.Tensor]]:
-        """Yields an array in chunks, each with its flat positions in the tensor."""
-        starts, lengths = torch.from_numpy(part.runs()).T
-        ends = lengths.cumsum(0)
-        for offset, chunk in self.reader.read(field, name, part):
-            if len(ends) == 1:
-                yield slice(first := int(starts[0]) + offset, first + len(chunk)), chunk
-            else:
-                packed = torch.arange(offset, offset + len(chunk), device="cpu")
-                yield packed + (starts + lengths - ends)[torch.bucketize(packed, ends, right=True)], chunk
+    def _chunks(self, field: str, name: str, part: Part) -> Iterator[tuple[ops.Table, torch.Tensor]]:
+        """Yields an array in chunks, each with its place in the flat tensor."""
+        table = table_of(part)
+        return (
+            (table.cut(offset, offset + len(chunk)), chunk) for offset, chunk in self.reader.read(field, name, part)
+        )
+
+    @cached_property
+    def known_base(self) -> BaseWeights | None:
+        """The given base model, or else the one that the run loaded, if its files are on this machine."""
+        model = self.reader.manifest.hugging_face
+        for folder in folders_of_base(model) if model and self.base is None else ():
+            with suppress(CheckpointError):
+                return BaseWeights(folder)
+        return self.base
 
     def _from_base(self, parameter: Parameter) -> torch.Tensor:
-        if self.base is None:
-            raise CheckpointError(f"{self.reader.path} leaves out {parameter.name}, and no base model was given")
-        whole = self.base.find(parameter, self.reader.manifest)
+        base = self.known_base if parameter.parts else self.base
+        if base is None:
+            what = f"the untrained {parameter.left_out.noun} of {parameter.name}" if parameter.parts else parameter.name
+            raise CheckpointError(
+                f"{self.reader.path} leaves out {what}, and no base model was given; name it with base= or --base"
+            )
+        whole = base.find(parameter, self.reader.manifest)
         if whole is None:
             raise wrong_base(self.reader, [parameter])
         return whole

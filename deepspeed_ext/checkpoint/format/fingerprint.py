@@ -9,6 +9,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ...selection import Part
+
 MODULUS = 1 << 64
 
 _LINE = 4096
@@ -43,8 +45,12 @@ def fingerprint_text(total: int) -> str:
     return f"{total % MODULUS:016x}"
 
 
-def fingerprint_of(whole: torch.Tensor, dtype: torch.dtype) -> str:
-    return fingerprint_text(partial_fingerprint(whole.detach().reshape(-1), 0, dtype))
+def fingerprint_of(whole: torch.Tensor, dtype: torch.dtype, without: Part | None = None) -> str:
+    """The elements of ``without`` count as zeros."""
+    whole = whole.detach()
+    if without:
+        whole = whole.index_fill(without.dim, torch.from_numpy(without.listed()).to(whole.device), 0)
+    return fingerprint_text(partial_fingerprint(whole.reshape(-1), 0, dtype))
 
 
 def _multipliers(start: int, stop: int, parity: int) -> torch.Tensor:

@@ -54,22 +54,25 @@ def state_fields(master: torch.Tensor, moments: Mapping[str, torch.Tensor]) -> d
 
 
 def array_key(field: str, name: str, part: Part) -> str:
-    """Returns an array's key. The arrays of one field do not overlap, so the first row tells them apart."""
-    return f"{field}/{part.first_row}/{name}"
+    """Returns an array's key. The arrays of one field do not overlap, so the first index tells them apart."""
+    return f"{field}/{f'{part.dim}:' if part.dim else ''}{part.first}/{name}"
 
 
 def _parse_part(value: object) -> Part:
     if isinstance(value, Part):
         return value
+    dim, edges = (value.get("dim"), value.get("edges")) if isinstance(value, dict) else (0, value)
+    if type(dim) is not int or not 0 <= dim < _MAX_DIMENSIONS:
+        raise ValueError("columns have the number of their dimension")
     if (
-        not isinstance(value, list)
-        or not value
-        or len(value) % 2
-        or any(type(edge) is not int for edge in value)
-        or any(low >= high for low, high in itertools.pairwise([-1, *value, _MAX_COUNT]))
+        not isinstance(edges, list)
+        or not edges
+        or len(edges) % 2
+        or any(type(edge) is not int for edge in edges)
+        or any(low >= high for low, high in itertools.pairwise([-1, *edges, _MAX_COUNT]))
     ):
-        raise ValueError("rows are the ascending starts and stops of at least one interval")
-    return Part.of_edges(value)
+        raise ValueError("rows and columns are the ascending starts and stops of at least one interval")
+    return Part.of_plain({"dim": dim, "edges": edges})
 
 
 def _shallow(config: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +96,9 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Count = Annotated[int, Field(ge=0, lt=_MAX_COUNT)]
 Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 DType = Annotated[torch.dtype, PlainValidator(parse_dtype), PlainSerializer(dtype_name)]
-SomePart = Annotated[Part, PlainValidator(_parse_part), PlainSerializer(Part.edges)]
+SomePart = Annotated[Part, PlainValidator(_parse_part), PlainSerializer(Part.to_plain)]
+Fingerprint = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+LayerKind = Literal["linear", "transposed", "embedding"]
 TOKEN = "[0-9a-f]{16}"
 # These names become paths, so their patterns must not let them point to any other file.
 DataName = Annotated[str, Field(pattern=rf"^(ranks|data-{TOKEN})$")]
@@ -116,11 +121,17 @@ class Parameter(BaseModel):
     shape: list[Count] = Field(max_length=_MAX_DIMENSIONS)
     dtype: DType
     parts: list[StoredPart] = []
-    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
-    """Set only if the weights are omitted."""
+    fingerprint: Fingerprint | None = None
+    """Set only if weights are omitted. It covers the tensor with zeros in place of the stored parts."""
     base: bool = False
     reached: bool = False
     """True if the parameter has been trainable, may be selected by a schedule, or was created or resized."""
+    changeable: SomePart | None = None
+    """All that ``reached`` applies to, if that is not the whole tensor."""
+    base_fingerprint: Fingerprint | None = None
+    """The fingerprint of the base model's tensor, with zeros in place of ``changeable``."""
+    layer: LayerKind | None = None
+    """What kind of module has this weight, if an adapter may take that module's place."""
     requires_grad: bool = False
     restriction: SomePart | None = None
     group: Count | None = None
@@ -139,13 +150,22 @@ class Parameter(BaseModel):
 
     def fit(self, part: Part) -> Part:
         """Gives this parameter's shape to a part from a file, which stores none."""
-        if (part := part.with_shape(self.shape)) - self.whole:
-            raise ValueError(f"some rows lie outside {self.name}")
+        if (part := part.with_shape(self.shape)) != part.within(self.shape):
+            raise ValueError(f"some {part.noun} lie outside {self.name}")
         return part
 
     @property
     def omitted(self) -> bool:
+        """Whether some or all of the weights must come from the base model."""
         return self.fingerprint is not None
+
+    @property
+    def stored(self) -> Part | None:
+        return _disjoint_union(self.name, [part.rows for part in self.parts])
+
+    @property
+    def left_out(self) -> Part:
+        return self.whole - self.stored
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Parameter:
@@ -153,13 +173,15 @@ class Parameter(BaseModel):
             raise ValueError(f"{self.name} has an impossible shape")
         self.parts = [part.model_copy(update={"rows": self.fit(part.rows)}) for part in self.parts]
         self.restriction = self.restriction and self.fit(self.restriction)
-        stored = _disjoint_union(self.name, [part.rows for part in self.parts])
-        if stored != (self.whole if self.whole and not self.omitted else None):
+        self.changeable = self.changeable and self.fit(self.changeable)
+        if (self.changeable is None) != (self.base_fingerprint is None):
+            raise ValueError(f"{self.name} has only half of the record of what is still the base model's")
+        if self.stored != (self.changeable if self.omitted else self.whole or None):
             raise ValueError(f"the parts of {self.name} do not make up the tensor")
         for part in self.parts:
             if part.dtype != self.dtype and not {part.dtype, self.dtype} <= _WIDE_FLOATS:
                 raise ValueError(f"{self.name} is {dtype_name(self.dtype)}, and is stored as {dtype_name(part.dtype)}")
-        if len(self.parts) > 1 and self.dtype not in _WIDE_FLOATS:
+        if (len(self.parts) > 1 or self.changeable) and self.dtype not in _WIDE_FLOATS:
             raise ValueError(f"{self.name} cannot train, and so has one part")
         return self
 
@@ -314,19 +336,19 @@ class Manifest(BaseModel):
             parts.update({name: known[name].fit(part) for name, part in parts.items() if name in known})
         if self.window and not self.window.reduced.keys() <= self.trainable.keys():
             raise ValueError("a frozen parameter has a gradient")
-        stored = {parameter.name: parameter for parameter in self.parameters if not parameter.omitted}
+        stored = {parameter.name: parameter for parameter in self.parameters if parameter.parts}
         members: dict[str, list[CohortRecord]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:
             for name in cohort.rows:
                 members.setdefault(name, []).append(cohort)
         for name, cohorts in members.items():
-            if name not in stored:
+            with_state = _disjoint_union(name, [c.rows[name] for c in cohorts])
+            if name not in stored or (with_state and with_state - stored[name].stored):
                 raise ValueError(f"{name} has optimizer state for rows without weights")
             if not {stored[name].dtype, *(cohort.dtype for cohort in cohorts)} <= _WIDE_FLOATS:
                 raise ValueError(
                     f"{name} has optimizer state, and its weights or masters have a dtype that cannot train"
                 )
-            _disjoint_union(name, [c.rows[name] for c in cohorts])
             active = _disjoint_union(name, [c.rows[name] for c in cohorts if c.status == "active"])
             if active != self.trainable.get(name):
                 raise ValueError(f"the active cohorts of {name} are not its trainable rows")
@@ -383,7 +405,7 @@ def to_json(document: BaseModel) -> bytes:
         advice = (
             "If client_state holds long lists, make them tensors"
             if isinstance(document, Index)
-            else "Too many separate rows train or have kept state"
+            else "Too many separate rows or columns train or have kept state"
         )
         raise CheckpointError(
             f"the checkpoint's {type(document).__name__.lower()} would take {len(text):,} bytes, and the limit is "
@@ -459,7 +481,8 @@ def foreign_errors(problem: str, advice: str = "") -> Iterator[None]:
 
 
 def _disjoint_union(name: str, parts: list[Part]) -> Part | None:
-    united = union({name: part} for part in parts).get(name)
-    if len(parts) > 1 and united and united.numel != sum(part.numel for part in parts):
-        raise ValueError(f"some rows of {name} are listed twice")
+    united = union(({name: part} for part in parts), widen=True).get(name)
+    crosses = any(parts[0].crosses(part) for part in parts)
+    if len(parts) > 1 and united and (crosses or united.numel != sum(part.numel for part in parts)):
+        raise ValueError(f"some elements of {name} are listed twice")
     return united

@@ -74,7 +74,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
         "shared_bytes": sum(status.st_size for status in sizes if status.st_nlink > 1),
         "elements": sum(parameter.numel for parameter in manifest.parameters),
         "trainable_elements": sum(part.numel for part in manifest.trainable.values()),
-        "omitted_elements": sum(parameter.numel for parameter in manifest.parameters if parameter.omitted),
+        "omitted_elements": sum(parameter.left_out.numel for parameter in manifest.parameters if parameter.omitted),
         "parameters": [
             {
                 "names": parameter.names,

@@ -9,7 +9,7 @@ from torch import nn
 import deepspeed_ext as dsx
 from deepspeed_ext import ops
 from deepspeed_ext.backends.replicated.shard import WholeShard
-from deepspeed_ext.checkpoint.engine.arrays import PackedRuns, weight_array
+from deepspeed_ext.checkpoint.engine.arrays import Packed, weight_array
 from deepspeed_ext.checkpoint.engine.base_weights import BaseWeightTracker
 from deepspeed_ext.checkpoint.engine.optimizer_state import OptimizerFit
 from deepspeed_ext.checkpoint.storage.reader import SavedState
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.every_stage
 @pytest.mark.parametrize("chunk", [1, 2, 4, 6])
 def test_packed_rows_are_read_and_written_in_chunks_of_any_size(chunk):
     flat = torch.zeros(10)
-    packed, values = PackedRuns(flat, ops.RunTable([(1, 2), (4, 3), (9, 1)])), torch.arange(1.0, 7)
+    packed, values = Packed(flat, ops.RunTable([(1, 2), (4, 3), (9, 1)])), torch.arange(1.0, 7)
     packed.fill((start, values[start : start + chunk]) for start in range(0, 6, chunk))
     assert flat.tolist() == [0, 1, 2, 0, 3, 4, 5, 0, 0, 6]
     assert torch.cat([packed.get(start, min(start + chunk, 6)) for start in range(0, 6, chunk)]).equal(values)

@@ -39,9 +39,13 @@ class DryRun:
                 budget -= self.sizes[param]
         return chosen
 
-    def gathered_bytes(self, trainable: Set[nn.Parameter], kept: Collection[nn.Parameter]) -> int:
-        """The size of all that an optimizer step all-gathers."""
-        return sum(self.sizes[param] * count for param, count in self._gathers(trainable, kept).items())
+    def gathered_bytes(
+        self, trainable: Set[nn.Parameter], kept: Collection[nn.Parameter], packed: Mapping[nn.Parameter, int]
+    ) -> int:
+        """The size of all that an optimizer step all-gathers. ``packed`` has the bytes of the packed parts."""
+        in_place = {param: packed[param] for param in packed.keys() & {*kept, *self.persistent}}
+        gathers = self._gathers(trainable, kept).items()
+        return sum(in_place.get(param, self.sizes[param]) * count for param, count in gathers)
 
     def peak_bytes(self, trainable: Set[nn.Parameter]) -> int:
         """What is whole at one time with nothing kept, and room for the largest unit's gradient and a copy of that."""

@@ -17,6 +17,8 @@ from torch import nn
 from .... import compat
 from ....distributed.collectives import highest
 from ....state.checksums import Checksums
+from ...buckets import Entry, capped
+from ...weight_gather import WeightGather
 from ..collective_log import CollectiveLog
 
 
@@ -40,12 +42,39 @@ class Copies:
         self._prefetched_at = 0
         self._ask: Callable[[nn.Parameter], torch.Tensor] | None = None
         self._asked: set[nn.Parameter] = set()
+        self._bucket_size = capped(compat.reduce_bucket_size(zero))
+        self.update_in_place(())
 
     def keep(self, params: Collection[nn.Parameter]) -> None:
         """Each parameter gets its copy when it is next gathered. Nothing may be held or idle."""
         for param in self._kept.keys() - set(params):
             self.forget(param)
         self.to_keep = frozenset(params)
+
+    # Copies of which only a part trains
+
+    def update_in_place(self, entries: Iterable[Entry]) -> None:
+        """From now on a step keeps these copies, and gathers only the trained elements into them."""
+        self.in_place = {entry.param: entry for entry in entries}
+        self._update = WeightGather(self.in_place.values(), self._group, self._bucket_size, self._flat_copy)
+
+    def prepare_update(self) -> Callable[[], None]:
+        """Call the result on every rank once the shards are updated. No copy may have been stale before that."""
+        gather = self._update.prepare()
+
+        def update() -> None:
+            gather()
+            for param in self.in_place:
+                compat.drop_secondary_shard(param)
+                if self._flat_copy(param) is not None:
+                    self._record(param)
+
+        return update
+
+    def _flat_copy(self, param: nn.Parameter) -> torch.Tensor | None:
+        is_visible = compat.is_persistent(param) and not compat.is_released(param)
+        whole = param.data if is_visible else self._kept.get(param)
+        return None if whole is None else whole.view(-1)
 
     # For the policy
 
@@ -165,13 +194,16 @@ class Copies:
     def _finish(self, params: Sequence[nn.Parameter]) -> None:
         self._transport.wait(params)
         for param in filter(self.may_last, params):
-            if not compat.has_secondary_shard(param):
-                self._shards.record(param, compat.local_weights(param))
-            if compat.is_persistent(param):
-                self._persistent_copies.record(param, param)
-            elif param in self.to_keep:
+            self._record(param)
+            if param in self.to_keep and not compat.is_persistent(param):
                 with torch.inference_mode(False):
                     # A view of a larger buffer would keep all of that alive, beyond the budget.
                     if param.untyped_storage().nbytes() > param.nbytes:
                         param.data = param.data.clone()
                     self._kept[param], self._versions[param] = param.data, param._version
+
+    def _record(self, param: nn.Parameter) -> None:
+        if not compat.has_secondary_shard(param):
+            self._shards.record(param, compat.local_weights(param))
+        if compat.is_persistent(param):
+            self._persistent_copies.record(param, param)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .... import compat
+from ...buckets import Entry
 from ..collective_log import CollectiveLog
 from .borrowing import watch_reads
 from .budget import DryRun
@@ -40,6 +41,7 @@ class Gatherer:
         self._sizes: dict[nn.Parameter, int] = {}
         self._persistent: dict[nn.Parameter, None] = {}
         self._chosen_for: object = None
+        self._trainable: list[nn.Parameter] = []
         self.units: dict[nn.Module, Unit] = {}
         compat.take_over_module_hooks(zero, self.follow_model)
         self.follow_model()
@@ -66,9 +68,15 @@ class Gatherer:
         watch_reads(model)
         compat.set_module_hooks(self._zero, self._hooks.install(self.units))
 
-    def follow_trainable(self, params: Iterable[nn.Parameter]) -> None:
-        """Choose again what to keep. What is chosen again keeps its copy. It is local."""
-        self._policy.predictor.follow_trainable(trainable := frozenset(params))
+    def follow_trainable(self, params: Iterable[nn.Parameter], packed: Iterable[Entry]) -> None:
+        """``packed`` describes the parameters that train only in part. It is local."""
+        self._trainable = list(params)
+        self._policy.predictor.follow_trainable(trainable := frozenset(self._trainable))
+        self._choose_kept(trainable)
+        self._copies.update_in_place(entry for entry in packed if self._copies.stays(entry.param))
+
+    def _choose_kept(self, trainable: frozenset[nn.Parameter]) -> None:
+        """What is chosen again keeps its copy."""
         if not self._budget or not trainable:
             return
         self._sizes = {param: _whole_bytes(param) for param in self._sizes}  # there may have been a resize
@@ -130,12 +138,21 @@ class Gatherer:
         self._trusted = True
 
     def before_step(self) -> bool:
-        """Returns whether a frozen copy is stale on this rank. With a budget, each forward has checked the shards."""
+        """Returns whether a copy that will outlast the step is stale on this rank."""
         self.release_all()
-        return bool(self._copies.stale(self._frozen(), shards=not self._budget, copies=True))
+        # With a budget each forward checks the shards, but a step renews the checksums of what it updates in place.
+        frozen = self._copies.stale(self._frozen(), shards=not self._budget, copies=True)
+        return bool(frozen or self._copies.stale(self._copies.in_place, shards=True, copies=True))
 
     def drop_stale(self) -> None:
-        self.forget(self._copies.unusable_anywhere(self._frozen(), copies=True))
+        self.forget(self._copies.unusable_anywhere([*self._frozen(), *self._copies.in_place], copies=True))
+
+    def before_update(self) -> None:
+        """Drops the copies of what trains, except those that the step updates in place. It is local."""
+        self.forget(param for param in self._trainable if param not in self._copies.in_place)
+
+    def prepare_updating_copies(self) -> Callable[[], None]:
+        return self._copies.prepare_update()
 
     def gather_persistent(self) -> None:
         """Makes the persistent parameters readable between steps, as plain DeepSpeed does, with one collective."""
