@@ -20,7 +20,7 @@ $(VENV)/.installed: pyproject.toml setup.py Makefile
 	touch $@
 
 demo: $(VENV)/.installed
-	$(VENV)/bin/python examples/blockwise.py $(ARGS)
+	$(VENV)/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest $(ARGS)
@@ -97,7 +97,7 @@ check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
 
 examples: $(VENV)/.installed
-	for schedule in importance badam lisa stages; do \
+	for schedule in columns importance badam lisa stages; do \
 		$(TORCHRUN) -m deepspeed_ext.cli run examples/plain_trainer.py examples/configs/$$schedule.json || exit; \
 	done
 	$(VENV)/bin/python examples/new_tokens.py
@@ -105,6 +105,6 @@ examples: $(VENV)/.installed
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4 django==5.2 wagtail==7.0 polib
-	for name in whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
+	for name in columns whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

@@ -3,8 +3,9 @@
     python benchmarks/kernels.py [--device cuda] [--output kernels.json] [--check]
 
 Each kernel is compared with two operations. The *ceiling* is ``zero_`` or a converting ``copy_`` of as many
-contiguous elements as the kernel must write. The *rival* is the torch operation that one would use without it. The
-targets are 70% of the ceiling's bandwidth, and less time than the rival.
+contiguous elements as the kernel must write. Columns share cache lines with their neighbours, so their ceiling streams
+through as many contiguous lines as they touch. The *rival* is the torch operation that one would use without the
+kernel. The targets are 70% of the ceiling's bandwidth, and less time than the rival.
 """
 
 import argparse
@@ -23,12 +24,15 @@ from rich.console import Console
 from rich.table import Table
 
 from deepspeed_ext import ops
-from deepspeed_ext.ops import RunTable, library
+from deepspeed_ext.ops import Period, RunTable, StridedTable, library
 
 CEILING_TARGET = 0.7
+LINE_BYTES = 64
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 Call = Callable[[], object]
+Case = tuple[str, str, int, str, list[Call]]
+"""The kernel, its dtypes, its bytes, its rival's name, and the calls of the kernel, the ceiling and the rival."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,7 @@ def measure(layout: Layout, dtype: str, packed_dtype: str, device: torch.device,
         matrix.index_copy_(0, rows, staged.copy_(packed_matrix))
 
     moved = kept.nbytes + packed.nbytes
-    cases: list[tuple[str, str, int, str, list[Call]]] = [
+    cases: list[Case] = [
         ("mask", dtype, masked.nbytes, "masked_fill_",
          [lambda: ours.mask(buffer, runs), masked.zero_, lambda: matrix.masked_fill_(frozen, 0)]),
         ("gather", f"{dtype} to {packed_dtype}", moved, "index_select",
@@ -127,15 +131,46 @@ def measure(layout: Layout, dtype: str, packed_dtype: str, device: torch.device,
         ("scatter", f"{packed_dtype} to {dtype}", moved, "index_copy_",
          [lambda: ours.scatter(packed, runs, buffer), lambda: kept.copy_(packed), index_copy]),
     ]  # fmt: skip
+    return time_cases(cases, layout.name, len(table), device, repeats)
 
+
+def time_cases(cases: list[Case], layout: str, runs: int, device: torch.device, repeats: int) -> Iterator[Result]:
     # Reading this empties the caches, as a forward and backward pass does between two steps.
     ballast = torch.ones(2**25, dtype=torch.float32, device=device)
     for kernel, dtypes, nbytes, rival, calls in cases:
         seconds, ceiling, other = time_in_turns(calls, ballast.sum, device, repeats)
         speed = nbytes / seconds / 1e9
-        yield Result(
-            layout.name, len(table), kernel, dtypes, seconds * 1e3, speed, ceiling / seconds, rival, other / seconds
-        )
+        yield Result(layout, runs, kernel, dtypes, seconds * 1e3, speed, ceiling / seconds, rival, other / seconds)
+
+
+def measure_columns(
+    elements: int, width: int, share: float, dtype: str, packed_dtype: str, device: torch.device, repeats: int
+) -> Iterator[Result]:
+    height, chosen = elements // width, np.sort(np.random.default_rng(0).choice(width, int(share * width), False))
+    table = StridedTable(Period(chosen, width), 0, 0, height * len(chosen))
+    matrix = torch.ones(height, width, dtype=DTYPES[dtype], device=device)
+    packed = torch.ones(table.numel, dtype=DTYPES[packed_dtype], device=device)
+    buffer, columns = matrix.view(-1), torch.from_numpy(chosen).to(device)
+    frozen = torch.ones(width, dtype=torch.bool, device=device).index_fill_(0, columns, False)
+    staged = packed.view(height, -1) if dtype == packed_dtype else packed.view(height, -1).to(matrix.dtype)
+    lines = height * len(np.unique(chosen * matrix.itemsize // LINE_BYTES))
+    # As integers, which torch reads and negates at the speed of memory in every dtype.
+    touched, words = buffer.view(torch.int32)[: lines * LINE_BYTES // 4], packed.view(torch.uint8)
+
+    def index_select() -> None:
+        packed.copy_(torch.index_select(matrix, 1, columns, out=staged).view(-1))
+
+    moved = touched.nbytes + packed.nbytes
+    cases: list[Case] = [
+        ("mask", dtype, buffer.nbytes, "masked_fill_",
+         [lambda: ops.mask(buffer, table), buffer.view(torch.int32).neg_, lambda: matrix.masked_fill_(frozen, 0)]),
+        ("gather", f"{dtype} to {packed_dtype}", moved, "index_select",
+         [lambda: ops.gather(buffer, table, packed), lambda: (touched.max(), words.zero_()), index_select]),
+        ("scatter", f"{packed_dtype} to {dtype}", moved, "index_copy_",
+         [lambda: ops.scatter(packed, table, buffer), lambda: (touched.neg_(), words.max()),
+          lambda: matrix.index_copy_(1, columns, staged.copy_(packed.view(height, -1)))]),
+    ]  # fmt: skip
+    return time_cases(cases, f"{share:.0%} of {width} columns", len(chosen), device, repeats)
 
 
 def hardware(device: torch.device) -> str:
@@ -184,6 +219,12 @@ def main() -> int:
         for layout in layouts(args.elements)
         for dtype in args.dtypes
         for result in measure(layout, dtype, args.packed_dtype, args.device, args.repeats)
+    ]
+    results += [
+        result
+        for width, share in ((576, 0.1), (4096, 0.1), (4096, 0.02))
+        for dtype in args.dtypes
+        for result in measure_columns(args.elements, width, share, dtype, args.packed_dtype, args.device, args.repeats)
     ]
     show(results, hardware(args.device))
     report = {

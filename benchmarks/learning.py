@@ -62,7 +62,6 @@ class Study:
         rate = min(search, key=search.__getitem__)
         results = [self.result(method, rate, seed) for seed in SEEDS]
         losses = [result["held_out_loss"] for result in results]
-        by_step = zip(*(result["losses"] for result in results), strict=True)
         return {
             "rate": rate,
             "search": search,
@@ -72,7 +71,6 @@ class Study:
             "by_seed": losses,
             "english_loss": round(statistics.mean(result["english_loss"] for result in results), 4),
             "seconds": statistics.median(result["seconds"] for result in results),
-            "training_loss": [round(statistics.mean(step), 4) for step in by_step],
         }
 
     def summary(self, names: list[str]) -> Result:
@@ -123,7 +121,7 @@ def main() -> None:
     for job, result in results.items():
         print(f"{job}: the loss starts at {result['start']}, and the variations change it by {result['variations']}")
         for name, method in result["methods"].items():
-            print(name, {key: value for key, value in method.items() if key != "training_loss"})
+            print(name, method)
 
 
 if __name__ == "__main__":

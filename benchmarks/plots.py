@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 OURS, PEER, FLOOR = "#0072b2", "#8c8c8c", "#d0d0d0"
-WINDOW = 20  # steps
 
 
 def bars(axes: Axes, title: str, values: dict[str, float]) -> None:
@@ -58,21 +56,16 @@ def whole_step(results: dict[str, Any]) -> Figure:
     return figure
 
 
-def learning(results: dict[str, Any]) -> Figure:
-    figure, methods = Figure(figsize=(10, 3.4), layout="constrained"), results["methods"]
-    by_method, by_step = figure.subplots(1, 2)
-    for name, run in sorted(methods.items(), key=lambda item: -item[1]["held_out_loss"]):
-        label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name.startswith("importance") else PEER
-        by_method.scatter(run["by_seed"], [label] * len(run["by_seed"]), color=color, marker="|", s=120)
-    by_method.set(title="Each seed, at the method's best rate", xlabel=f"Held-out loss, from {results['start']:.2f}")
-    by_method.grid(axis="y", color=FLOOR, linewidth=0.5)
-    for name, run in methods.items():
-        if f"{name} with warm-up" not in methods:
-            losses = run["training_loss"]
-            ends = range(WINDOW, len(losses) + 1, WINDOW)
-            by_step.plot(ends, [statistics.mean(losses[end - WINDOW : end]) for end in ends], marker=".", label=name)
-    by_step.set(title=f"Training loss, mean of {WINDOW} steps", xlabel="Steps")
-    by_step.legend(frameon=False)
+def learning(jobs: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    for axes, job in zip(figure.subplots(1, len(jobs), squeeze=False)[0], jobs.values(), strict=True):
+        for name, run in sorted(job["methods"].items(), key=lambda item: -item[1]["held_out_loss"]):
+            label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name == "columns" else PEER
+            axes.scatter(run["by_seed"], [label] * len(run["by_seed"]), color=color, marker="|", s=120)
+        title = f"{job['model'].rpartition('/')[2]}, {job['fraction']:.0%}, {job['steps']} steps"
+        axes.set(title=title, xlabel=f"Held-out loss of each seed, from {job['start']:.2f}")
+        axes.margins(y=0.15)
+        axes.grid(axis="y", color=FLOOR, linewidth=0.5)
     return figure
 
 

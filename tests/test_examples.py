@@ -43,13 +43,14 @@ def run_example(monkeypatch, name, *arguments):
 
 
 @pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
-def test_the_demo_lowers_the_loss(tmp_path, monkeypatch, capfd):
-    save_tiny_model(tmp_path)
+def test_the_demo_lowers_the_loss_and_loads_its_adapter(tmp_path, monkeypatch, capfd):
+    save_tiny_model(tmp_path / "base")
+    options = ["--steps=4", "--every=2", "--length=16", "--fraction=0.2", f"--output={tmp_path}"]
     with pytest.raises(SystemExit, match=r"^0$"):
-        run_example(monkeypatch, "blockwise.py", f"--model={tmp_path}", "--steps=4", "--every=2", "--length=16")
+        run_example(monkeypatch, "demo.py", f"--model={tmp_path}/base", *options)
     output = capfd.readouterr().out
     before, after = map(float, re.search(r"Held-out loss +(\S+) before, (\S+) after", output).groups())
-    assert after < before
+    assert after < before and f"{after:.3f} with {tmp_path}/adapter loaded by plain PEFT" in output
     assert re.findall(r"step (\d+): training", output) == ["0", "2"]
 
 

@@ -1,6 +1,7 @@
 """The forecast's figures are those of real engines."""
 
 import dataclasses
+import math
 from unittest import mock
 
 import pytest
@@ -72,7 +73,7 @@ def files_and_new_bytes(directory):
 
 # A selection that stays, at each stage
 
-# The embedding's three rows are sent packed. The head has more than half of its rows selected, and is sent whole.
+# The embedding's three rows are sent packed. The head has nearly all of its rows selected, and is sent whole.
 SELECTION = {"trainable": ["model.layers.1.mlp", "model.embed_tokens[-3:]", "lm_head[5:]"]}
 SETTINGS = {
     "fp32": {"data_types": {"grad_accum_dtype": "bf16"}, "block": {"checkpoint": {"frozen_dtype": "bf16"}}},
@@ -114,6 +115,18 @@ def test_memory_traffic_buckets_and_checkpoint(name, stage, launch, tmp_path):
     assert (saves.most_files, saves.content_bytes) == files_and_new_bytes(tmp_path)
     if stage < 3:
         assert traffic.needed_on_device() - sum(peak) == max(2 * max(gradients), largest_gather)
+
+
+@pytest.mark.stages(2, 3)
+def test_columns_with_all_weights_kept(stage, launch, tmp_path):
+    config = make_config({"schedule": {"type": "columns", "fraction": 0.3}, "keep_gathered": "all"})
+    forecast = Forecast(llama(), config, 2, "bf16")
+    cost = (ShardedTraffic if stage == 3 else ReplicatedTraffic)(forecast, 1).cost(math.inf)
+    ranks = launch(2, figures_of_a_run, config=config, directory=tmp_path)
+    _, gathered, gradients, _ = ranks[0]
+    assert dataclasses.astuple(forecast.peak(1)) == highest(peaks for peaks, *_ in ranks)
+    assert (cost.gathered, cost.reduced) == (gathered, sum(gradients))
+    assert checkpoint_cost(forecast, 1).content_bytes == files_and_new_bytes(tmp_path)[1]
 
 
 # Buckets at DeepSpeed's default size

@@ -12,7 +12,8 @@ from tests.support.models import build
 from tests.support.transformers import FAMILIES, samples
 
 BACKEND = os.environ.get("TEST_COMPILE")
-SETS = [["model.layers.2"], ["model.layers.1"], ["model.layers.1.mlp", "lm_head.weight[-4:]"], ["model.layers.2"]]
+COLUMNS = [f"model.layers.{layer}.self_attn.q_proj.weight[:, {layer},5]" for layer in range(3)]
+SETS = [["model.layers.2"], COLUMNS, ["model.layers.1.mlp", "lm_head.weight[-4:]", *COLUMNS], ["model.layers.2"]]
 
 pytestmark = pytest.mark.skipif(not BACKEND, reason="set TEST_COMPILE to a backend, such as inductor")
 

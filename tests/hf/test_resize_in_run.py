@@ -218,3 +218,25 @@ def test_frozen_state_is_still_parked_after_a_resize():
     for _ in range(6):
         train_step(engine)
     assert dsx.summary(engine).parked_bytes and not dsx.summary(engine).kept_bytes
+
+
+@pytest.mark.ranks(3)
+def test_a_column_of_the_table_grows_and_shrinks_with_it():
+    twin = Twin([f"{EMBED}[:, 1,4]"], Lm)
+    twin.train()
+    reference = twin.reference
+    for size in (44, 20):
+        dsx.hf.resize_token_embeddings(twin.model.lm, size, mean_resizing=False)
+        twin._weights = after = weights(twin.model)
+        reference.model.lm.resize_token_embeddings(size, mean_resizing=False)
+        reference.params = dict(reference.model.named_parameters())
+        reference.params[EMBED].unit_dim = 1
+        for name, param in reference.params.items():
+            param.data.copy_(after[name])
+        for (_, column), master in reference.masters.items():
+            state, added = reference.optimizer.state[master], after[EMBED][len(master) :, column]
+            for key in ("exp_avg", "exp_avg_sq"):
+                state[key] = torch.cat([state[key][:size], torch.zeros_like(added)])
+            master.data, master.grad = torch.cat([master.data[:size], added]), None
+        twin.check(moved=False)
+        twin.train()

@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from deepspeed_ext.ops import RunTable, toolchain
+from deepspeed_ext.ops import Period, RunTable, StridedTable, toolchain
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 KERNELS = ["mask", "gather", "scatter"]
@@ -53,9 +53,10 @@ class Case:
     packed_dtype: torch.dtype = torch.float32
     buffer_offset: int = 0  # from an aligned address, in elements
     packed_offset: int = 0
+    table: RunTable | StridedTable | None = None
 
     def __post_init__(self):
-        self.table = table_of(self.selected)
+        self.table = self.table or table_of(self.selected)
         self.buffer = random_bits(len(self.selected), self.buffer_dtype, seed=1)
         self.packed = random_bits(self.table.numel, self.packed_dtype, seed=2)
 
@@ -97,6 +98,41 @@ def stripes(draw):
 def cases(kernel, dtypes=DTYPES):
     dtype, offset = st.sampled_from(dtypes), st.integers(0, 33)
     return st.builds(Case, st.just(kernel), row_shards() | stripes(), dtype, dtype, offset, offset)
+
+
+def strided_case(kernel, chosen, width, start, stop, *layout):
+    """The elements ``start`` to ``stop`` of a tensor in which the ``chosen`` units of each period are selected."""
+    everything = np.resize(np.repeat(chosen, width), stop)
+    period, selected = Period(np.flatnonzero(chosen), len(chosen), width), everything[start:]
+    table = StridedTable(period, start, int(everything[:start].sum()), int(selected.sum()))
+    return Case(kernel, selected, *layout, table=table)
+
+
+@st.composite
+def strided_cases(draw, kernel):
+    """Shards that begin and end anywhere: inside a unit, inside one period, or many periods apart."""
+    flags = draw(st.lists(st.booleans(), min_size=1, max_size=70).filter(any))
+    chosen = np.resize(flags, draw(st.sampled_from([1, 1, 9])) * len(flags)).repeat(draw(st.sampled_from([1, 1, 4])))
+    width = draw(st.sampled_from([1, 1, 1, 2, 7, 40]))
+    start = draw(st.integers(0, 3 * len(chosen) * width))
+    reach = int(np.roll(np.repeat(chosen, width), -start).argmax()) + 1  # to the first selected element
+    stop = start + reach + draw(st.integers(0, 50) | st.integers(0, 5000))
+    dtype, offset = st.sampled_from(DTYPES), st.integers(0, 33)
+    return strided_case(kernel, chosen, width, start, stop, *draw(st.tuples(dtype, dtype, offset, offset)))
+
+
+# The entries, units, width and first position of a table for a buffer of 20 elements and a packed tensor of 6.
+BAD_PERIODS = {
+    "beyond the buffer": ([0, 1], 10, 1, 0),
+    "a unit outside the period": ([0, 9, 2], 4, 1, 0),
+    "a negative unit": ([0, -9, 2], 4, 1, 0),
+    "units out of order": ([0, 2, 1, 3], 4, 1, 0),
+    "no units": ([], 4, 1, 0),
+    "no width": ([0, 1], 4, 0, 0),
+    "a negative position": ([0, 1], 4, 1, -1),
+    "a position beyond the period": ([0, 1], 4, 1, 2),
+    "a product that overflows": ([0, 1], 2**31 - 1, 2**62, 0),
+}
 
 
 def rounding_cases(dtype):

@@ -6,7 +6,9 @@
 #include <cstdlib>
 #include <vector>
 
+#include "cpu_strided.h"
 #include "cpu_thread.h"
+#include "cuda_strided.h"
 #include "cuda_thread.h"
 
 namespace {
@@ -21,7 +23,8 @@ struct Operand {
 
 struct Request {
   Engine engine;
-  int64_t op, runs;
+  int64_t op, entries;
+  int64_t strided, units, width, first;
   int64_t blocks, block_threads;  // no blocks: the grid of a real launch. On the CPU, a block is a thread
   int64_t first_block, end_block;
   Operand buffer, packed;
@@ -73,31 +76,50 @@ bool run_cuda(const J& job, const Request& request) {
 template <class J>
 bool run_cpu(const J& job, const Request& request) {
   if (!dsx::cpu::is_valid(job)) return false;
-  const bool streaming = request.engine == Engine::CpuStreaming && dsx::cpu::can_stream();
+  [[maybe_unused]] const bool streaming = request.engine == Engine::CpuStreaming && dsx::cpu::can_stream();
   const int64_t threads = request.blocks ? request.blocks : 1;
-  const int64_t total = job.segments().total, share = dsx::cuda::ceil_div(total, threads);
+  const int64_t total = job.positions(), share = dsx::cuda::ceil_div(total, threads);
   for (int64_t thread = request.first_block; thread < dsx::lesser(request.end_block, threads); ++thread) {
-    dsx::cpu::run_thread(job, thread * share, dsx::lesser((thread + 1) * share, total), streaming);
+    const int64_t begin = thread * share, end = dsx::lesser(begin + share, total);
+    if constexpr (std::is_same_v<decltype(job.table), dsx::Period>) {
+      dsx::cpu::run_thread(job, begin, end);
+    } else {
+      dsx::cpu::run_thread(job, begin, end, streaming);
+    }
   }
   return true;
+}
+
+template <class T>
+std::vector<T> receive_vector(int64_t size) {
+  std::vector<T> values(size);
+  if (size > 0) receive(values.data(), size * sizeof(T));
+  return values;
+}
+
+template <class T>
+void answer(const Request& request, const T& table) {
+  const Memory buffer(request.buffer), packed(request.packed);
+  const dsx::Job<T> job{static_cast<dsx::Op>(request.op), table, buffer.flat(), packed.flat()};
+  dsx::with_typed_job(job, [&](const auto& typed) {
+    fputc(request.engine == Engine::Cuda ? run_cuda(typed, request) : run_cpu(typed, request), stdout);
+  });
+  buffer.send();
+  packed.send();
+  fflush(stdout);
 }
 
 }  // namespace
 
 int main() {
   for (Request request; fread(&request, sizeof request, 1, stdin) == 1;) {
-    // Two allocations, so that a read past either row is caught.
-    std::vector<int64_t> kept(request.runs + 1), skipped(request.runs + 1);
-    receive(kept.data(), kept.size() * sizeof(int64_t));
-    receive(skipped.data(), skipped.size() * sizeof(int64_t));
-    const Memory buffer(request.buffer), packed(request.packed);
-
-    const dsx::Table table{kept.data(), skipped.data(), request.runs};
-    dsx::with_typed_job({static_cast<dsx::Op>(request.op), table, buffer.flat(), packed.flat()}, [&](const auto& job) {
-      fputc(request.engine == Engine::Cuda ? run_cuda(job, request) : run_cpu(job, request), stdout);
-    });
-    buffer.send();
-    packed.send();
-    fflush(stdout);
+    if (request.strided) {
+      const auto entries = receive_vector<int32_t>(request.entries);
+      answer(request, dsx::Period{entries.data(), request.entries, request.units, request.width, request.first});
+    } else {
+      // Two allocations, so that a read past either row is caught.
+      const auto kept = receive_vector<int64_t>(request.entries), skipped = receive_vector<int64_t>(request.entries);
+      answer(request, dsx::Table{kept.data(), skipped.data(), request.entries - 1});
+    }
   }
 }

@@ -48,7 +48,8 @@ def test_the_objects_call_for_the_guard_and_the_stream_but_never_wait(build):
 def test_a_failed_launch_is_reported(build):
     (build / "main.cpp").write_text(
         '#include <cstdio>\n#include "cuda_launch.h"\n'
-        'int main() { const char* failure = dsx::cuda::launch({}, nullptr); puts(failure ? failure : "launched"); }\n'
+        "int main() { const char* failure = dsx::cuda::launch(dsx::Job<dsx::Table>{}, nullptr);\n"
+        'puts(failure ? failure : "launched"); }\n'
     )
     subprocess.run(
         [*toolchain.find_nvcc(), f"-I{toolchain.SOURCES}", "-std=c++17", "main.cpp", "launch.o"], cwd=build, check=True
@@ -60,5 +61,5 @@ def test_a_failed_launch_is_reported(build):
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 def test_the_library_links_loads_and_registers():
     torch.ops.load_library(str(cache.build("cuda")))
-    for name in ("mask", "gather", "scatter"):
+    for name in ("mask", "gather", "scatter", "mask_strided", "gather_strided", "scatter_strided"):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"deepspeed_ext::{name}", "CUDA")

@@ -21,6 +21,8 @@ from tests.ops.cases import (
     random_bits,
     rounding_cases,
     seeded,
+    strided_case,
+    strided_cases,
     table_of,
 )
 
@@ -79,11 +81,27 @@ class TestEveryBackend:
         seeded(200)(given(cases(kernel))(lambda case: run_and_check(case, device)))()
 
     @pytest.mark.parametrize("kernel", KERNELS)
+    def test_generated_strided_cases(self, device, kernel):
+        seeded(150)(given(strided_cases(kernel))(lambda case: run_and_check(case, device)))()
+
+    @pytest.mark.parametrize("kernel", KERNELS)
+    def test_many_rows_share_one_period_among_threads(self, device, kernel):
+        case = strided_case(kernel, np.random.default_rng(0).random(577) < 0.5, 1, 100, 577 * 900 - 3, torch.bfloat16)
+        assert case.table.period.entries(CPU).nbytes <= 4 * 577
+        threads = torch.get_num_threads()
+        torch.set_num_threads(3)
+        try:
+            run_and_check(case, device)
+        finally:
+            torch.set_num_threads(threads)
+
+    @pytest.mark.parametrize("kernel", KERNELS)
     def test_dtypes_that_the_compiled_kernels_lack(self, device, kernel):
         selected = np.arange(100) % 7 < 3
         pairs = [(torch.float64, torch.float32), (torch.float32, torch.float64), (torch.int64, torch.int32)]
         for buffer_dtype, packed_dtype in pairs:
             run_and_check(Case(kernel, selected, buffer_dtype, packed_dtype), device)
+            run_and_check(strided_case(kernel, selected[:7], 1, 2, 99, buffer_dtype, packed_dtype), device)
 
     def test_the_ranks_together_cover_the_selected_rows(self, device):
         @seeded(100)
@@ -146,7 +164,9 @@ class TestCompiledOps:
     @pytest.mark.parametrize("kernel", KERNELS)
     def test_the_public_functions_reach_the_compiled_kernel(self, compiled_device, kernel, monkeypatch):
         monkeypatch.setattr(reference, "_split", lambda *_: pytest.fail("the reference ran"))
+        monkeypatch.setattr(reference, "_chunks", lambda *_: pytest.fail("the reference ran"))
         run_and_check(Case(kernel, np.arange(20) % 3 == 0), compiled_device)
+        run_and_check(strided_case(kernel, np.arange(3) == 0, 1, 0, 20), compiled_device)
 
     @pytest.mark.parametrize("kernel", KERNELS)
     def test_opcheck(self, compiled_device, kernel):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from deepspeed_ext.ops import RunTable, toolchain
 from tests.ops.cases import (
+    BAD_PERIODS,
     BAD_TOTALS,
     DTYPES,
     KERNELS,
@@ -26,6 +27,7 @@ from tests.ops.cases import (
     needs_compiler,
     rounding_cases,
     seeded,
+    strided_cases,
 )
 
 pytestmark = needs_compiler
@@ -44,11 +46,15 @@ class Simulator:
         environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
         self.process = subprocess.Popen([self.program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
-    def run(self, engine, case, *, totals=None, grid=(0, 0), blocks=(0, 2**62), hidden=(0, 0)):
+    def run(self, engine, case, *, totals=None, period=None, grid=(0, 0), blocks=(0, 2**62), hidden=(0, 0)):
         """Returns whether the table was accepted, the buffer and the packed tensor."""
-        totals = case.table.totals(CPU) if totals is None else totals
+        if period is not None:
+            totals = torch.as_tensor(period[0], dtype=torch.int32)
+        elif totals is None:
+            totals = case.table.totals(CPU)
+        sizes = (0, 0, 0, 0) if period is None else (1, *period[1:])
         tensors = case.buffer, case.packed
-        header = [ENGINES.index(engine), KERNELS.index(case.kernel), totals.size(1) - 1, *grid, *blocks]
+        header = [ENGINES.index(engine), KERNELS.index(case.kernel), totals.size(-1), *sizes, *grid, *blocks]
         for tensor, offset, ahead in zip(tensors, (case.buffer_offset, case.packed_offset), hidden, strict=True):
             header += [DTYPES.index(tensor.dtype), len(tensor), offset, ahead]
         for part in (torch.tensor(header), totals, *tensors):
@@ -173,3 +179,39 @@ def test_corrupted_totals_are_accepted_only_if_still_valid(simulator, kernel):
         assert simulator.run("cuda", case, totals=torch.tensor(rows), grid=(3, 4))[0] == valid
 
     check()
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_generated_strided_cases_on_any_grid(simulator, engine, kernel):
+    @seeded(150)
+    @given(strided_cases(kernel), st.tuples(st.integers(0, 9), st.sampled_from([1, 3, 32, 256])))
+    def check(case, grid):
+        # The kernels get the buffer from its first selected element to its last.
+        table, period, is_mask = case.table, case.table.period, kernel == "mask"
+        case.selected, case.buffer = case.selected[table.begin : table.end], case.buffer[table.begin : table.end]
+        first = (table.origin + table.begin) % (period.units * period.width) if is_mask else table.first % period.numel
+        arguments = (period.entries(CPU, as_flags=is_mask), period.units, period.width, first)
+        simulator.check(engine, case, period=arguments, grid=grid)
+
+    check()
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_bad_periods_are_reported_and_stay_in_bounds(simulator, engine, kernel):
+    case = Case(kernel, np.arange(20) < 6)
+    for name, period in BAD_PERIODS.items():
+        if kernel != "mask" or len(period[0]) != period[1]:  # any flags are valid, if each unit has one
+            assert not simulator.run(engine, case, period=period)[0], name
+
+
+@pytest.mark.parametrize("kernel", KERNELS[1:])
+def test_strided_positions_beyond_32_bits(simulator, kernel):
+    """Every second element of a vast buffer is chosen, and only the last thread is run."""
+    case, vast = Case(kernel, np.arange(512) % 2 == 0, torch.float16), 2**33
+    threads = vast // 256 + 1
+    options = {"grid": (threads, 1), "blocks": (threads - 1, threads), "hidden": (2 * vast, vast)}
+    simulator.check("cpu", case, period=([0], 2, 1, 0), **options)
+    options = {"grid": (vast + 256, 1), "blocks": (vast, vast + 256), "hidden": (2 * vast, vast)}
+    simulator.check("cuda", case, period=([0], 2, 1, 0), **options)

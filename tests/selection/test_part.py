@@ -1,9 +1,13 @@
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deepspeed_ext import SelectionError
 from deepspeed_ext.selection import Part, union
 from deepspeed_ext.selection.indices import Indices
+from deepspeed_ext.state.tables import table_of
 
 ROWS = 31
 row_sets = st.frozensets(st.integers(0, ROWS - 1))
@@ -25,14 +29,46 @@ def test_parts_behave_as_sets(left, right):
     assert part(left).numel == 3 * len(left)
 
 
-@seeded
-@given(row_sets, st.integers(1, 9), st.integers(0, 300), st.integers(0, 100))
-def test_runs_and_counts_cover_the_part_inside_a_shard(rows, width, start, size):
-    covered = [np.arange(offset, offset + n) for offset, n in part(rows, width).runs(start, start + size)]
-    expected = [offset for offset in range(size) if (start + offset) // width in rows]
-    assert np.concatenate([[], *covered]).tolist() == expected
-    before = sum(place // width in rows for place in range(start))
-    assert part(rows, width).count_before([start, start + size]) == [before, before + len(expected)]
+@st.composite
+def masks_along_one_dimension(draw):
+    shape = draw(st.lists(st.integers(1, 6), min_size=1, max_size=4))
+    dim = draw(st.integers(0, len(shape) - 1))
+    flags = st.lists(st.booleans(), min_size=shape[dim], max_size=shape[dim]).map(np.array)
+    return shape, dim, draw(flags), draw(flags)
+
+
+def elements_of(part, start=0, stop=None):
+    table = table_of(part, start, stop)
+    return table.offsets(torch.device("cpu")).tolist()
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(masks_along_one_dimension(), st.integers(0, 100), st.integers(0, 100))
+def test_parts_along_any_dimension_equal_boolean_masks(drawn, start, size):
+    shape, dim, left, right = drawn
+
+    def both(flags):
+        mask = np.moveaxis(np.broadcast_to(flags, (*np.delete(shape, dim), len(flags))), -1, dim)
+        return Part.at(shape, np.flatnonzero(flags), dim), mask.ravel()
+
+    (one, mask), (other, _) = both(left), both(right)
+    assert (one | other, one & other, one - other) == tuple(
+        both(f)[0] for f in (left | right, left & right, left > right)
+    )
+    assert one.is_whole == mask.all() and one.numel == mask.sum()
+    assert one.count_before([start, start + size]) == [mask[:start].sum(), mask[: start + size].sum()]
+    assert elements_of(one, start, start + size) == np.flatnonzero(mask[start : start + size]).tolist()
+    if inner := one & other:
+        assert elements_of(inner.among(one)) == np.flatnonzero(both(left & right)[1][mask]).tolist()
+        assert Part.of_plain(inner.to_plain()).with_shape(shape) == inner == Part.of_record(inner.to_record(), shape)
+
+
+def test_rows_and_columns_have_nothing_in_common_and_no_union():
+    rows, columns = part({1, 2}), Part.of_intervals((ROWS, 3), [(1, 2)], dim=1)
+    assert (rows - columns, columns - rows, bool(rows & columns)) == (rows, columns, False)
+    assert union([{0: rows}, {0: columns}], widen=True)[0].is_whole
+    with pytest.raises(SelectionError, match=r"by \[1:3\] and by \[:, 1\] at once"):
+        rows | columns
 
 
 @seeded

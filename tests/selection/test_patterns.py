@@ -120,27 +120,47 @@ def test_packed_quantized_weights_are_passed_over():
 
 
 @pytest.mark.parametrize(
-    "selection",
+    ("selection", "expected"),
     [
-        "embed.weight[:, :2]",
-        "embed.weight[3, :]",
-        "embed.weight[0:, 1]",
-        "embed.weight[::, 1:3]",
-        "embed.weight[..., :2]",
-        "embed.weight[0:50, :2]",
-        "embed.weight[::-1, :2]",
-        "embed.weight[:4, :2]",
-        "embed.weight[1, :2]",
-        {"embed.weight": np.s_[:50, :2]},
-        {"embed.weight": np.s_[7, :2]},
-        ["embed", "!embed.weight[:, :2]"],
-        {"embed.weight": ":, :2"},
-        {"embed.weight": np.s_[:, :2]},
-        {"embed.weight": np.s_[:, [0, 2]]},
-        {"embed.weight": np.s_[..., torch.tensor([1])]},
+        ("embed.weight[:, :2]", "[:, 0:2]"),
+        ("embed.weight[:,3,0]", "[:, 0,3]"),
+        ("embed.weight[..., -1]", "[:, 3]"),
+        ("embed.weight[:, :]", ""),
+        (["embed.weight", "!embed.weight[:, :2]"], "[:, 2:4]"),
+        (["embed.weight[3]", "embed.weight", "!embed.weight[:, 0]"], "[:, 1:4]"),
+        ({"embed.weight": ":, :2"}, "[:, 0:2]"),
+        ({"embed.weight": np.s_[:, :2]}, "[:, 0:2]"),
+        ({"embed.weight": np.s_[:, [0, 2]]}, "[:, 0,2]"),
+        ({"embed.weight": np.s_[:, np.arange(4) > 2]}, "[:, 3]"),
+        ({"embed.weight": np.s_[..., torch.tensor([1])]}, "[:, 1]"),
+        ({"embed.weight": np.s_[2:4, :]}, "[2:4]"),
+        ({"embed.weight": np.s_[7, ...]}, "[7]"),
     ],
     ids=str,
 )
-def test_columns_are_not_read_as_rows(selection):
-    with pytest.raises(dsx.SelectionError, match="columns cannot be selected"):
+def test_columns(selection, expected):
+    assert select(selection) == [f"embed.weight{expected}"]
+    assert select(f"embed.weight{expected}") == [f"embed.weight{expected}"]
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        *(
+            (f"embed.weight[{indices}]", "along one dimension")
+            for indices in ("3, :", "0:, 1", "::, 1:3", "0:50, :2", "::-1, :2", ":4, :2", "1, :2", "1, ...", ":, 1, :")
+        ),
+        ({"embed.weight": np.s_[:50, :2]}, "along one dimension"),
+        ({"embed.weight": np.s_[7, :2]}, "along one dimension"),
+        ({"embed.weight": np.s_[:, 1, 2]}, "along one dimension"),
+        (["embed.weight[3]", "lm_head.weight[:, 1]"], "embed.weight cannot be divided by .3. and by .:, 1. at once"),
+        (["embed.weight[:, 1]", "!embed.weight[3]"], "at once"),
+        ("embed.weight[:, 4]", "column 4 lies outside its 4 columns"),
+        ("embed.weight[:, :, 1]", "no dimension 2"),
+        ("lm_head[:, 1]", r"lm_head.bias, it has the shape \[50\]"),
+    ],
+    ids=str,
+)
+def test_rows_and_columns_at_once_and_other_mistakes(selection, message):
+    with pytest.raises(dsx.SelectionError, match=message):
         select(selection)

@@ -33,6 +33,7 @@ setups = st.builds(
     persistent=st.booleans(),
     clipping=st.sampled_from([0.0, 0.2]),
     reentrant=st.sampled_from([None, False, True]),
+    columns=st.booleans(),
     scaled=st.booleans(),
     warmup=st.sampled_from([0, 3]),
     keep=st.none() if "TEST_KEEP" in os.environ else st.sampled_from(["none", "half", "all"]),

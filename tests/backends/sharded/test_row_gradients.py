@@ -36,7 +36,7 @@ class NewTensors(TorchDispatchMode):
 
 @pytest.mark.stages(3, 2, 1)
 @pytest.mark.ranks(2)
-def test_the_whole_gradient_is_worked_out_only_if_most_rows_train_or_a_hook_wants_it():
+def test_the_whole_gradient_is_worked_out_only_if_nearly_all_rows_train_or_a_hook_wants_it():
     def makes_whole_gradient():
         loss = engine(own_batch(engine.module))
         with NewTensors() as made:

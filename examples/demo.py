@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model under ZeRO, one block at a time. It starts its own ranks."""
+"""Fine-tune a pretrained language model under ZeRO, and export the result as an adapter. It starts its own ranks."""
 
 import argparse
 import logging
@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import deepspeed
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -16,6 +17,7 @@ from rich.filesize import decimal
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 import deepspeed_ext as dsx
+from deepspeed_ext import cli
 
 HELD_OUT_BATCHES = 4
 
@@ -25,7 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a causal language model: a name on the hub, or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 text file, in place of Python's language reference")
     parser.add_argument("--steps", type=int, default=24, help="optimizer steps")
-    parser.add_argument("--every", type=int, default=4, help="steps on each block")
+    parser.add_argument("--schedule", choices=("columns", "importance", "badam"), default="columns", help="the method")
+    parser.add_argument("--fraction", type=float, default=0.05, help="the share of the model that trains at a time")
+    parser.add_argument("--every", type=int, help="steps between two switches; blocks take 4, and columns never switch")
     parser.add_argument("--lr", type=float, default=1e-3, help="learning rate")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--batch", type=int, default=1, help="sequences on a rank in a step")
@@ -33,9 +37,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--bf16", action="store_true", help="train in bfloat16, which is slow on most CPUs")
     parser.add_argument("--stage", type=int, choices=range(4), default=3, help="the ZeRO stage")
     parser.add_argument("--keep-gathered", default="all", help="at stage 3, how much stays whole: 0, 200MB, all")
-    parser.add_argument("--save", type=Path, help="a folder for the fine-tuned model")
+    parser.add_argument("--save", type=Path, help="a folder for the whole fine-tuned model")
+    parser.add_argument("--output", type=Path, default=Path("output/demo"), help="for the checkpoint and the adapter")
     args = parser.parse_args()
-    if min(args.steps, args.every, args.batch, args.ranks, args.length - 1) < 1:
+    if min(args.steps, 1 if args.every is None else args.every, args.batch, args.ranks, args.length - 1) < 1:
         parser.error("--steps, --every, --batch and --ranks are at least 1, and --length at least 2")
     try:
         args.text = args.text.read_text(encoding="utf-8-sig") if args.text else python_reference()
@@ -45,13 +50,15 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_config(args: argparse.Namespace) -> dict:
+    schedule = {"type": args.schedule, "every": args.every or (None if args.schedule == "columns" else 4)}
+    schedule |= {} if args.schedule == "badam" else {"fraction": args.fraction}
     return {
         "train_micro_batch_size_per_gpu": args.batch,
         "bf16": {"enabled": args.bf16},
         "zero_optimization": {
             "stage": args.stage,
             "deepspeed_ext": {
-                "schedule": {"type": "badam", "every": args.every},
+                "schedule": schedule,
                 "keep_gathered": args.keep_gathered,
             },
         },
@@ -112,8 +119,27 @@ def main(args: argparse.Namespace) -> None:
         dsx.hf.save_pretrained(model, args.save)
         if dist.get_rank() == 0:
             tokenizer.save_pretrained(args.save)
+    engine.save_checkpoint(args.output / "run", tag="final", exclude_frozen_parameters=True)
     dist.barrier()  # otherwise gloo may abort a process that exits straight after a collective
     dist.destroy_process_group()
+
+
+def export_and_load(args: argparse.Namespace) -> int:
+    """Writes the adapter, and measures it as plain PEFT loads it."""
+    adapter = args.output / "adapter"
+    if status := cli.main(["export", str(args.output / "run"), str(adapter), "--as-adapter", "--base", args.model]):
+        return status
+    transformers.logging.disable_progress_bar()
+    base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model, tokenizer = (
+        peft.PeftModel.from_pretrained(base, adapter),
+        transformers.AutoTokenizer.from_pretrained(args.model),
+    )
+    _, held_out = split_text(tokenizer, args.text, args.length, HELD_OUT_BATCHES * args.batch * args.ranks)
+    with torch.no_grad():
+        losses = [model(input_ids=batch, labels=batch).loss for batch in held_out.chunk(HELD_OUT_BATCHES)]
+    print(f"Held-out loss     {torch.stack(losses).mean():.3f} with {adapter} loaded by plain PEFT")
+    return 0
 
 
 if __name__ == "__main__":
@@ -121,4 +147,4 @@ if __name__ == "__main__":
     if launched():
         main(arguments)
     else:
-        sys.exit(run_on_ranks(arguments.ranks, *sys.argv))
+        sys.exit(run_on_ranks(arguments.ranks, *sys.argv) or export_and_load(arguments))
