@@ -17,7 +17,7 @@ from .errors import ConfigError, name_some
 from .model.restrictions import RecordedSelection, restricted_names
 from .schedules import bind
 from .schedules.layers import find_layers
-from .selection import describe, resolve_axolotl, subtract, union
+from .selection import describe, resolve_axolotl, subtract, union, whole
 from .training.adapter_flags import note_selection
 
 __all__ = ["DeepSpeedExtPlugin"]
@@ -103,7 +103,10 @@ def _check_always(schedule: Any, model: nn.Module) -> None:
         return
     recorded = RecordedSelection(model)
     bound = bind(schedule, model, recorded.catalog, recorded.read(), restrictions=recorded.restrictions)
-    if outside := subtract(recorded.read(), union((part.selected for part in bound.parts()), widen=True)):
+    covered = union((part.selected for part in bound.parts()), widen=True)
+    if schedule.type == "columns":  # it is meant to leave most of each matrix frozen
+        covered |= whole(bound.parts()[0].selected)
+    if outside := subtract(recorded.read(), covered):
         raise ConfigError(
             f"unfrozen_parameters selects {describe(outside)}, which the schedule would never train. Set its "
             "always to auto"

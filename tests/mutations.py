@@ -35,6 +35,7 @@ class MutationError(Exception):
 
 
 PARITY = "backends/test_parity.py"
+COLUMNS = "backends/test_columns.py"
 ROUNDS = "backends/replicated/test_rounds.py"
 STALENESS = "backends/sharded/gathering/test_staleness.py"
 LINKS = "checkpoint/engine/test_links.py"
@@ -46,13 +47,21 @@ MUTATIONS = {
     "frozen rows are not masked": Mutation("ops.mask(...)", "None", PARITY, "mask"),
     "masters are not copied back": Mutation("cohort.write_weights(...)", "None", PARITY, "update"),
     "a write to a shard goes unseen": Mutation("before == _hash(...)", "True", STALENESS),
-    "a kept weight outlasts its update": Mutation("self.gatherer.forget(...)", "None", PARITY, "drop_copies"),
+    "a kept weight outlasts its update": Mutation("self.gatherer.before_update()", "None", PARITY, "drop_copies"),
+    "a kept weight misses its trained columns": Mutation("update_copies()", "None", COLUMNS),
+    "a write before the step hides in a kept weight": Mutation(
+        "self._copies.stale(self._copies.in_place, shards=True, copies=True)", "False", COLUMNS
+    ),
+    "a graph from before a switch delivers": Mutation("old.is_current = False", "pass", COLUMNS),
+    "an edited remainder is left out": Mutation(
+        "(recorded - present) % MODULUS == 0", "True", "checkpoint/engine/test_columns.py"
+    ),
     "a layer stays until backward ends": Mutation(
         "other.began > call.ended >= 0", "False", "backends/sharded/gathering/test_layers.py"
     ),
     "a late gradient is not reduced": Mutation("any(late)", "False", ROUNDS),
     "a micro-batch overwrites the one before": Mutation("shard in self.written", "False", ROUNDS),
-    "other ranks' rows are not gathered": Mutation("ops.scatter(...)", "None", ROUNDS, "_gather_rows"),
+    "other ranks' rows are not gathered": Mutation("ops.scatter(...)", "None", ROUNDS, "WeightGather"),
     "a changed shard counts as unchanged": Mutation("entry.checksums == array.checksums", "True", LINKS),
     "a shard that has changed on the device keeps its checksums": Mutation("before == digest", "before", LINKS),
     "a file is linked unread": Mutation("checksum(...) != expected", "False", LINKS),
@@ -70,7 +79,11 @@ MUTATIONS = {
         "map(bool, flags)", "[getattr(vote, name) for name in _FLAGS]", STALENESS
     ),
     "an index tensor is left on the host": Mutation(
-        "device=master.device", "device='cpu'", "state/test_rounding.py", "round_into_weights", simulated=True
+        "in_shard.offsets(master.device)",
+        "in_shard.offsets(torch.device('cpu'))",
+        "state/test_rounding.py",
+        "round_into_weights",
+        simulated=True,
     ),
     "a host tensor goes into a collective": Mutation(
         "device=device", "device='cpu'", "api/test_trainable.py", "_ballot", simulated=True

@@ -77,7 +77,7 @@ def save_stand_in(folder):
     tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
     tokenizer.pre_tokenizer = Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>").save_pretrained(folder)
-    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 30}
+    shape = {"hidden_size": 12, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 30}
     config = transformers.LlamaConfig(vocab_size=len(words), tie_word_embeddings=True, **shape)
     build(lambda: transformers.LlamaForCausalLM(config)).save_pretrained(folder)
 
@@ -115,6 +115,14 @@ def changed_parts(state):
     base = AutoModelForCausalLM.from_pretrained(MODEL).named_parameters()
     changed = (name for name, weight in base if not torch.equal(state[name], weight))
     return {part_of(name) for name in changed}
+
+
+def test_the_columns_guide(follow):
+    (summary,), names = follow("columns")
+    assert {tensor.dim for tensor in summary.trainable} == {1} and len(summary.trainable) == 30 * 7
+    trained = dsx.checkpoint.read_state_dict("run", base=MODEL)
+    assert_close(dict(names["model"].merge_and_unload().state_dict()), trained)
+    assert len(changed_parts(trained)) == 30
 
 
 def test_the_blockwise_guide(follow):

@@ -264,7 +264,7 @@ def test_a_pattern_for_each_row_takes_linear_time(function):
 
 def test_large_selections_are_within_the_limits():
     with without_hanging():
-        assert len(by_name(resolve(["embed[::2]"], LARGE))["embed"].edges()) == 2_000_000
+        assert len(by_name(resolve(["embed[::2]"], LARGE))["embed"].to_plain()) == 2_000_000
         assert labels(resolve(EXPERTS, LARGE)) == EXPERTS
         assert labels(resolve("*" * 1_000, LARGE)) == list(LARGE.tensors)
         assert labels(resolve_axolotl([".+layers.[0-9]+.+(down|up)_proj.*"], LARGE)) == EXPERTS

@@ -123,8 +123,15 @@ def test_rows_cost_their_own_bytes_and_a_switch_sends_and_moves_no_weights():
     assert_little_bookkeeping(switch, at_most=4)
     with Traffic() as step:
         train_step(engine)
-    assert step.payloads == [2 * 3 * 7] * 2
+    assert step.payloads == [
+        2 * (4 if engine.zero_optimization_stage() else 3) * 7,
+        2 * 4 * 7,
+    ]  # padded to 2 rows a rank
     assert_little_bookkeeping(step, at_most=8)
+    dsx.set_trainable(engine, ["embed.weight[10:]"])  # all on the last rank, where padding would double them
+    with Traffic() as step:
+        train_step(engine)
+    assert step.payloads == [2 * 3 * 7] * 2
     assert places == [(param.data_ptr(), param.shape) for param in engine.parameters()]
 
 
