@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from ..model.foreign_hooks import foreign_hooks
@@ -34,6 +35,7 @@ class PackedBackward:
         """Without a ``receiver``, gradients go to ``param.grad``, padded with zeros."""
         self._model, self._receiver, self._window = model, receiver, window
         self._routes: dict[nn.Module, Route] = {}
+        self._hook: RemovableHandle | None = None
 
     def follow(self, parts: Mapping[nn.Parameter, Part]) -> None:
         """Serves the modules whose weights have these packed parts. An unchanged part keeps its route."""
@@ -50,9 +52,21 @@ class PackedBackward:
                 if route is None or route.weight is not weight or route.part != parts[weight]:
                     deliver = self._deliver if self._receiver else None
                     route = Route(weight, parts[weight], plain_input_dim(module), deliver)
-                route.is_current, route.was_hooked = True, bool(foreign_hooks(weight))
+                route.is_current = True
                 self._routes[module] = vars(module)[_ROUTE] = route
                 module.forward = MethodType(forward, module)
+        self._note_hooks()
+        if self._routes and self._hook is None:
+            # A function, which a deep copy of the model shares and does not follow into the engine.
+            self._hook = self._model.register_forward_pre_hook(lambda *_: self._note_hooks())
+        elif self._hook and not self._routes:
+            self._hook.remove()
+            self._hook = None
+
+    @torch.compiler.disable
+    def _note_hooks(self) -> None:
+        for route in self._routes.values():
+            route.was_hooked = bool(foreign_hooks(route.weight))
 
     def _can_serve(self, module: nn.Module, weight: nn.Parameter, part: Part) -> bool:
         # A leaf module's gradients are reduced together, from ``param.grad``.

@@ -25,7 +25,7 @@ from ..model.foreign_hooks import foreign_hooks
 from ..runtime.window import accumulates
 from ..selection import Part
 
-_numbers = itertools.count()
+_numbers, _calls = itertools.count(), itertools.count()
 _routes: WeakValueDictionary[int, Route] = WeakValueDictionary()
 
 
@@ -46,7 +46,7 @@ class Route:
         self.is_current = True
         """False once a switch has changed the part. A graph from before the switch may still refer to this route."""
         self.was_hooked = False
-        """Whether the weight had a foreign hook at the last switch."""
+        """Whether the weight had a foreign hook when the model's forward began. A compiled graph cannot look."""
         # The number is a tensor's value, so that one compiled graph serves every layer and every draw of a size.
         _routes[number := next(_numbers)] = self
         self.anchor = torch.tensor(number, dtype=torch.float64, device="cpu", requires_grad=True)
@@ -83,7 +83,9 @@ def packed_linear(inputs: torch.Tensor, weight: Any, bias: torch.Tensor | None, 
     if torch.is_autocast_enabled(kind := inputs.device.type) and kept.dtype != torch.float64:
         kept = kept.to(torch.get_autocast_dtype(kind))
     anchor = route.anchor if route.delivers and torch.compiler.is_compiling() else None
-    return _PackedLinear.apply(weight, inputs, bias, kept, route.indices, anchor, route)
+    # The indices of kept features are saved with them, in case a checkpoint recomputes both after a switch.
+    features = route.indices if route.picks_inputs else None
+    return _PackedLinear.apply(weight, inputs, bias, kept, features, anchor, route)
 
 
 class _PackedLinear(torch.autograd.Function):
@@ -91,10 +93,9 @@ class _PackedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Any, inputs: Any, bias: Any, kept: Any, indices: Any, anchor: Any, route: Route
+        ctx: Any, weight: Any, inputs: Any, bias: Any, kept: Any, features: Any, anchor: Any, route: Route
     ) -> Any:
-        # The indices are saved so that they match ``kept`` even if a checkpoint recomputes it after a switch.
-        ctx.save_for_backward(weight if inputs.requires_grad else None, kept, indices, anchor)
+        ctx.save_for_backward(weight if inputs.requires_grad else None, kept, features, anchor)
         ctx.route, ctx.shape = route, tuple(weight.shape)
         ctx.by_inputs, ctx.by_bias = inputs.requires_grad, bias is not None and bias.requires_grad
         # Autocast would cache its copy of a parameter, without a gradient, for other uses of that parameter.
@@ -106,18 +107,18 @@ class _PackedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        (gradient,), (weight, kept, indices, anchor), route = gradients, ctx.saved_tensors, ctx.route
+        (gradient,), (weight, kept, features, anchor), route = gradients, ctx.saved_tensors, ctx.route
         flat = gradient.reshape(-1, gradient.shape[-1])
         delivers = anchor is not None or (route.delivers and route.takes(ctx.next_functions[0][0]))
-        outputs = flat.index_select(1, indices) if delivers and not route.picks_inputs else flat
+        outputs = flat.index_select(1, route.indices) if delivers and not route.picks_inputs else flat
         product = outputs.T @ kept if route.input_dim == 1 else kept.T @ outputs
         of_weight = of_inputs = of_anchor = None
         if anchor is not None:
-            of_anchor = _deliver_compiled(product, anchor)
+            of_anchor = _deliver_compiled(product, anchor, _distinct_number())
         elif delivers:
             route.hand_over(product)
         elif route.picks_inputs:  # the frozen features were not kept, and count as parameters without a gradient
-            of_weight = product.new_zeros(ctx.shape).index_copy(route.dim, indices, product)
+            of_weight = product.new_zeros(ctx.shape).index_copy(route.dim, features, product)
         else:
             of_weight = product
         if ctx.by_inputs:
@@ -125,20 +126,26 @@ class _PackedLinear(torch.autograd.Function):
         return of_weight, of_inputs, flat.sum(0) if ctx.by_bias else None, None, None, of_anchor, None
 
 
+@torch.compiler.assume_constant_result
+def _distinct_number() -> int:
+    """The compiler would merge two deliveries of equal gradients, as in ``layer(x) + layer(x)``."""
+    return next(_calls)
+
+
 @torch.library.custom_op("deepspeed_ext::deliver", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _deliver_compiled(packed: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+def _deliver_compiled(packed: torch.Tensor, anchor: torch.Tensor, call: int) -> torch.Tensor:
     route = _routes.get(int(anchor))
     if route is None or not route.is_current or foreign_hooks(route.weight):
         raise UnsupportedError(
-            "a compiled layer has computed the gradient of only some rows or columns. Register gradient hooks on such "
-            "a weight before you select its part, and do not change that part between a forward and its backward"
+            "a compiled layer has computed the gradient of only some rows or columns. Between a forward and its "
+            "backward, do not change that part, and do not register a gradient hook on the weight"
         )
     if _will_accumulate(route.weight):
         route.hand_over(packed.clone())  # the compiler reuses the memory
     return torch.zeros_like(anchor)
 
 
-_deliver_compiled.register_fake(lambda packed, anchor: torch.empty_like(anchor))
+_deliver_compiled.register_fake(lambda packed, anchor, call: torch.empty_like(anchor))
 
 
 def _will_accumulate(weight: nn.Parameter) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 from ..compat import full_shape
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_OF_TRANSFORMERS = {"Conv1D.forward": 0, "FalconLinear.forward": 1}
 
 
 def plain_input_dim(module: nn.Module) -> int | None:
@@ -14,8 +15,8 @@ def plain_input_dim(module: nn.Module) -> int | None:
     forward = type(module).forward
     if forward is nn.Linear.forward:
         return 1
-    where = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
-    return 0 if where == ("transformers.pytorch_utils", "Conv1D.forward") else None
+    is_theirs = getattr(forward, "__module__", "").startswith("transformers.")
+    return _OF_TRANSFORMERS.get(getattr(forward, "__qualname__", "")) if is_theirs else None
 
 
 def input_dim(module: nn.Module, key: str) -> int | None:

@@ -241,3 +241,32 @@ def test_a_compiled_graph_has_the_packed_backward_and_serves_any_draw():
     assert len(graphs) == count
     twin.select(["first.weight", "second.weight[1,2]"])
     twin.train()
+    seen = []
+    if dist.get_rank() == 0:
+        twin.model.second.weight.register_hook(lambda gradient: seen.append(bool(gradient.all())))
+    twin.train()
+    assert seen == [True, True] * (dist.get_rank() == 0)
+
+
+class Doubled(CompiledPair):
+    def layers(self, inputs):
+        return self.first(inputs) + self.first(inputs)
+
+
+@pytest.mark.stages(2)
+@pytest.mark.ranks(1)
+def test_a_compiler_does_not_merge_equal_gradients():
+    if device().type not in ("cpu", "cuda"):
+        pytest.skip("the simulated device cannot be compiled for")
+    twin = Twin(CHOSEN[:1], Doubled)
+    twin.model.compiled("aot_eager")
+    twin.train()
+
+
+@pytest.mark.ranks(2)
+def test_rows_may_change_before_a_checkpoint_is_recomputed():
+    twin = Twin(["first.weight[2,3]"], partial(Pair, False))
+    loss = twin.engine(twin.batch())
+    twin.select(["first.weight[2,3,4]"])
+    twin.engine.backward(loss)
+    twin.finish(twin.expected_gradients())

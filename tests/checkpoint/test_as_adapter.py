@@ -18,6 +18,7 @@ from deepspeed_ext.cli import main
 from tests.checkpoint.test_export import TOKENS, logits, t5
 from tests.support.engines import BF16, device, initialize, make_config
 from tests.support.models import build
+from tests.support.runs import edit
 from tests.support.transformers import FAMILIES
 
 COLUMNS = {"schedule": {"type": "columns", "fraction": 0.1}}
@@ -43,8 +44,10 @@ def load_base(folder, tokens=None, dtype=torch.float32):
     return model
 
 
-def train(folder, block, exclude=False, tokens=None, lora=None, top=()):
+def train(folder, block, exclude=False, tokens=None, lora=None, top=(), change=None):
     model = load_base(folder / "base", tokens)
+    if change:
+        change(model)
     model = peft.get_peft_model(model, peft.LoraConfig(**lora)) if lora else model
     engine = initialize(model, make_config(block, **dict(top)))
     for _ in range(2):
@@ -98,7 +101,18 @@ def _with(model, state):
     return model
 
 
+def falcon():
+    return tf.FalconForCausalLM(tf.FalconConfig(**SIZES, hidden_size=32))
+
+
+def edit_an_old_token(model):
+    model.model.embed_tokens.weight.data[5] += 1
+
+
 OTHER_RUNS = {
+    "a subclass of Linear": (falcon, COLUMNS, {}),
+    "a token edited before the start": (llama, COLUMNS, {"tokens": 43, "exclude": True, "change": edit_an_old_token}),
+    "that edit in a whole checkpoint": (llama, COLUMNS, {"change": edit_an_old_token}),
     "rows, norms and a whole layer": (llama, {"trainable": ["*.0.*_proj.weight[1,5]", "*norm", "*.1.mlp.up_proj"]}, {}),
     "a bias beside columns": (gpt2, {"trainable": ["*.c_fc.weight[:3]", "*.c_fc.bias", "*.c_attn.weight[:, 2]"]}, {}),
     "norms alone": (llama, {"trainable": ["*norm"]}, {"exclude": True}),
@@ -134,7 +148,10 @@ def test_a_wrong_base_is_an_error_and_bf16_finds_its_own(launch, tmp_path, capsy
     frozen_column.model.layers[1].mlp.down_proj.weight.data[0] += 1
     frozen_tensor = build(llama)
     frozen_tensor.model.norm.weight.data[0] += 1
-    for wrong in (build(llama, seed=1), frozen_column, frozen_tensor, build(gpt2)):
+    deeper = build(llama)
+    deeper.model.layers.append(build(llama, seed=1).model.layers[0])
+    deeper.config.num_hidden_layers += 1
+    for wrong in (build(llama, seed=1), frozen_column, frozen_tensor, deeper, build(gpt2)):
         wrong.save_pretrained(tmp_path / "wrong")
         assert export(tmp_path, "--base", tmp_path / "wrong") == 1
         assert "another base model" in capsys.readouterr().err and not (tmp_path / "out").exists()
@@ -145,6 +162,22 @@ def test_a_wrong_base_is_an_error_and_bf16_finds_its_own(launch, tmp_path, capsy
     trained = read_state_dict(tmp_path / "run", base=tmp_path / "base")
     for name, weight in merged.merge_and_unload().named_parameters():
         assert_close(weight, trained[name].float(), atol=2**-8 * 0.03, rtol=0)  # two steps change it by less than 0.03
+
+
+def resume_in_bf16_and_edit(folder):
+    engine = initialize(load_base(folder / "base"), make_config({"trainable": ["*.up_proj[:, 1]"]}, **BF16))
+    engine.load_checkpoint(folder / "run")
+    edit(engine, "model.layers.0.mlp.up_proj.weight", lambda weight: weight[:, 3].add_(1))
+    dsx.set_trainable(engine, ["*.up_proj[:, 1,3]"])
+    engine.save_checkpoint(folder / "run", "later")
+
+
+def test_the_right_base_is_accepted_after_another_dtype_and_an_edit(launch, tmp_path):
+    build(llama).save_pretrained(tmp_path / "base")
+    launch(2, train, folder=tmp_path, block={"trainable": ["*.up_proj[:, 1]"]})
+    launch(2, resume_in_bf16_and_edit, folder=tmp_path)
+    assert export(tmp_path) == 0
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["r"] == 2
 
 
 class Attending(nn.Module):

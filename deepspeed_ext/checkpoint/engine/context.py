@@ -11,6 +11,7 @@ from ...runtime.coordinator import Coordinator
 from ...selection import Selected
 from ...training.job import TrainingJob
 from ..storage.earlier import SaveHistory
+from .base_files import BaseFiles
 from .base_weights import BaseWeightTracker
 from .configured import Configured
 from .unchanged import KnownChecksums
@@ -35,7 +36,7 @@ class CheckpointContext(SaveContext):
         super().__init__(job.engine)
         self.job = job
         self.configured = Configured(job)
-        self.base = BaseWeightTracker()
+        self.base, self.base_files = BaseWeightTracker(), BaseFiles()
         index = job.index
         index.mark_non_base(presumed_parts(job.engine.module, index.catalog))
         for tensor, shard in job.state.shards.items():

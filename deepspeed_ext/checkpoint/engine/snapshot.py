@@ -176,7 +176,7 @@ class Snapshot:
             for t in tensors
         )
         sums = iter(sum_unsigned(self._context.group, [term for own in terms for term in own]))
-        self._base, self._remainders = {}, {}
+        self._base, self._remainders, unchanged = {}, {}, []
         for tensor, changed, fingerprint, unknown, recorded, present in zip(tensors, *[sums] * 5, strict=True):
             if not changed:
                 self._base[tensor] = fingerprint
@@ -185,8 +185,17 @@ class Snapshot:
             elif not unknown:
                 self._remainders[tensor] = recorded, present
                 if self._options.exclude_base and (recorded - present) % MODULUS == 0:
-                    self._omitted[tensor] = fingerprint_text(recorded)
-                    self._weights[tensor] = self._weight_arrays(job.state.shards[tensor], job.index.non_base[tensor])
+                    unchanged.append((tensor, job.index.non_base[tensor], fingerprint_text(recorded)))
+        context = self._context
+        lacking = (
+            context.base_files.lacking(job.index.model, unchanged, context.group, context.rank) if unchanged else ()
+        )
+        for tensor, changeable, text in unchanged:
+            if tensor in lacking:
+                del self._remainders[tensor]
+            else:
+                self._omitted[tensor] = text
+                self._weights[tensor] = self._weight_arrays(job.state.shards[tensor], changeable)
 
     def write_the_rest(self, writer: RankWriter) -> str:
         weights = [array for _, array in self._frozen_weights()]

@@ -23,6 +23,7 @@ from ..storage.reader import Advance
 from .base_model import BaseWeights
 from .companions import Companions, has_tokenizer
 from .difference import Changed, Difference
+from .hugging_face import text_config
 from .layer_kinds import layer_kinds
 from .output_files import Item, output_folder, write_file, write_json
 from .skeleton import build_skeleton
@@ -102,7 +103,7 @@ class AdapterExport:
         kind, (name, *tied) = self._kinds[parameter.name], map(unwrapped, parameter.names)
         if changed.lines is None or len(rows := changed.lines[0]) == parameter.shape[0]:
             return False
-        config = model.config.get("text_config") or model.config if model else {}
+        config = text_config(model.config) if model else {}
         is_head = kind == "linear" and not tied and parameter.shape[0] == config.get("vocab_size")
         ties_are_known = not tied or (len(tied) == 1 and model is not None and tied[0] in model.tied)
         is_alone = all(self._changes_in[_module(own)] == 1 for own in parameter.names)
@@ -142,7 +143,9 @@ class AdapterExport:
             first = torch.zeros(1, dtype=torch.long)
             if self._add_lora(by_name.get(parameter.name, Changed(parameter, (first, first), False)), at_any_size=True):
                 return [each for each in rest if each.parameter is not parameter]
-        raise CheckpointError("a LoRA adapter needs a linear layer, and this model has none; export it whole")
+        raise CheckpointError(
+            "a LoRA needs a plain linear layer, and the checkpoint knows of none; export the whole model"
+        )
 
     def _add_whole(self, parameters: list[Parameter], buffers: dict[str, torch.Tensor]) -> None:
         """A module without submodules goes into ``modules_to_save``. Other tensors overwrite the base model's."""
@@ -186,10 +189,10 @@ def _module(name: str) -> str:
 
 
 def _kinds(manifest: Manifest) -> dict[str, LayerKind | None]:
-    """Checkpoints before format 3 do not record the kinds, so their model is built again if that is possible."""
+    """Earlier checkpoints do not record the kinds, so their model is built again if that is possible."""
     kinds = {parameter.name: parameter.layer for parameter in manifest.parameters}
     with suppress(ImportError):
-        if manifest.version < 3 and manifest.hugging_face and (model := build_skeleton(manifest.hugging_face)):
+        if not any(kinds.values()) and manifest.hugging_face and (model := build_skeleton(manifest.hugging_face)):
             found = layer_kinds(model)
             known = {name: found.get(param) for name, param in model.named_parameters(remove_duplicate=False)}
             return {name: known.get(unwrapped(name)) for name in kinds}

@@ -52,8 +52,8 @@ class BaseWeights:
 
     def find(self, parameter: Parameter, manifest: Manifest) -> torch.Tensor | None:
         """Returns an omitted weight, also one that transformers puts together from several of the files' tensors."""
-        whole = self._search(parameter)
-        return self._search(parameter) if whole is None and self._convert(manifest) else whole
+        whole = self.search(parameter)
+        return self.search(parameter) if whole is None and self._convert(manifest) else whole
 
     def by_name(self, names: Set[str], manifest: Manifest) -> dict[str, Item]:
         """Returns the tensors that ``from_pretrained`` would load under these names."""
@@ -93,7 +93,8 @@ class BaseWeights:
 
         return sorted((item for shape in shapes for item in self._by_shape[shape]), key=likeness, reverse=True)
 
-    def _search(self, parameter: Parameter) -> torch.Tensor | None:
+    def search(self, parameter: Parameter) -> torch.Tensor | None:
+        """As ``find``, among the tensors as the files have them."""
         shape, stored = tuple(parameter.shape), parameter.stored
         shapes = [shape]
         if stored and not stored.dim:  # the run may have resized the tensor, and stored the new rows

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,8 +14,10 @@ from ..format.fingerprint import fingerprint_of
 from ..format.schema import Parameter
 from ..storage.reader import Advance
 from .base_model import BaseWeights, with_rows
-from .hugging_face import exported_name
+from .hugging_face import exported_name, text_config
 from .weights import Weights
+
+_DEPTH = re.compile(r"n_layers?|(num|encoder|decoder)_(hidden_|decoder_)?layers")
 
 
 class Changed(NamedTuple):
@@ -34,11 +38,13 @@ class Difference:
         names = [*(name for parameter in manifest.parameters for name in parameter.names), *weights.buffers(None)]
         plain = {name: exported_name(name, manifest.hugging_face) for name in names}
         self._plain = {name: own for name, (adapter, own) in plain.items() if adapter is None}
+        self._config = text_config(manifest.hugging_face.config) if manifest.hugging_face else {}
         self._items = base.by_name(set(self._plain.values()), manifest)
 
     def changed(self, advance: Advance = lambda _: None) -> list[Changed]:
         """Reads both models once. Raises if the base is not the one that the run started from."""
         parameters = [parameter for parameter in self._manifest.parameters if parameter.name in self._plain]
+        self._check_depth()
         found, absent = [], []
         for parameter in parameters:
             old = self._of_base(parameter.names, parameter.shape, parameter.dtype)
@@ -72,8 +78,7 @@ class Difference:
     def _compare(self, parameter: Parameter, old: torch.Tensor) -> list[Changed]:
         rows, old = len(old) if old.dim() else 1, with_rows(old, parameter.shape)
         is_resized = bool(parameter.shape) and rows != parameter.shape[0]
-        expected = parameter.fingerprint or parameter.base_fingerprint
-        if expected and fingerprint_of(old, parameter.dtype, parameter.changeable) != expected:
+        if parameter.omitted and fingerprint_of(old, parameter.dtype, parameter.stored) != parameter.fingerprint:
             raise self._wrong_base(f"its {parameter.name} has other values")
         if parameter.omitted and not parameter.parts and not is_resized:
             return []
@@ -86,10 +91,31 @@ class Difference:
             differs[rows:] = True
         elif not differs.any():
             return []
-        elif parameter.base:
+        elif self._was_left_alone(parameter, differs):
             raise self._wrong_base(f"its {parameter.name} has other values")
         lines = (differs.any(1).nonzero()[:, 0], differs.any(0).nonzero()[:, 0]) if new.dim() == 2 else None
         return [Changed(parameter, lines, is_resized)]
+
+    def _was_left_alone(self, parameter: Parameter, differs: torch.Tensor) -> bool:
+        """Whether the run provably did not make these differences, so that the base must be another."""
+        # Scripts edit the rows of tokens before they train, and an adapter can hold such edits.
+        if parameter.omitted or parameter.shape[:1] == [self._config.get("vocab_size")]:
+            return False
+        if (part := parameter.changeable) is None:
+            return parameter.base
+        if not differs.index_fill(part.dim, torch.from_numpy(part.listed()), False).any():
+            return False
+        return fingerprint_of(self.trained(parameter), parameter.dtype, part) == parameter.base_fingerprint
+
+    def _check_depth(self) -> None:
+        """A base with more layers has all of the run's tensors, and is another model all the same."""
+        try:
+            theirs = text_config(json.loads((self._base.folder / "config.json").read_bytes()))
+        except (OSError, ValueError):
+            return
+        for key in filter(_DEPTH.fullmatch, self._config.keys() & theirs.keys()):
+            if theirs[key] != self._config[key]:
+                raise self._wrong_base(f"its {key} is {theirs[key]}, and the run's is {self._config[key]}")
 
     def _of_base(self, names: list[str], shape: list[int], dtype: torch.dtype) -> torch.Tensor | None:
         """The base model's tensor, which may have another number of rows."""

@@ -88,6 +88,11 @@ def plain_shapes(manifest: Manifest) -> dict[str, torch.Tensor]:
     }
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of a composite model's language model, or else the config itself."""
+    return config.get("text_config") or config
+
+
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Sets the dtype throughout a config, since that of a composite model also names the dtype of each part."""
     return {

@@ -113,7 +113,8 @@ class Weights:
         if base is None:
             what = f"the untrained {parameter.left_out.noun} of {parameter.name}" if parameter.parts else parameter.name
             raise CheckpointError(
-                f"{self.reader.path} leaves out {what}, and no base model was given; name it with base= or --base"
+                f"{self.reader.path} leaves out {what}, and no base model was given; name it with "
+                "`deepspeed-ext export --base`, or with read_state_dict's base="
             )
         whole = base.find(parameter, self.reader.manifest)
         if whole is None:
