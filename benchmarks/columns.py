@@ -24,7 +24,11 @@ from benchmarks.whole_step import VOCABULARY, WARM_UP, with_torch_linear
 LAYERS = 8
 SETTINGS = {"stage 2": (2, 0), "stage 3": (3, 0), "stage 3, all kept": (3, "all")}
 PEERS = ("LoRA", "PaCA")
-WAYS = ["columns", *(f"{peer}{suffix}" for peer in PEERS for suffix in ("", ", plain"))]
+
+
+def ways(setting: str) -> list[str]:
+    """Plain DeepSpeed cannot keep weights gathered."""
+    return ["columns", *PEERS, *(() if SETTINGS[setting][1] else (f"{peer}, plain" for peer in PEERS))]
 
 
 def engine_for(way: str, setting: str, fraction: float) -> Any:
@@ -40,7 +44,8 @@ def engine_for(way: str, setting: str, fraction: float) -> Any:
         rank = int(budget / sum(outputs for outputs, _ in shapes))
         model = peft.get_peft_model(model, peft.PacaConfig(r=rank, target_modules="all-linear", random_seed=0))
     settings = harness.config_without_reuse(None if way.endswith("plain") else block)
-    settings["zero_optimization"]["stage"] = stage
+    # One bucket holds all gradients, which is quickest for every method.
+    settings["zero_optimization"] |= {"stage": stage, "reduce_bucket_size": int(budget)}
     return harness.initialize(model, settings)
 
 
@@ -70,12 +75,12 @@ def saved_bytes(engine: Any, tokens: int) -> int:
 
 
 def measure_time(args: argparse.Namespace) -> dict[str, Any]:
-    started, samples = {way: warmed_up(way, args) for way in WAYS}, defaultdict(list)
+    started, samples = {way: warmed_up(way, args) for way in ways(args.setting)}, defaultdict(list)
     results: dict[str, dict[str, float]] = defaultdict(dict)
     for way, (engine, step) in started.items():
         with Traffic() as traffic:
             step()
-        trained = 4 * dsx.summary(engine.module).trainable_elements
+        trained = 4 * dsx.num_parameters(engine.module, only_trainable=True)
         results["trained_mb"][way] = round(trained / 1e6, 2)
         results["reduced_over_trained"][way] = round(sum(traffic.gradient_reductions) / trained, 3)
         results["gathered_over_trained"][way] = round(sum(traffic.gathers) / trained, 3)
@@ -84,7 +89,7 @@ def measure_time(args: argparse.Namespace) -> dict[str, Any]:
         for way, (_, step) in started.items():
             samples[way].append(harness.timed(step))
     for peer in PEERS:
-        paired = (zip(samples["columns"], samples[way], strict=True) for way in WAYS if way.startswith(peer))
+        paired = (zip(samples["columns"], samples[way], strict=True) for way in started if way.startswith(peer))
         results["step_over"][peer] = round(max(statistics.median(a / b for a, b in pairs) for pairs in paired), 3)
     return {"step_ms": harness.medians(samples), **results}
 
@@ -92,7 +97,7 @@ def measure_time(args: argparse.Namespace) -> dict[str, Any]:
 def measure_memory(args: argparse.Namespace) -> dict[str, Any]:
     """What each way adds to the process at the peak of a step. The first two load the libraries' code."""
     peaks, alive = {}, []
-    for way in ["columns", "PaCA, plain", *WAYS]:
+    for way in ["columns", ways(args.setting)[-1], *ways(args.setting)]:
         harness.forget_peak_memory()
         before = harness.peak_megabytes()
         alive.append(warmed_up(way, args))  # so that nothing is freed during a later measurement
@@ -154,7 +159,7 @@ def compare(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--tokens", type=int, default=256, help="on a rank in a step")
     parser.add_argument("--fraction", type=float, default=0.1, help="the share of the model's elements that trains")
     parser.add_argument("--setting", help=argparse.SUPPRESS)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -69,12 +70,12 @@ class StridedTable:
         if self.numel < 1 or self.first < 0 or self.begin < 0:
             raise RunTableError("A strided table needs at least one element, and cannot begin before its buffer.")
 
-    @property
+    @cached_property
     def begin(self) -> int:
         """The offset of the first element in the buffer."""
         return self.period.element_at(self.first) - self.origin
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The size of the smallest buffer that holds the elements."""
         return self.period.element_at(self.first + self.numel - 1) + 1 - self.origin

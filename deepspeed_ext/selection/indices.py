@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,10 @@ class Indices:
 
     edges: tuple[int, ...] = ()
     """The alternating starts and stops of half-open intervals. They strictly ascend, so equal sets compare equal."""
+    _count: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_count", sum(self.edges[1::2]) - sum(self.edges[::2]))  # each step asks for it
 
     @classmethod
     def span(cls, start: int, stop: int) -> Indices:
@@ -57,7 +61,7 @@ class Indices:
         return (np.cumsum(lengths) - lengths)[interval] + np.clip(points - starts[interval], 0, lengths[interval])
 
     def __len__(self) -> int:
-        return sum(self.edges[1::2]) - sum(self.edges[::2])
+        return self._count
 
     def __contains__(self, index: int) -> bool:
         return bisect_right(self.edges, index) % 2 == 1
