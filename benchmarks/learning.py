@@ -27,9 +27,11 @@ SEEDS = (0, 1, 2)
 RATES = [1e-4 * 2**power for power in range(-3, 9)]
 # Each job's methods, with the rate at which the search begins.
 FIRST_GUESS = {
-    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "full": 2e-4, "importance": 1.6e-3, "LISA": 1.6e-3, "BAdam": 8e-4},
+    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "full": 2e-4},
     "pythia": {"columns": 1.6e-3, "LoRA": 8e-4, "full": 1e-4},
+    "blocks": {"importance": 1.6e-3, "LISA": 1.6e-3, "BAdam": 8e-4, "LoRA": 1.6e-3, "full": 2e-4},
 }
+METHODS = sorted({method for guesses in FIRST_GUESS.values() for method in guesses})
 
 
 class Study:
@@ -103,8 +105,8 @@ def _train(run: Run, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=JOBS)
-    parser.add_argument("--methods", nargs="+", default=list(FIRST_GUESS["smollm"]), choices=FIRST_GUESS["smollm"])
+    parser.add_argument("--jobs", nargs="+", default=["smollm", "pythia"], choices=JOBS)
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--workers", type=int, default=torch.cuda.device_count() or os.cpu_count())
     parser.add_argument("--output", type=Path, default=Path("output/benchmarks/learning.json"))
     args = parser.parse_args()

@@ -39,6 +39,7 @@ JOBS = {
     "smollm": Job("HuggingFaceTB/SmolLM2-135M", ("hu",), 200, 0.1, bf16=True),
     # This model's loss nearly doubles in bf16.
     "pythia": Job("EleutherAI/pythia-70m", ("hu", "pl"), 500, 0.02, bf16=False, cuts_vocabulary=True),
+    "blocks": Job("HuggingFaceTB/SmolLM2-135M", ("hu",), 200, 0.079, bf16=False),  # room for 3 of the 30 layers
 }
 
 
