@@ -82,16 +82,16 @@ class Study:
             "seconds": statistics.median(result["seconds"] for result in results),
         }
 
+    def change_by(self, variation: str) -> float:
+        """What a variation adds to the first seed's tuning loss, at the best rate of its method for that seed."""
+        rate, loss = min(self.search(variation.partition(",")[0]).items(), key=lambda item: item[1])
+        return round(self.result(variation, rate)["tuning_loss"] - loss, 4)
+
     def summary(self, names: list[str]) -> Result:
         with ThreadPoolExecutor(len(names)) as searches:
             methods = dict(zip(names, searches.map(self.tuned, names), strict=True))
-            # A variation borrows its method's rate, and is judged on the tuning data alone.
-            bases = {name: methods[base] for name in VARIATIONS if (base := name.partition(",")[0]) in methods}
-            tried = searches.map(lambda name: self.result(name, bases[name]["rate"]), bases)
-            variations = {
-                name: round(result["tuning_loss"] - base["search"][base["rate"]], 4)
-                for (name, base), result in zip(bases.items(), tried, strict=True)
-            }
+            tried = [name for name in VARIATIONS if name.partition(",")[0] in methods]
+            variations = dict(zip(tried, searches.map(self.change_by, tried), strict=True))
         start = self.result("full", 0.0, steps=0)
         for result in methods.values():
             result["forgotten"] = round(result["english_loss"] - start["english_loss"], 3)
