@@ -233,7 +233,7 @@ def test_an_engine_without_the_block_is_plain_deepspeed():
     model = build()
     dsx.set_trainable(model, ["embed.weight[3:]"])
     for stage, candidate in [(3, model), (0, copy.deepcopy(model)), (2, torch.nn.Sequential(model))]:
-        with raises_everywhere(dsx.ConfigError, "only some rows of .*embed.weight"):
+        with raises_everywhere(dsx.ConfigError, "only parts of .*embed.weight"):
             initialize(candidate, make_config(block=None, zero={"stage": stage}))
     with raises_everywhere(dsx.ConfigError, "before initialize.*trainable also says"):
         initialize(model, make_config({"trainable": [A]}))

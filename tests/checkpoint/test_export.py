@@ -116,7 +116,7 @@ def test_export_takes_masters_and_the_excluded_weights_of_the_base(launch, tmp_p
     run, out = tmp_path / "run", tmp_path / "out"
     assert export(run, out, "--base", tmp_path / "base") == 0
     for arguments, message in [
-        ((out,), "leaves out model.layers.0.*give the base model's folder with --base"),
+        ((out,), "leaves out .*model.layers.0.*give the base model's folder with --base"),
         ((out, "--base", tmp_path / "other"), "another base model"),
         ((out, "--base", tmp_path / "nowhere"), "is not a safetensors file"),
         ((out, "--max-shard-size", "large"), "a shard size is"),

@@ -138,7 +138,7 @@ def test_warns_when_no_selected_row_remains(frozen_by_flag):
     twin.params[EMBED].requires_grad_(not frozen_by_flag)
     with our_warnings() as messages:
         resize(twin, 30, [NORM])
-    assert len(messages) == 1 and f"every selected row of {EMBED}" in messages[0]
+    assert len(messages) == 1 and f"all selected rows of {EMBED}" in messages[0]
     twin.train()
     twin.flip([EMBED])
     twin.train()

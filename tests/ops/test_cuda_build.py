@@ -29,13 +29,16 @@ def build(tmp_path_factory):
 def test_every_kernel_compiles_to_16_byte_accesses(build, architecture):
     assert list(build.glob(f"*{architecture}.cubin"))
     (ptx,) = build.glob(f"*compute_{architecture}.ptx")
-    kernels = ptx.read_text().split(".entry ")[1:]
+    entries = ptx.read_text().split(".entry ")[1:]
+    # A strided kernel's threads take single elements, which the warp coalesces.
+    strided = [kernel for kernel in entries if "StridedJob" in kernel.partition("(")[0]]
+    kernels = [kernel for kernel in entries if kernel not in strided]
     wide = r"\.global(\.nc)?\.(v4\.[fub]32|v2\.[fub]64)"
 
-    assert len(kernels) == KERNEL_COUNT
+    assert len(kernels) == len(strided) == KERNEL_COUNT
     assert all(re.search("st" + wide, kernel) for kernel in kernels)
     assert sum(bool(re.search("ld" + wide, kernel)) for kernel in kernels) == KERNEL_COUNT - 3  # mask reads no data
-    assert all("__assertfail" in kernel for kernel in kernels)
+    assert all("__assertfail" in kernel for kernel in entries)
 
 
 def test_the_objects_call_for_the_guard_and_the_stream_but_never_wait(build):

@@ -253,5 +253,5 @@ def test_what_cannot_be_exact_is_refused_at_the_start():
     ]:
         with raises_everywhere(error, message):
             initialize(build(), make_config(block), optimizer)
-    with raises_everywhere(dsx.UnsupportedError, r"lr_scale for rows \(embed\[:\]\)"):
+    with raises_everywhere(dsx.UnsupportedError, r"lr_scale for rows or columns \(embed\[:\]\)"):
         initialize(build(Net), make_config({"lr_scale": {"embed[:]": 2}}, {"stage": 3}), Declared)

@@ -108,7 +108,7 @@ def test_rows_of_a_weight_that_was_replaced_by_others_are_refused():
     model = layers()
     dsx.set_trainable(model, ["3.weight[-1]"])
     parametrizations.weight_norm(model[3]).requires_grad_(True)
-    with raises_everywhere(dsx.SelectionError, r"rows of 3\.weight .* weight_norm"):
+    with raises_everywhere(dsx.SelectionError, r"rows or columns of 3\.weight .* weight_norm"):
         initialize(model, make_config())
     dsx.set_trainable(model, ["3.bias"])
     assert moved(initialize(model, make_config())) == {"3.bias": EVERY_ROW}
@@ -149,7 +149,7 @@ def test_flags_that_were_set_for_the_second_engine_outlast_the_schedule_of_the_f
 def test_a_mistake_in_the_second_config_does_not_cost_the_first_engine():
     engine = initialize(model := layers(), make_config({"trainable": ["0.weight[1]"]}))
     for block in ({"trainable": ["nope"]}, {"schedule": {**BADAM, "blocks": ["nope"]}}, None):
-        with raises_everywhere(dsx.DeepSpeedExtError, "nope|only some rows"):
+        with raises_everywhere(dsx.DeepSpeedExtError, "nope|only parts of"):
             initialize(model, make_config(block))
         assert moved(engine, 1) == {"0.weight": [1]}
     with raises_everywhere(dsx.UnsupportedError, "Adafactor.*earlier engine had already been retired"):

@@ -54,7 +54,7 @@ class Stage3Backend:
         self._new_parameters = NewParameters(engine, zero)
         self.log = CollectiveLog()
         self.gatherer = Gatherer(engine, zero, budget, self.log)
-        self.reduction = ShardedReduction(zero, self.log)
+        self.reduction = ShardedReduction(zero, self.log, self._store_gradient)
         self.group = zero.dp_process_group
         self.state_options = StateOptions(
             device=torch.device("cpu") if zero.offload_optimizer else compat.current_device(),
@@ -90,6 +90,9 @@ class Stage3Backend:
         self._packed_backward.follow({param: entry.part for param, entry in packed.items()})
         self.hooks.watch(params)
         self.gatherer.follow_trainable(params, packed.values())
+
+    def _store_gradient(self, shard: Shard, gradient: torch.Tensor) -> None:
+        self._job.state.add_gradient(shard, gradient, compat.is_last_micro_batch(self.zero), non_blocking=True)
 
     def follow_model(self, changes: ModelChanges) -> None:
         self._new_parameters.register(changes)

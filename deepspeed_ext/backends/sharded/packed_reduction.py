@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -11,14 +11,19 @@ from torch import nn
 
 from ... import compat
 from ...state.gradient_slots import GradientSlots
+from ...state.shard import Shard
 from ..buckets import Bucket, Entry, capped, fill_buckets, start_reduction
 from .collective_log import CollectiveLog
+
+Store = Callable[[Shard, torch.Tensor], None]
+"""Adds this rank's share of a reduced gradient to its slot."""
 
 
 class PackedReduction:
     """Owns the packed gradients that wait to be reduced, for the tensors whose slots are packed."""
 
-    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
+    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog, store: Store) -> None:
+        self._store = store
         self._zero = zero
         self._log = log
         self.computed: dict[nn.Parameter, torch.Tensor] = {}
@@ -28,7 +33,6 @@ class PackedReduction:
         self.follow(None)
 
     def follow(self, slots: GradientSlots | None) -> None:
-        self._slots = slots
         self.entries = {shard.param: Entry(shard, piece.part) for shard, piece in slots.packed.items()} if slots else {}
         # Gradients arrive in the same order in most steps, and a bucket's tables are costly to copy to a device.
         self._buckets_of = functools.lru_cache(maxsize=len(self.entries))(self._lay_out)
@@ -53,14 +57,13 @@ class PackedReduction:
     def reduce(self) -> None:
         zero, waiting, self._waiting, self._elements = self._zero, self._waiting, {}, 0
         for bucket in self._buckets_of(tuple(waiting)) if waiting else ():
-            assert self._slots
             matrix = bucket.filled(waiting.pop, compat.current_device())
             with compat.on_reduce_stream(zero, matrix):
                 matrix.div_(compat.gradient_divisor(zero))  # first, so that a 16-bit sum does not overflow
                 row, _ = start_reduction(matrix, bucket.by_rank, zero.dp_process_group, async_op=False)
                 self._log.count_collective()
                 for entry, reduced in bucket.pieces(row):
-                    self._slots.add(entry.shard, reduced if bucket.by_rank else reduced[entry.own])
+                    self._store(entry.shard, reduced if bucket.by_rank else reduced[entry.own])
 
     def discard(self) -> None:
         self.computed, self._waiting, self._elements = {}, {}, 0

@@ -12,7 +12,7 @@ from ... import compat
 from ...state.gradient_slots import GradientSlots
 from .collective_log import CollectiveLog
 from .gathering.units import Unit
-from .packed_reduction import PackedReduction
+from .packed_reduction import PackedReduction, Store
 
 
 class ShardedReduction:
@@ -22,8 +22,8 @@ class ShardedReduction:
     What does not fit stays in ``param.grad`` until the layer is complete.
     """
 
-    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog) -> None:
-        self.packed = PackedReduction(zero, log)
+    def __init__(self, zero: compat.Stage3Optimizer, log: CollectiveLog, store: Store) -> None:
+        self.packed = PackedReduction(zero, log, store)
         self._zero = zero
         self._log = log
         self._layer_of: dict[nn.Parameter, Unit] = {}

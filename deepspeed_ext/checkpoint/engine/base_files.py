@@ -5,6 +5,7 @@ Scripts often fill or edit those tensors before ``initialize``, which leaves no 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from torch import nn
@@ -27,21 +28,21 @@ class BaseFiles:
         self._has: dict[tuple[str, str], bool] = {}
 
     def lacking(self, model: nn.Module, remainders: list[Remainder], group: Group, rank: int) -> set[TensorInfo]:
-        """Call it on every rank. A model whose files are not on rank 0's machine is taken on trust."""
-        layers = tuple(f"{path}." for path in find_layers(model))
-        outside = {(t.name, text): (t, part, text) for t, part, text in remainders if not t.name.startswith(layers)}
-        if unknown := {key: remainder for key, remainder in outside.items() if key not in self._has}:
+        """Call it on every rank."""
+        by_key = {(tensor.name, text): (tensor, part, text) for tensor, part, text in remainders}
+        if unknown := {key: remainder for key, remainder in by_key.items() if key not in self._has}:
             self._has |= broadcast_object(group, {} if rank else _look_up(model, unknown))
-        return {tensor for key, (tensor, _, _) in outside.items() if not self._has[key]}
+        return {tensor for key, (tensor, _, _) in by_key.items() if not self._has[key]}
 
 
 def _look_up(model: nn.Module, remainders: Mapping[tuple[str, str], Remainder]) -> dict[tuple[str, str], bool]:
     try:
         described = describe(model)
         if (folder := next(folders_of_base(described), None) if described else None) is None:
-            return dict.fromkeys(remainders, True)
-        base = BaseWeights(folder)
-        return {key: _is_in(base, *remainder) for key, remainder in remainders.items()}
+            # Without files the model is taken on trust, unless it has adapters: their export needs whole tensors.
+            return dict.fromkeys(remainders, not (described and described.adapters))
+        layers, base = tuple(f"{path}." for path in find_layers(model)), functools.cache(lambda: BaseWeights(folder))
+        return {key: key[0].startswith(layers) or _is_in(base(), *remainder) for key, remainder in remainders.items()}
     except Exception:  # the other ranks are waiting, and to save the whole tensor is always right
         return dict.fromkeys(remainders, False)
 

@@ -36,7 +36,7 @@ class BaseWeightTracker:
         self._remainders: WeakKeyDictionary[Shard, tuple[Part, int]] = WeakKeyDictionary()
         """The part that may change, and this rank's term for the remainder. See Note [Remainders]."""
 
-    def begin(self, shard: Shard, changeable: Part | None) -> None:
+    def begin(self, shard: Shard, changeable: Part | None = None) -> None:
         """Takes the shard outside ``changeable`` for the base model's, unless an earlier engine has recorded it."""
         is_recorded = _DIGEST in vars(shard.param)
         if changeable is None:
