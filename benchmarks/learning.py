@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import statistics
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,8 @@ SEEDS = (0, 1, 2)
 RATES = [1e-4 * 2**power for power in range(-3, 9)]
 # Each job's methods, with the rate at which the search begins.
 FIRST_GUESS = {
-    "smollm": {"columns": 1.6e-3, "LoRA": 1.6e-3, "full": 2e-4},
-    "pythia": {"columns": 1.6e-3, "LoRA": 8e-4, "full": 1e-4},
+    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "full": 2e-4},
+    "pythia": {"columns": 8e-4, "LoRA": 8e-4, "full": 5e-5},
     "blocks": {"importance": 1.6e-3, "LISA": 1.6e-3, "BAdam": 8e-4, "LoRA": 1.6e-3, "full": 2e-4},
 }
 METHODS = sorted({method for guesses in FIRST_GUESS.values() for method in guesses})
@@ -60,15 +59,9 @@ class Study:
             raise ValueError(f"the best rate for {method}, {best:g}, is at the end of those that are tried")
         return dict(sorted(losses.items()))
 
-    def mean_tuning_loss(self, method: str, rate: float) -> float:
-        return statistics.mean(self.result(method, rate, seed)["tuning_loss"] for seed in SEEDS)
-
     def tuned(self, method: str) -> Result:
         search = self.search(method)
-        rate, second = sorted(search, key=search.__getitem__)[:2]
-        # The first seed may have been lucky at a rate that is close to diverging.
-        if search[second] < self.mean_tuning_loss(method, rate):
-            rate = min(rate, second, key=partial(self.mean_tuning_loss, method))
+        rate = min(search, key=search.__getitem__)
         results = [self.result(method, rate, seed) for seed in SEEDS]
         losses = [result["held_out_loss"] for result in results]
         return {

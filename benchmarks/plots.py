@@ -63,7 +63,7 @@ def learning(jobs: dict[str, Any]) -> Figure:
             label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name == "columns" else PEER
             axes.scatter(run["by_seed"], [label] * len(run["by_seed"]), color=color, marker="|", s=120)
         title = f"{job['model'].rpartition('/')[2]}, {job['fraction']:.0%}, {job['steps']} steps"
-        axes.set(title=title, xlabel=f"Held-out loss of each seed, from {job['start']:.2f}")
+        axes.set(title=title, xlabel="Held-out loss of each seed")
         axes.margins(y=0.15)
         axes.grid(axis="y", color=FLOOR, linewidth=0.5)
     return figure
