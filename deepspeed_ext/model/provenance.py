@@ -32,7 +32,7 @@ def mark_created(model: nn.Module, names: Iterable[str]) -> None:
 
 def mark_resized(model: nn.Module, names: Collection[str]) -> None:
     """As ``mark_created``, and remembers which of these tensors still have the base model's rows."""
-    rewritten = _marked(model, _CREATED) - _marked(model, _GROWN)
+    rewritten = _rewritten(model)
     mark_created(model, names)
     _mark(model, set(names) - rewritten, _GROWN)
 
@@ -44,8 +44,7 @@ def mark_trained(model: nn.Module, names: Iterable[str]) -> None:
 
 def non_base_parts(model: nn.Module, catalog: Catalog) -> Selected:
     """What the marks say a fresh base model lacks. Of a tensor that has only been resized, that is its new rows."""
-    marked, added = _marked(model, _CREATED), added_rows(model, catalog, {})
-    rewritten = marked - _marked(model, _GROWN)
+    marked, rewritten, added = _marked(model, _CREATED), _rewritten(model), added_rows(model, catalog, {})
     return added | {t: t.whole for t in catalog if not (rewritten if t in added else marked).isdisjoint(t.names)}
 
 
@@ -119,6 +118,11 @@ def made_by_libraries(model: nn.Module) -> set[str]:
 def rewrites_base(adapter_config: dict[str, Any]) -> bool:
     """Tells whether creating this adapter moves a part of the base weights into it."""
     return str(adapter_config.get("init_lora_weights")).lower().startswith(_REWRITING_INITS)
+
+
+def _rewritten(model: nn.Module) -> set[str]:
+    """Names the tensors that have been changed by more than a resize."""
+    return _marked(model, _CREATED) - _marked(model, _GROWN)
 
 
 def _mark(model: nn.Module, names: Iterable[str], mark: str) -> None:

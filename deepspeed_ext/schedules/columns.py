@@ -46,6 +46,7 @@ class Columns(Schedule):
         if not self._matrices:
             raise ConfigError("the columns schedule finds no matrix that may train in its blocks, outside of always")
         self._counts = self._share_out(config)
+        self._first = self._drawn(0)
         self._latest: tuple[int, Phase] | None = None
 
     def at(self, step: int) -> Phase:
@@ -55,11 +56,11 @@ class Columns(Schedule):
         return self._latest[1]
 
     def parts(self) -> list[Phase]:
-        drawn = Phase("columns", self._drawn(0), (0,))
+        drawn = Phase("columns", self._first, (0,))
         return [drawn, Phase("always", self.always)] if self.always else [drawn]
 
     def reach(self) -> Selected:
-        return unite(self.always, self._pool if self._every else self._drawn(0))
+        return unite(self.always, self._pool if self._every else self._first)
 
     def starts(self, steps: int) -> Iterable[int]:
         return range(0, steps, self._every or max(steps, 1))

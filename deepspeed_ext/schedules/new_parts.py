@@ -16,13 +16,13 @@ from torch import nn
 
 from ..compat import full_shape
 from ..selection import Catalog, Selected, TensorInfo, unite, whole
+from ..selection.matrices import CONVOLUTIONS
 from .added_rows import added_rows
 from .layers import find_layers
 
 _EMBEDDING = re.compile(r"(?:^|_)(?:embed|embeddings?|emb|token)$|^embed_(?:tokens|positions|in)$")
 _EMBEDS_INPUT = re.compile(r"patch|input")
 _NOT_OF_LABELS = re.compile(r"token|word|type|segment|pos")
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def new_parts(
@@ -129,7 +129,7 @@ def _trunk(backbone: nn.Module, holders: set[nn.Module], in_layers: set[nn.Param
             # Detectors call their heads class_embed and bbox_embed.
             by_name = _EMBEDDING.search(name) and (_EMBEDS_INPUT.search(name) or not _is_dense(child))
             embeds = by_name or kind.endswith(("Embed", "Embedding", "Embeddings"))
-            if embeds or "Norm" in kind or (before_layers and holder in holders and isinstance(child, _CONVOLUTIONS)):
+            if embeds or "Norm" in kind or (before_layers and holder in holders and isinstance(child, CONVOLUTIONS)):
                 yield from child.parameters()
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..compat import full_shape
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _OF_TRANSFORMERS = {"Conv1D.forward": 0, "FalconLinear.forward": 1}
 
 
@@ -25,7 +25,7 @@ def input_dim(module: nn.Module, key: str) -> int | None:
     kinds = [cls.__name__ for cls in type(module).__mro__]
     if len(shape) < 2 or "bias" in key or any("Norm" in kind or "Embedding" in kind for kind in kinds):
         return None
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         return 1 if shape[1] > 1 else None  # a depthwise filter has one input
     if len(shape) == 2 and key.endswith("weight"):
         return 0 if "Conv1D" in kinds else 1

@@ -91,12 +91,12 @@ class Difference:
             differs[rows:] = True
         elif not differs.any():
             return []
-        elif self._was_left_alone(parameter, differs):
+        elif self._was_left_alone(parameter, new, differs):
             raise self._wrong_base(f"its {parameter.name} has other values")
         lines = (differs.any(1).nonzero()[:, 0], differs.any(0).nonzero()[:, 0]) if new.dim() == 2 else None
         return [Changed(parameter, lines, is_resized)]
 
-    def _was_left_alone(self, parameter: Parameter, differs: torch.Tensor) -> bool:
+    def _was_left_alone(self, parameter: Parameter, trained: torch.Tensor, differs: torch.Tensor) -> bool:
         """Whether the run provably did not make these differences, so that the base must be another."""
         # Scripts edit the rows of tokens before they train, and an adapter can hold such edits.
         if parameter.omitted or parameter.shape[:1] == [self._config.get("vocab_size")]:
@@ -105,7 +105,7 @@ class Difference:
             return parameter.base
         if not differs.index_fill(part.dim, torch.from_numpy(part.listed()), False).any():
             return False
-        return fingerprint_of(self.trained(parameter), parameter.dtype, part) == parameter.base_fingerprint
+        return fingerprint_of(trained, parameter.dtype, part) == parameter.base_fingerprint
 
     def _check_depth(self) -> None:
         """A base with more layers has all of the run's tensors, and is another model all the same."""
