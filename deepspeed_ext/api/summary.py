@@ -19,6 +19,8 @@ from ..errors import name_some
 from ..model.restrictions import RecordedSelection
 from ..selection import Part, Selected
 from ..state.cohort_store import Status
+from ..state.inner_optimizer import state_by_other_keys
+from ..state.nested import arrays_in
 from ..state.trainable_state import TrainableState
 from .engine_lookup import look_up
 
@@ -116,7 +118,8 @@ def summary(target: Any) -> Summary:
     moments: dict[Status, int] = defaultdict(int)
     for cohort, status in state.store.cohorts.items():
         masters[status] += cohort.master.nbytes
-        moments[status] += _bytes(cohort.state.arrays.values())
+        moments[status] += _bytes(cohort.state.arrays)
+    moments[Status.ACTIVE] += _bytes(arrays_in(state_by_other_keys(state.optimizer)))
     gathered = {tensor.name: kept[tensor.param] for tensor in catalog if tensor.param in kept}
     return Summary(
         trainable=_tensors(state.active, state),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import deepspeed.comm
@@ -15,7 +16,7 @@ from ..distributed.collectives import Group
 from ..selection import Part
 from ..state.gradient_slots import is_packed, sent_part
 from ..state.shard import Shard
-from ..state.tables import table_of
+from ..state.tables import shares_of, table_of
 
 _MOST_ELEMENTS = 2**26
 
@@ -36,11 +37,17 @@ class Entry:
         sent = sent_part(part)
         self.numel, self.own_table, self.own = sent.numel, shard.table(sent), shard.stretch_of(sent)
         ranks = shard.partition.world_size
-        borders = [rank * shard.size for rank in range(ranks + 1)]
-        self.shares = np.diff(part.count_before(borders) if self.packed else borders)
+        self.shares = shares_of(part, ranks) if self.packed else np.full(ranks, shard.size)
         """The elements of each rank. A tensor that is sent whole has its padding."""
         self.is_even = bool((self.shares == self.shares[0]).all())
         self.is_lopsided = self.packed and _is_lopsided(self.shares)
+
+    @cached_property
+    def of_other_ranks(self) -> list[tuple[slice, ops.Table]]:
+        """The packed elements before and after this rank's, and where they lie in the whole tensor."""
+        assert self.table is not None
+        stretches = [slice(0, self.own.start), slice(self.own.stop, self.numel)]
+        return [(own, self.table.cut(own.start, own.stop)) for own in stretches if own.start < own.stop]
 
     def trainable_part(self, whole: torch.Tensor) -> torch.Tensor:
         """Packs the trainable elements of a flat tensor."""

@@ -60,6 +60,9 @@ class DynamicOptimizer:
             raise
         compat.stop_averaging_at_outputs(job.engine)
         _follow_inner_zero_grad(job)
+        # `initialize` returns this object in the script's optimizer's place, so it offers `eval` and the like too.
+        added = (name for name in job.optimizer_methods.names if not hasattr(self, name))
+        vars(self).update({name: getattr(job.state.optimizer, name) for name in added})
         self._tensors = TensorAccess(job)
         self._checkpointer = Checkpointer(job)
 

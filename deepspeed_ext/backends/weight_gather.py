@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import deepspeed.comm
 import torch
@@ -13,11 +13,15 @@ from torch import nn
 from .. import ops
 from ..compat import current_device
 from ..distributed.collectives import Group, is_alone
+from ..state.shard import Shard
 from ..state.tables import pack
 from .buckets import Bucket, Entry, fill_buckets
 
 WholeOf = Callable[[nn.Parameter], torch.Tensor | None]
 """Returns a parameter's whole weights as a flat view, or None if this rank has no copy to bring up to date."""
+
+Masters = Mapping[Shard, torch.Tensor]
+"""The masters that have just been written to these shards. Reading one is quicker than packing its columns again."""
 
 
 class WeightGather:
@@ -28,7 +32,7 @@ class WeightGather:
         sent = (entry for entry in entries if entry.numel)
         self.buckets = fill_buckets(sent, bucket_size, lambda param: param.dtype, by_rank=True)
 
-    def prepare(self) -> Callable[[], None]:
+    def prepare(self, masters: Masters | None = None) -> Callable[[], None]:
         """Allocates, so that the ranks can confirm that this has worked. Call the result on every rank."""
         size = max(map(_bytes_of, self.buckets), default=0)
         spare = max((e.numel * b.dtype.itemsize for b in self.buckets for e in b.entries if e.packed), default=0)
@@ -36,17 +40,20 @@ class WeightGather:
 
         def run() -> None:
             for bucket in self.buckets:
-                self._write(bucket, self._exchange(bucket, buffer[: _bytes_of(bucket)]), scratch)
+                self._write(bucket, self._exchange(bucket, buffer[: _bytes_of(bucket)], masters or {}), scratch)
 
         return run
 
-    def _exchange(self, bucket: Bucket, data: torch.Tensor) -> torch.Tensor:
+    def _exchange(self, bucket: Bucket, data: torch.Tensor, masters: Masters) -> torch.Tensor:
         """The weights travel as bytes, so every dtype and bit pattern arrives unchanged."""
         matrix = (data if bucket.by_rank else data.zero_()).view(bucket.dtype).view(bucket.shape)
         row = matrix[dist.get_rank(self._group) if bucket.by_rank else 0]
         for entry, piece in bucket.pieces(row):
             own = piece[: entry.own_table.numel] if bucket.by_rank else piece[entry.own]
-            pack(entry.shard.weights, entry.own_table, own)
+            if entry.packed and (master := masters.get(entry.shard)) is not None and master.device == own.device:
+                own.copy_(master)
+            else:
+                pack(entry.shard.weights, entry.own_table, own)
         if is_alone(self._group):
             return matrix
         if bucket.by_rank:
@@ -61,7 +68,10 @@ class WeightGather:
                 continue
             if entry.packed and entry.table is not None:
                 bucket.read(matrix, entry, packed := scratch[: entry.numel * whole.itemsize].view(whole.dtype))
-                ops.scatter(packed, entry.table, whole)
+                # If the shard is a view of the whole weights, they have this rank's elements already.
+                has_own = whole[entry.shard.start :].data_ptr() == entry.shard.weights.data_ptr()
+                for stretch, table in entry.of_other_ranks if has_own else [(slice(None), entry.table)]:
+                    ops.scatter(packed[stretch], table, whole)
             else:
                 bucket.read(matrix, entry, whole)
 

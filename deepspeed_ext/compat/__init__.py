@@ -14,6 +14,7 @@ from .accelerator import *
 from .config import *
 from .engine import *
 from .loss_scaler import *
+from .muon import *
 from .optimizer import *
 from .parameter import *
 from .parameter_offload import *

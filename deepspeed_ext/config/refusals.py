@@ -49,7 +49,7 @@ def check_config(config: Config) -> None:
     _refuse_if_used(_features(config))
 
 
-def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elementwise: bool) -> None:
+def check_whole_weights(engine: Engine) -> None:
     """The refusals that hold at stages 0 to 2."""
     stage = int(config_of(engine).zero_config.stage)
     features = [
@@ -59,12 +59,6 @@ def check_whole_weights(engine: Engine, optimizer: torch.optim.Optimizer, elemen
             f"ZeRO stage {stage} for a model that ZeRO-3 has partitioned",
             "set the stage to 3, or build the model outside zero.Init",
         ),
-        (
-            stage == 0 and not elementwise,
-            f"{type(optimizer).__name__} at stage 0, where it expects whole tensors and would get flat shards",
-            "set its attribute elementwise_update to True if it updates each element on its own, or accept shards by "
-            "using stage 1",
-        ),
     ]
     _refuse_if_used(features)
 
@@ -73,8 +67,9 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for cls in type(optimizer).__mro__:
         if cls.__module__.partition(".")[0] == "badam":
             _refuse([(f"badam.{cls.__name__}", "pass a plain AdamW, and use the schedule of type 'badam'")])
-        if "muon" in cls.__name__.lower():
-            _refuse([("Muon", "use AdamW")])
+    if compat.is_muon_that_leaves_its_work_to_zero(optimizer):
+        what = f"the Muon of DeepSpeed {deepspeed.__version__}, which does not orthogonalize by itself"
+        _refuse([(what, "upgrade DeepSpeed, or use torch.optim.Muon")])
 
 
 def _refuse_if_used(features: Iterable[tuple[object, str, str]]) -> None:
@@ -94,7 +89,6 @@ def _features(config: Config) -> Iterator[tuple[object, str, str]]:
         yield from _features_of_stage3(zero)
     yield zero.zenflow is not None, "ZenFlow", "remove zenflow and use plain CPU offload"
     yield setting("zero_config.reflow") is not None, "Reflow", "remove reflow and use plain CPU offload"
-    yield config.optimizer_name == "muon", "Muon", "use AdamW"
     yield config.compile_config.deepcompile, "DeepCompile", "remove compile.deepcompile"
     yield setting("quantization_config.subchannel.enabled"), "subchannel quantization", "remove quantization.subchannel"
     yield (

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.format.dtypes import FLOAT_NAMES
 from ..checkpoint.storage.compaction import MOST_FILES, Use, files_to_keep
-from ..selection import Selected, TensorInfo, subtract, whole
+from ..selection import Part, Selected, TensorInfo, subtract, whole
 from .memory import Forecast, with_state_after
 
 _MOST_SAVES = 1000
@@ -69,20 +69,20 @@ def _saves(forecast: Forecast, steps: int) -> Iterator[tuple[_Arrays, _Arrays, _
     last_trained: dict[Hashable, int] = {}
     masters, narrow = forecast.precision.masters, FLOAT_NAMES.get(forecast.block.checkpoint.frozen_dtype or "")
 
-    def weight_size(tensor: TensorInfo) -> int:
-        return tensor.param.itemsize
+    def weight_size(tensor: TensorInfo, part: Part) -> int:
+        return part.numel * tensor.param.itemsize
 
-    def frozen_size(tensor: TensorInfo) -> int:
+    def frozen_size(tensor: TensorInfo, part: Part) -> int:
         """``frozen_dtype`` narrows fp32 weights, except in a tensor that has kept or parked state."""
         narrows = tensor.param.dtype == FLOAT_NAMES["fp32"] and tensor not in kept
-        return narrow.itemsize if narrow and narrows else weight_size(tensor)
+        return part.numel * narrow.itemsize if narrow and narrows else weight_size(tensor, part)
 
-    def state_size(tensor: TensorInfo) -> int:
+    def state_size(tensor: TensorInfo, part: Part) -> int:
         """A master in the dtype of its weight equals the weight, and is not saved again."""
-        return forecast.state_size - masters.itemsize * (masters == tensor.param.dtype)
+        return forecast.moment_bytes(tensor, part) + part.numel * masters.itemsize * (masters != tensor.param.dtype)
 
-    def arrays(kind: str, selected: Selected, size_of: Callable[[TensorInfo], int]) -> _Arrays:
-        sizes = {(tensor, part): part.numel * size_of(tensor) for tensor, part in selected.items()}
+    def arrays(kind: str, selected: Selected, size_of: Callable[[TensorInfo, Part], int]) -> _Arrays:
+        sizes = {(tensor, part): size_of(tensor, part) for tensor, part in selected.items()}
         return {(kind, array, size, last_trained.get(array, 0)): size for array, size in sizes.items() if size}
 
     for number, selected in enumerate(phases * 2 if len(phases) == 1 else phases, start=1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,19 @@ from torch import nn
 from .. import compat
 from ..backends.replicated.backend import gradient_dtype, reduces_during_backward
 from ..config.block import ExtConfig
+from ..distributed.exchange import ROUND_SIZE, assign_owners
 from ..distributed.shard_math import shard_size
 from ..model.index import ModelIndex
 from ..schedules import Importance, Phase, Schedule, ScheduleState
 from ..selection import Part, Selected, TensorInfo, subtract, unite
+from ..state.cohort import seen_shape
 from ..state.gradient_slots import is_packed, sent_part
-from ..state.rules import rule_for
+from ..state.tables import shares_of
+from ..state.update_rule import UpdateRule
 from ..switching.from_schedule import FromSchedule
 from ..switching.plan import check_trainable, make_plan
 from ..switching.startup import checked_rates, configured_selection
-from .settings import read_settings, stand_in_optimizer
+from .settings import read_settings, stand_in_optimizer, whole_moments
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,11 @@ class Forecast:
         self.zero, self.micro_batches = self.config.zero_config, self.config.gradient_accumulation_steps
         self.block: ExtConfig = self.zero.deepspeed_ext
         optimizer, moments = stand_in_optimizer(self.config, model)
-        self.state_size = self.precision.masters.itemsize + moments * self.precision.moments.itemsize
-        """The bytes of optimizer state for each element that trains."""
-
-        index, rule = ModelIndex(model, optimizer), rule_for(optimizer)
+        index, rule = ModelIndex(model, optimizer), UpdateRule(optimizer)
+        self._moments, self._whole_moments = moments, partial(whole_moments, optimizer, moments)
+        self._owned = {tensor for tensor, group in index.groups.items() if rule.placement_in(group).is_whole}
         self.catalog, self.everything = index.catalog, index.flags.read()
-        checked_rates(self.block, self.catalog, rule)
+        checked_rates(self.block, self.catalog, rule, index)
         self.schedule: Schedule | None = None
         if (spec := self.block.schedule) is not None:
             self.schedule = FromSchedule(index, self.block, rule, spec, self.everything, ScheduleState()).schedule
@@ -88,18 +91,32 @@ class Forecast:
         return Cost(*map(max, zip(*map(astuple, costs), strict=True)))
 
     def cost(self, selected: Selected, frozen_with_state: Selected) -> Cost:
-        active, frozen = self._held(selected), self._held(frozen_with_state)
+        active, frozen = self._state_bytes(selected), self._state_bytes(frozen_with_state)
         slots = (self._slot_sizes(tensor, part) * self._gradient_size(tensor) for tensor, part in selected.items())
         gradients = sum(slots, np.zeros_like(active)) + self.unreduced_bytes(selected)
         if compat.is_offloaded(self.zero.offload_optimizer):
-            gradients += active * self.precision.masters.itemsize  # the packed copy that the host's optimizer reads
+            gradients += self._held(selected) * self.precision.masters.itemsize  # the copy that the optimizer reads
         parks = self.block.on_switch == "offload"
         return Cost(
             weights=self._weight_bytes,
             gradients=int(np.max(gradients)),
-            optimizer=int((active if parks else active + frozen).max()) * self.state_size,
-            parked=int(frozen.max()) * self.state_size if parks else 0,
+            optimizer=int((active if parks else active + frozen).max()),
+            parked=int(frozen.max()) if parks else 0,
         )
+
+    def moment_bytes(self, tensor: TensorInfo, part: Part) -> int:
+        """Returns the size of a part's moments on all ranks together."""
+        count = self._whole_moments(seen_shape(part)) if tensor in self._owned else self._moments * part.numel
+        return count * self.precision.moments.itemsize
+
+    def exchange_bytes(self, selected: Selected) -> int:
+        """Bounds the device memory in which a step makes tensors whole: their two buffers, and the tensors."""
+        sizes = [2 * part.numel for tensor, part in selected.items() if tensor in self._owned]
+        if not sizes or self.world_size == 1:
+            return 0
+        assign_owners(sizes, loads := np.zeros(self.world_size, dtype=np.int64))
+        copies = 2 if compat.is_offloaded(self.zero.offload_optimizer) else 3
+        return copies * min(int(loads.max()), max(ROUND_SIZE, *sizes)) * self.precision.masters.itemsize
 
     def unreduced_bytes(self, selected: Selected) -> int:
         """Returns the size of the gradients that each rank holds until they are reduced, at stages 0 and 1."""
@@ -146,7 +163,16 @@ class Forecast:
     def _held(self, selected: Selected) -> np.ndarray:
         """Counts the selected elements on each rank."""
         held = np.zeros(self.world_size, dtype=np.int64)
-        for tensor, part in selected.items():
-            borders = np.arange(self.world_size + 1) * self._shard_size(tensor)
-            held += np.diff(part.count_before(borders.tolist()))
+        for part in selected.values():
+            held += shares_of(part, self.world_size)
         return held
+
+    def _state_bytes(self, selected: Selected) -> np.ndarray:
+        """Counts the masters and moments on each rank. It chooses the owners afresh, where a run keeps earlier ones."""
+        owned = {tensor: part for tensor, part in selected.items() if tensor in self._owned}
+        total = self._held(selected) * self.precision.masters.itemsize
+        total += self._held(subtract(selected, owned)) * self._moments * self.precision.moments.itemsize
+        owners = assign_owners([part.numel for part in owned.values()], np.zeros(self.world_size, dtype=np.int64))
+        for (tensor, part), owner in zip(owned.items(), owners, strict=True):
+            total[owner] += self.moment_bytes(tensor, part)
+        return total

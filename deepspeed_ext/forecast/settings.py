@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
 import traceback
 from typing import Any
@@ -14,6 +15,9 @@ from ..config.block import BLOCK_KEY, BLOCK_PATH
 from ..config.refusals import check_config
 from ..errors import ConfigError, DeepSpeedExtError
 from ..messages import clip, quote
+from ..model.param_groups import suits_muon
+from ..selection import Catalog
+from ..state.placement import step_author
 
 # Each optimizer's class and number of moments. An optimizer reveals its moments only by taking a step on a device.
 _OPTIMIZERS = {
@@ -22,6 +26,8 @@ _OPTIMIZERS = {
     "lamb": ("deepspeed.ops.lamb:FusedLamb", 2),
     "lion": ("deepspeed.ops.lion:FusedLion", 1),
     "adagrad": ("torch.optim:Adagrad", 1),
+    "muon": ("deepspeed.runtime.zero.muon.muon_optimizer:MuonWithAuxAdam", 2),
+    "Adafactor": ("torch.optim:Adafactor", 1),
     "SGD": ("torch.optim:SGD", 0),
     **{name: (f"torch.optim:{name}", 2) for name in ("Adamax", "NAdam", "RAdam")},
 }
@@ -58,8 +64,20 @@ def stand_in_optimizer(config: compat.Config, model: nn.Module) -> tuple[torch.o
         raise ConfigError(f"optimizer.type {quote(name)} has no known size; the known are: {', '.join(_OPTIMIZERS)}")
     (path, moments), options = _OPTIMIZERS[name], config.optimizer_params or {}
     optimizer = object.__new__(pkgutil.resolve_name(path))  # DeepSpeed's constructors would compile their kernels
-    torch.optim.Optimizer.__init__(optimizer, model.parameters(), {"lr": 1.0})
+    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
+    if name == "muon":
+        halves = {tensor.param: suits_muon(tensor) for tensor in Catalog.of(model)}
+        groups = [{"params": [p for p in halves if halves[p] == half], "use_muon": half} for half in (True, False)]
+    torch.optim.Optimizer.__init__(optimizer, groups, {"lr": 1.0})
     return optimizer, moments + bool(options.get("amsgrad") or (name == "SGD" and options.get("momentum")))
+
+
+def whole_moments(optimizer: torch.optim.Optimizer, moments: int, shape: tuple[int, ...]) -> int:
+    """Counts the elements of state that the optimizer keeps for a tensor that it gets whole."""
+    numel, kind = math.prod(shape), step_author(optimizer)
+    if kind == "Adafactor" and len(shape) > 1:
+        return numel // shape[-1] + numel // shape[-2]
+    return numel if kind == "MuonWithAuxAdam" else moments * numel
 
 
 def _trainers_choices(model: nn.Module, dtype: str) -> dict[str, Any]:

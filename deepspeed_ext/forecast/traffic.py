@@ -69,7 +69,8 @@ class ReplicatedTraffic:
 
         sent_dtype, scatters = self._forecast.precision.communication.__getitem__, zero.stage and zero.reduce_scatter
         gradients = largest(zero.reduce_bucket_size, sent_dtype, scatters)
-        return max(2 * gradients, largest(zero.allgather_bucket_size, lambda param: param.dtype, by_rank=True))
+        weights = largest(zero.allgather_bucket_size, lambda param: param.dtype, by_rank=True)
+        return max(2 * gradients, weights, self._forecast.exchange_bytes(selected))
 
 
 class ShardedTraffic:
@@ -116,7 +117,9 @@ class ShardedTraffic:
         waiting = bucket_sizes(_gradients(self._forecast, packed), capped(size))
         buckets = Counter(buckets) + Counter(waiting) + Counter(waiting)
         gathered = self._dry_run.peak_bytes({tensor.param for tensor in selected})
-        return gathered + sum(dtype.itemsize * numel for dtype, numel in buckets.items())
+        return max(gathered, self._forecast.exchange_bytes(selected)) + sum(
+            dtype.itemsize * numel for dtype, numel in buckets.items()
+        )
 
 
 def _gradients(forecast: Forecast, selected: Selected) -> Iterator[tuple[torch.dtype, int]]:

@@ -14,13 +14,12 @@ from .. import compat
 from ..backends.replicated.optimizer import DynamicZeroOptimizer
 from ..backends.sharded.optimizer import DynamicStage3Optimizer
 from ..config.block import BLOCK_KEY, BLOCK_PATH, ExtConfig
-from ..config.refusals import check_engine, check_optimizer, check_whole_weights
+from ..config.refusals import check_engine, check_whole_weights
 from ..distributed.roll_call import call_roll, sign_in
 from ..errors import ConfigError, DeepSpeedExtError, name_some
 from ..model.pending_requests import check_waiting_schedules, find_request
 from ..model.plain_optimizers import note_that_block_was_used
 from ..model.restrictions import restricted_names
-from ..state.rules import rule_for
 from ..switching.startup import check_without_flags, plan_startup
 from ..training import live_engines
 from .deepspeed_config import add_given_block, block_of
@@ -106,8 +105,10 @@ def _configure_dynamic_optimizer(
 
     def remembering(make: Callable) -> Callable:
         def build(parameters: list[Any]) -> torch.optim.Optimizer:
-            # With everything frozen until the config's selection applies, callers pass no parameters at all.
-            optimizer = make(parameters or [{"params": []}])
+            if client is None and compat.config_of(engine).optimizer_name == "muon":
+                optimizer = compat.build_muon(make, parameters)
+            else:  # with everything frozen until the config's selection applies, callers pass no parameters at all
+                optimizer = make(parameters or [{"params": []}])
             groups[:] = optimizer.param_groups
             return optimizer
 
@@ -118,8 +119,7 @@ def _configure_dynamic_optimizer(
         cls = _optimizer_class(engine, block)
         whole = issubclass(cls, DynamicZeroOptimizer)
         if whole:
-            check_optimizer(optimizer)  # first, since its error gives the better advice
-            check_whole_weights(engine, optimizer, rule_for(optimizer).can_split)
+            check_whole_weights(engine)
         startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
         zero = cls(engine, optimizer) if whole else compat.build_stage3_optimizer(engine, optimizer, cls)
         zero._start(engine, startup)

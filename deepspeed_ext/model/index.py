@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from torch import nn
 
 from ..errors import SwitchError
 from ..selection import Catalog, Selected, TensorInfo, by_name, union, whole
+from ..state.inner_optimizer import lists_by_position
+from ..state.placement import Placement, placement_of
 from .changes import ModelChanges, ModelWatcher
 from .history import TrainingHistory
-from .param_groups import GroupChanges, GroupOf, GroupWatcher, members_of
+from .param_groups import GroupChanges, GroupOf, GroupWatcher, default_group, members_of
 from .provenance import mark_created, mark_trained, non_base_parts
 from .restrictions import RecordedSelection
 from .unlisted import Unlisted
@@ -35,7 +38,15 @@ class ModelIndex:
         self.catalog = Catalog.of(model)
         self.flags = RecordedSelection(model, self.catalog)
         self.groups = members_of(optimizer, self.catalog)
-        """The param group of each tensor that the optimizer has ever had."""
+        """The param group of each tensor that the optimizer has ever had, in the optimizer's order."""
+        self.positional: dict[int, int] = {}
+        """The number of members of each group in which the optimizer may find them by position."""
+        self._find_positional_groups()
+        self.given_names = {
+            self.catalog.of_param[param]: name
+            for group in optimizer.param_groups
+            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
+        }
         self.first_groups = len(optimizer.param_groups)
         self.listed = {tensor.name: Listed(group, tensor.param.requires_grad) for tensor, group in self.groups.items()}
         """The optimizer's parameters at ``initialize``, in its order. Plain DeepSpeed's checkpoints go by that."""
@@ -70,18 +81,20 @@ class ModelIndex:
 
     # What trains
 
-    def group_for(self, tensor: TensorInfo, group_of: GroupOf | None) -> int:
+    def group_for(self, tensor: TensorInfo, group_of: GroupOf | None = None) -> int:
         if tensor in self.groups:
             return self.groups[tensor]
         groups, chosen = self._optimizer.param_groups, group_of(tensor.name, tensor.param) if group_of else None
-        if chosen is not None:
-            if isinstance(chosen, bool) or not hasattr(chosen, "__index__") or not 0 <= chosen < len(groups):
-                raise SwitchError(
-                    f"group_of gave {chosen!r:.80} for {tensor.name}; the groups are 0 to {len(groups) - 1}"
-                )
-            return operator.index(chosen)
-        undecayed = (index for index, group in enumerate(groups) if not group.get("weight_decay"))
-        return 0 if len(tensor.shape) > 1 else next(undecayed, 0)
+        if chosen is None:
+            chosen = default_group(tensor, groups)
+        elif isinstance(chosen, bool) or not hasattr(chosen, "__index__") or not 0 <= chosen < len(groups):
+            raise SwitchError(f"group_of gave {chosen!r:.80} for {tensor.name}; the groups are 0 to {len(groups) - 1}")
+        if (index := operator.index(chosen)) in self.positional:
+            raise SwitchError(
+                f"{tensor.name} cannot join param group {index}, whose lists have no item for it. Give it to the "
+                "optimizer from the start, or in a new group by add_param_group"
+            )
+        return index
 
     def record_selection(self, selected: Selected, scope: Collection[TensorInfo] | None = None) -> None:
         """Writes a selection to the flags. With a ``scope``, the tensors outside it stay as they are."""
@@ -96,12 +109,17 @@ class ModelIndex:
         mark_trained(self.model, (tensor.name for tensor in joining))
 
     def restore(
-        self, flagged: Collection[TensorInfo], restrictions: Selected, groups: Mapping[TensorInfo, int]
+        self, flagged: Collection[TensorInfo], restrictions: Selected, groups: Mapping[TensorInfo, int], reorders: bool
     ) -> None:
-        """Takes over a checkpoint's records. Membership of a group added in mid-run ends, unless ``groups`` has it."""
+        """Takes over a checkpoint's records. Membership of a group added in mid-run ends, unless ``groups`` has it.
+
+        ``reorders`` says that ``groups`` is in the optimizer's order.
+        """
         self.flags.restore(flagged, restrictions)
         count = min(len(self._optimizer.param_groups), self.first_groups)
-        self.groups = {tensor: index for tensor, index in self.groups.items() if index < count} | dict(groups)
+        self.groups = {tensor: index for tensor, index in self.groups.items() if index < count}
+        self.positional = {index: size for index, size in self.positional.items() if index < count}
+        self._append({t: index for t, index in groups.items() if reorders or self.groups.get(t) != index})
         self._group_watcher.accept()
 
     def mark_non_base(self, selected: Selected) -> None:
@@ -148,6 +166,18 @@ class ModelIndex:
         return self._group_watcher.changes(self.catalog) if self._group_watcher.changed() else None
 
     def accept_groups(self, changes: GroupChanges) -> None:
-        self.groups |= changes.members
+        self._append({t: index for t, index in changes.members.items() if self.groups.get(t) != index})
         self._unlisted.give_back(tensor.param for tensor in changes.members)
         self._group_watcher.accept()
+
+    def _append(self, members: Mapping[TensorInfo, int]) -> None:
+        self.groups = {tensor: index for tensor, index in self.groups.items() if tensor not in members} | dict(members)
+        self._find_positional_groups()
+
+    def _find_positional_groups(self) -> None:
+        if placement_of(self._optimizer) is Placement.EVERY_RANK or getattr(
+            self._optimizer, "per_tensor_update", False
+        ):
+            for index, count in Counter(self.groups.values()).items():
+                if lists_by_position(self._optimizer.param_groups[index], count):
+                    self.positional.setdefault(index, count)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,7 +53,7 @@ class GroupWatcher:
                 "param groups have been removed or reordered, and each parameter knows its group by position. Put "
                 "them back; a group that is no longer needed can stay empty"
             )
-        taken = {t: self._taken[t.param] for t in catalog if self._taken.get(t.param, count) < count}
+        taken = {catalog.of_param[p]: to for p, to in self._taken.items() if to < count and p in catalog.of_param}
         return GroupChanges(count, taken | members_of(self._optimizer, catalog))
 
     def accept(self) -> None:
@@ -79,3 +80,21 @@ def members_of(optimizer: torch.optim.Optimizer, catalog: Catalog) -> dict[Tenso
                 )
             members[catalog.of_param[param]] = index
     return members
+
+
+def suits_muon(tensor: TensorInfo) -> bool:
+    """DeepSpeed tags the parameters that it has seen, and its rule serves for the others."""
+    is_hidden = len(tensor.shape) > 1 and not any(word in tensor.name.lower() for word in ("embed", "lm_head"))
+    return bool(getattr(tensor.param, "use_muon", is_hidden))
+
+
+def default_group(tensor: TensorInfo, groups: list[dict[str, Any]]) -> int:
+    """The group for a tensor that the optimizer was not given. A vector goes where there is no weight decay."""
+    is_matrix, use_muon = len(tensor.shape) > 1, suits_muon(tensor)
+
+    def misfit(group: dict[str, Any]) -> tuple[bool, ...]:
+        # A group with a rank is GaLore's, which projects only matrices.
+        for_matrices = (False, False) if is_matrix else ("rank" in group, bool(group.get("weight_decay")))
+        return bool(group.get("use_muon", use_muon)) != use_muon, *for_matrices
+
+    return min(range(len(groups)), key=lambda index: misfit(groups[index]))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from .. import compat
-from ..errors import DeepSpeedExtError
+from ..errors import DeepSpeedExtError, OutOfMemoryError
 from ..selection import TensorInfo
 from .context import Runtime
 
@@ -43,7 +43,9 @@ class OptimizerStep:
         except DeepSpeedExtError as error:
             self._condition.mark_damaged(f"an optimizer step failed ({error})")
             self._window.discard()
-            raise type(error)(f"{error}. Load a checkpoint before you train on") from error
+            advice = self._state.rule.memory_advice if isinstance(error, OutOfMemoryError) else None
+            sentences = filter(None, [str(error), advice, "Load a checkpoint before you train on"])
+            raise type(error)(". ".join(sentences)) from error
         self.count += 1
         if publish:
             publish()

@@ -29,7 +29,7 @@ def bind(
     """Checks the whole schedule against the model. ``auto`` covers only ``baseline``, which is what trained before.
 
     An ``importance`` schedule goes on from ``state``, and updates it. ``restrictions`` are the rows that are singled
-    out on the model now, as a load leaves them. Without ``can_split``, the defaults take whole tensors.
+    out on the model now, as a load leaves them. Without ``can_split``, ``importance`` cuts no tensor into blocks.
     """
     subject = Subject(model, catalog, baseline, restrictions or {}, can_split)
     if isinstance(spec, StagesConfig):

@@ -39,13 +39,13 @@ def resolve_blocks(config: BlocksConfig, subject: Subject) -> list[tuple[str, Se
 
 def resolve_always(config: BlocksConfig, subject: Subject, rotating: Selected) -> Selected:
     """``rotating`` is all that the schedule chooses from."""
-    model, catalog, baseline, restrictions, can_split = subject
+    model, catalog, baseline, restrictions, _ = subject
     if config.always == "auto":
         return subtract(baseline, rotating)
     if config.always is not None:
         return resolve_part(config.always or [], catalog, "schedule.always", may_be_empty=True)
     new = new_parts(model, catalog, rotating.keys(), config.blocks == "auto", restrictions)
-    return catalog.ordered(subtract(intersect(new if can_split else whole(new), baseline), rotating))
+    return catalog.ordered(subtract(intersect(new, baseline), rotating))
 
 
 def elements_allowed(fraction: float, total: int) -> int:

@@ -35,6 +35,11 @@ class Factors:
     def part_patterns(self) -> list[str]:
         return [pattern for pattern in self._by_pattern if parse_pattern(pattern)[2] is not None]
 
+    @property
+    def divided(self) -> list[TensorInfo]:
+        """The tensors whose rows or columns have different factors."""
+        return [tensor for tensor, parts in self._by_tensor.items() if len(parts) > 1]
+
     def follow(self, catalog: Catalog) -> None:
         """Read the patterns again, after a change to the model. It cannot fail, since that change cannot be undone."""
         self._by_tensor: dict[TensorInfo, dict[float, Part]] = {}

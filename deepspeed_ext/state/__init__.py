@@ -1,7 +1,7 @@
 """Gradients, master weights and optimizer state of what trains, on one rank.
 
-This folder makes no collectives of its own. It calls the ``confirm`` that it is given, which is a vote of all ranks,
-before it gives up old state for new.
+This folder communicates only to make tensors whole for an optimizer that needs them so. It calls the ``confirm`` that
+it is given, which is a vote of all ranks, before that and before it gives up old state for new.
 
 Note [Vocabulary]
     shard   This rank's stretch of one flattened parameter. A switch never moves it.

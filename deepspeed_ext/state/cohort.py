@@ -11,13 +11,16 @@ import torch
 from .. import ops
 from ..ops.functional import newest_values
 from ..selection import Part
+from .placement import Placement
 from .shard import Shard
-from .tables import pack, table_of, unpack
+from .tables import pack, shares_of, table_of, unpack
 
 if TYPE_CHECKING:
     from .update_rule import RuleState, UpdateRule
 
 PartsByShard = Mapping[Shard, Part]
+Gradients = Mapping["Cohort", torch.Tensor]
+"""Each cohort's gradient, laid out like its master, or in the shape that the optimizer sees."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Cohort:
         self.allocation = master
         """The object that ``StateMemory`` gave and expects back."""
         self.param = torch.nn.Parameter(master)
+        self.key = self.param
+        """The parameter that the optimizer steps, and under which it keeps the state."""
+        self.is_divisible = rule.placement_in(group) is Placement.ELEMENTS
+        """If false, the cohort has one piece, which the optimizer treats as one parameter."""
+        self.is_held = True
+        """Whether this rank has any of the state."""
         self.steps = 0
         """The step count. The optimizer has it too, but not on a rank where the cohort is empty."""
         self.warming_up = False
@@ -128,7 +137,47 @@ class Cohort:
                 else:
                     unpack(theirs.of(old), table, ours.of(new))
 
-    def move_into(self, master: torch.Tensor, state: Mapping[str, torch.Tensor]) -> None:
+    def move_into(self, master: torch.Tensor, state: Mapping[str, Any]) -> None:
         """Goes on with these copies of the master and the state, which are on another device."""
         self.param.data = self.allocation = master
         self.update_state(state)
+
+
+class WholeCohort(Cohort):
+    """One tensor, or its selected rows or columns as one smaller tensor, for an optimizer that needs it whole.
+
+    The master is sharded like any other. The state is on the owner, or on every rank. See Note [Placement].
+    """
+
+    def __init__(
+        self, rule: UpdateRule, group: int, pieces: dict[Shard, Piece], master: torch.Tensor, owner: int | None
+    ) -> None:
+        super().__init__(rule, group, pieces, master)
+        (piece,) = pieces.values()
+        self.shard, self.part, self.owner = piece.shard, piece.part, owner
+        self.is_held = owner in (None, self.shard.partition.rank)
+        self.shares: list[int] = shares_of(self.part, self.shard.partition.world_size).tolist()
+        self._placeholder = master.new_zeros(()).expand(seen_shape(self.part))
+        self.key = torch.nn.Parameter(self._placeholder)
+        vars(self.key).update(_options_of(self.shard.param, self.part))
+
+    def show(self, whole: torch.Tensor | None) -> None:
+        """Gives ``key`` these flat values. Between steps it has only its shape."""
+        self.key.data = self._placeholder if whole is None else whole.view(self._placeholder.shape)
+
+
+def seen_shape(part: Part) -> tuple[int, ...]:
+    """The shape in which an optimizer sees a part."""
+    return part.shape if part.is_whole else part.packed_shape
+
+
+def _options_of(param: torch.Tensor, part: Part) -> dict[str, Any]:
+    """Some optimizers read options from a parameter's attributes, as Muon does."""
+    options = {
+        name: value
+        for name, value in vars(param).items()
+        if isinstance(value, bool | int | float | str) and not name.startswith(("_", "ds_"))
+    }
+    if not part.is_whole and not part.dim:
+        options.pop("muon_num_heads", None)  # some rows do not make up the heads
+    return options

@@ -8,12 +8,16 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from ..config.block import OnFreeze
+from ..distributed.exchange import assign_owners
 from ..selection import Part, Selected, TensorInfo, intersect, subtract, union
-from .cohort import Cohort, PartsByShard, Piece, lay_out
+from .cohort import Cohort, PartsByShard, Piece, WholeCohort, lay_out
 from .memory import StateMemory, StateOptions
+from .nested import map_arrays
+from .placement import Placement
 from .rates import Rates
 from .shard import Shard
 from .update_rule import UpdateRule
@@ -44,6 +48,8 @@ class NewCohort(NamedTuple):
     """Writes the master and the optimizer's state, once the cohort is allocated."""
     warming_up: bool = False
     rested: int | None = None
+    owner: int | None = None
+    """The rank that has the state, if its param group gives each tensor to one."""
 
 
 class CohortStore:
@@ -58,8 +64,8 @@ class CohortStore:
     ) -> None:
         self.rule, self.memory, self.rates, self.confirm = rule, memory, rates, confirm
         self.master_dtype = options.master_dtype
-        self.size_limit = options.cohort_size if rule.can_split else 0
-        """A new cohort is closed once its shards reach this many elements. At 0, each tensor gets its own."""
+        self.size_limit = options.cohort_size
+        """A new divisible cohort is closed once its shards reach this many elements."""
         self.cohorts: dict[Cohort, Status] = {}
 
     @property
@@ -79,16 +85,27 @@ class CohortStore:
     def pieces_of(self, shard: Shard) -> Iterator[tuple[Cohort, Piece]]:
         return ((cohort, cohort.pieces[shard]) for cohort in self.cohorts if shard in cohort.pieces)
 
-    def crossing(self, selected: Selected) -> Selected:
-        """For each tensor whose state is divided along another dimension than its selected part, one piece of that."""
-        pieces = ((shard.info, piece.part) for cohort in self.cohorts for shard, piece in cohort.pieces.items())
-        return {tensor: part for tensor, part in pieces if part.crosses(selected.get(tensor))}
+    def in_the_way(self, selected: Selected) -> Selected:
+        """For each tensor whose state cannot be divided to fit its selected part, one piece of that state.
+
+        The piece goes along another dimension, or the optimizer treats it as one parameter.
+        """
+        return {
+            shard.info: piece.part
+            for cohort in self.cohorts
+            for shard, piece in cohort.pieces.items()
+            if (part := selected.get(shard.info))
+            and (piece.part.crosses(part) if cohort.is_divisible else piece.part != part)
+        }
 
     def join(self, parts: PartsByShard, groups: Mapping[TensorInfo, int], late: bool) -> None:
         """Give fresh state to parts that have none. ``late`` says that step 0 is over, so that they warm up."""
+        self.rule.check_undivided(self.rates, {shard.info: groups[shard.info] for shard in parts})
+        owned = {s: part for s, part in parts.items() if self.rule.placement_in(groups[s.info]) is Placement.OWNER}
+        owners = self._choose_owners(owned) if owned else {}
         for same_rate in self.rates.split(parts):
             for group, members in self._in_batches(same_rate, groups):
-                cohort = self.add(members, group, Status.ACTIVE)
+                cohort = self.add(members, group, Status.ACTIVE, owners.get(next(iter(members))))
                 cohort.warming_up = self.rates.warms_up(late)
                 cohort.read_weights()
 
@@ -102,7 +119,7 @@ class CohortStore:
             cohort.rested = 0 if on_freeze == "rest" else None
 
     def restore(self, new: NewCohort, parts: PartsByShard) -> None:
-        cohort = self.add(parts, new.group, new.status)
+        cohort = self.add(parts, new.group, new.status, new.owner)
         cohort.steps, cohort.warming_up, cohort.rested = new.steps, new.warming_up, new.rested
         new.fill(cohort)
 
@@ -159,15 +176,19 @@ class CohortStore:
                     for parts in by_rate:
                         self.add(parts, cohort.group, status).take_over(cohort)
 
-    def regroup(self, groups: Mapping[Shard, int]) -> None:
-        """Move these tensors to other param groups, with all their state."""
+    def regroup(self, groups: Mapping[Shard, int], late: bool) -> None:
+        """Move these tensors to other param groups, with all their state, unless the new group has another kind."""
         by_group: dict[int, dict[Shard, Part]] = defaultdict(dict)
         for shard, group in groups.items():
             by_group[group][shard] = shard.info.whole
-        isolated = {group: self._isolate(parts) for group, parts in by_group.items()}
-        for group, cohorts in isolated.items():
-            for cohort in cohorts:
-                cohort.group = group
+        moves = {cohort: group for group, parts in by_group.items() for cohort in self._isolate(parts)}
+        placement = self.rule.placement_in
+        if unfit := [cohort for cohort, group in moves.items() if placement(group) is not placement(cohort.group)]:
+            active = union(cohort.parts for cohort in unfit if self.cohorts[cohort] is Status.ACTIVE)
+            with self._replacing(unfit):
+                self.join(active, {shard.info: group for shard, group in groups.items()}, late)
+        for cohort, group in moves.items():
+            cohort.group = group
 
     def merge_fragments(self) -> None:
         """Unite cohorts that have parts of the same tensor and have come to the same step count.
@@ -193,12 +214,21 @@ class CohortStore:
         for seen in edited:
             seen.mark_seen()
 
-    def add(self, parts: PartsByShard, group: int, status: Status) -> Cohort:
+    def add(self, parts: PartsByShard, group: int, status: Status, owner: int | None = None) -> Cohort:
         """A cohort with no state and an unfilled master."""
         pieces, numel = lay_out(parts)
-        cohort = Cohort(self.rule, group, pieces, self._allocate(numel, status))
+        arguments = self.rule, group, pieces, self._allocate(numel, status)
+        cohort = WholeCohort(*arguments, owner) if self.rule.placement_in(group).is_whole else Cohort(*arguments)
         self.cohorts[cohort] = status
         return cohort
+
+    def _choose_owners(self, parts: PartsByShard) -> dict[Shard, int]:
+        """Evens out the work of a step, and then the state that is kept for later. No state changes its owner."""
+        active, kept = np.zeros((2, next(iter(parts)).partition.world_size), dtype=np.int64)
+        for cohort, status in self.cohorts.items():
+            if isinstance(cohort, WholeCohort):
+                (active if status is Status.ACTIVE else kept)[cohort.owner] += cohort.part.numel
+        return dict(zip(parts, assign_owners([part.numel for part in parts.values()], active, kept), strict=True))
 
     def _in_batches(self, parts: PartsByShard, groups: Mapping[TensorInfo, int]) -> list[tuple[int, PartsByShard]]:
         """The members of each new cohort, with their param group."""
@@ -208,7 +238,7 @@ class CohortStore:
             group = groups[shard.info]
             if room[group] <= 0:
                 batches[group].append({})
-                room[group] = self.size_limit
+                room[group] = self.size_limit if self.rule.placement_in(group) is Placement.ELEMENTS else 0
             batches[group][-1][shard] = part
             room[group] -= _size({shard: part})
         return [(group, members) for group, batch in batches.items() for members in batch]
@@ -283,7 +313,7 @@ class CohortStore:
         master = self._allocate(old.numel(), status)
         try:
             master.copy_(cohort.master)
-            state = {key: value.to(master.device) for key, value in cohort.state.arrays.items()}
+            state = map_arrays(cohort.state.entries, lambda array: array.to(master.device))
             self.confirm()
         except BaseException:
             if status is not Status.PARKED:

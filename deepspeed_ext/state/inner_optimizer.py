@@ -10,12 +10,15 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from .optimizer_traits import is_known
+
+Method = Callable[..., Any]
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 
@@ -71,6 +74,7 @@ def blank_copy(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
         for part in parts:
             # A scheduler's wrapper of `step` is bound to the original.
             own = {name: value for name, value in vars(part).items() if name not in ("step", *_STATE_METHODS)}
+            own = {name: value for name, value in own.items() if not isinstance(value, _HandedOver)}
             own |= {name: type(value)() for name, value in own.items() if name.startswith("_optimizer_step_")}
             vars(copies[id(part)]).update(copy.deepcopy(own, copies))
     return copies[id(optimizer)]
@@ -82,20 +86,25 @@ def hand_over_state_methods(optimizer: Optimizer, heir: Any) -> None:
     torch's own look for each parameter in the param groups, which are empty between steps.
     """
     for part in nested_optimizers(optimizer).values():
-        for name in _STATE_METHODS:
-            if method := getattr(part, name, None):
-                vars(part)[name] = _HandedOver(name, getattr(method, "original_method", method), heir)
+        for name in filter(partial(hasattr, part), _STATE_METHODS):
+            hand_over(part, name, heir, lambda heir, _, name=name: getattr(heir, name))  # type: ignore[misc]
+
+
+def hand_over(optimizer: Optimizer, name: str, heir: Any, replace: Callable[[Any, Method], Method]) -> None:
+    """For as long as ``heir.is_running``, a call of this method goes to ``replace(heir, the original method)``."""
+    method = getattr(optimizer, name)
+    vars(optimizer)[name] = _HandedOver(getattr(method, "original_method", method), heir, replace)
 
 
 class _HandedOver:
-    def __init__(self, name: str, original: Callable[..., Any], heir: Any) -> None:
-        self.original_method, self._name = original, name
+    def __init__(self, original: Method, heir: Any, replace: Callable[[Any, Method], Method]) -> None:
+        self.original_method, self._replace = original, replace
         self._heir = weakref.ref(heir)  # the script's optimizer must not keep a destroyed engine alive
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         heir = self._heir()
-        method = getattr(heir, self._name) if heir is not None and heir.is_running else self.original_method
-        return method(*args, **kwargs)
+        runs = heir is not None and heir.is_running
+        return (self._replace(heir, self.original_method) if runs else self.original_method)(*args, **kwargs)
 
 
 class _ScatteredState(MutableMapping[str, Any]):
@@ -157,8 +166,8 @@ def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
     handed_over = [
         (part, name, method)
         for part in nested_optimizers(optimizer).values()
-        for name in _STATE_METHODS
-        if isinstance(method := vars(part).get(name), _HandedOver)
+        for name, method in vars(part).items()
+        if isinstance(method, _HandedOver)
     ]
     for part, name, method in handed_over:
         vars(part)[name] = method.original_method
@@ -176,3 +185,14 @@ def _without_parameters(optimizer: Optimizer) -> Iterator[None]:
 
 def group_options(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def lists_by_position(group: dict[str, Any], count: int) -> bool:
+    """Whether an option of a group with ``count`` parameters has an item for each, as LoRA-FA's names do."""
+    lists = (value for key, value in group_options(group).items() if isinstance(value, list) and key != "betas")
+    return count > 0 and any(len(value) == count for value in lists)
+
+
+def state_by_other_keys(optimizer: Optimizer) -> dict[Any, Any]:
+    """The state that belongs to no cohort, because its key is no parameter. LoRA-FA's keys are names."""
+    return {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}

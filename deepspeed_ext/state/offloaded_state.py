@@ -106,7 +106,7 @@ class OffloadedState:
             if StateKind.MASTERS in kinds:
                 yield cohort.param
             if StateKind.MOMENTS in kinds:
-                yield from cohort.state.arrays.values()
+                yield from cohort.state.arrays
 
     def _follow_masters(self) -> None:
         """A cohort's second reference to its master would keep the old memory alive."""

@@ -1,4 +1,4 @@
-"""What is known about the inner optimizer: how it may be called, and whether its state can be split."""
+"""What is known about the inner optimizer: how it may be called, and whether its state can be merged."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-_ELEMENTWISE = {
-    "torch": {"Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"},
-    "deepspeed": {"DeepSpeedCPUAdagrad", "DeepSpeedCPUAdam", "DeepSpeedCPULion", "FusedAdam", "FusedLion"},
-}
+from .placement import Placement, look_up, placement_of, step_author
 
 _guards: set[int] = set()
 
@@ -25,8 +22,8 @@ def guard_every_step(check: Callable[[torch.optim.Optimizer], None]) -> None:
 
 
 def is_known(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its ``step`` is that of one of the optimizers above, which keep all state in ``state[param]``."""
-    return _known_name(optimizer) is not None
+    """Whether its ``step`` is that of a known optimizer that keeps all its state in ``state[param]``."""
+    return (known := look_up(optimizer)) is not None and known.is_simple
 
 
 def may_step_in_parts(optimizer: torch.optim.Optimizer) -> bool:
@@ -46,14 +43,6 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return None not in own and any([*own, _global_optimizer_pre_hooks.keys() - _guards, _global_optimizer_post_hooks])
 
 
-def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether an element's update depends on that element alone. A subclass with its own ``step`` has to say so."""
-    declared = getattr(optimizer, "elementwise_update", None)
-    if declared is not None:
-        return bool(declared)
-    return is_known(optimizer)
-
-
 def has_stateless_groups(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a param group that is made for one step, with a rate of its own, acts like one that was always there."""
     declared = getattr(optimizer, "stateless_groups", None)
@@ -62,18 +51,12 @@ def has_stateless_groups(optimizer: torch.optim.Optimizer) -> bool:
 
 def reads_rate_once(optimizer: torch.optim.Optimizer) -> bool:
     """Rprop takes the rate only for its first step size."""
-    return _known_name(optimizer) == "Rprop"
+    return is_known(optimizer) and step_author(optimizer) == "Rprop"
 
 
 def can_merge_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether elements of one param group and step count are sure to share all the state that is not their own."""
     # NAdam and ASGD remember past hyperparameters, and with dampening a missing momentum is not one of zero.
     dampened = any(group.get("dampening") for group in optimizer.param_groups)
-    return is_elementwise(optimizer) and _known_name(optimizer) not in (None, "NAdam", "ASGD") and not dampened
-
-
-def _known_name(optimizer: torch.optim.Optimizer) -> str | None:
-    # torch wraps `step` again on each subclass, so the author of the code is found through the wrappers.
-    step = type(optimizer).step
-    package, owner = step.__module__.partition(".")[0], step.__qualname__.partition(".")[0]
-    return owner if owner in _ELEMENTWISE.get(package, ()) else None
+    is_plain = is_known(optimizer) and step_author(optimizer) not in ("NAdam", "ASGD")
+    return is_plain and placement_of(optimizer) is Placement.ELEMENTS and not dampened

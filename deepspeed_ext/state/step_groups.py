@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 from deepspeed.ops.adam import FusedAdam
-from torch.nn import Parameter
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..errors import UnsupportedError
-from .cohort import Cohort
+from .cohort import Cohort, Gradients, WholeCohort
 from .inner_optimizer import nested_optimizers
 from .optimizer_traits import has_step_hooks
 from .rates import Rates
-from .update_rule import Gradients
+
+Arrange = Callable[[dict[str, Any], int, list[Cohort]], None]
+"""Puts cohorts into a param group, which is the one with this index or a copy of it."""
 
 
 @contextmanager
-def in_their_groups(optimizer: Optimizer, rates: Rates, gradients: Gradients) -> Iterator[None]:
+def in_their_groups(optimizer: Optimizer, rates: Rates, gradients: Gradients, arrange: Arrange) -> Iterator[None]:
     """Inside the block the groups hold these cohorts, with their gradients.
 
     Cohorts with a rate of their own are in copies of their groups. So are those with a further step count, if the
@@ -29,11 +30,11 @@ def in_their_groups(optimizer: Optimizer, rates: Rates, gradients: Gradients) ->
     """
     parts = nested_optimizers(optimizer).values()
     # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
-    groups = _Groups(optimizer, rates, gradients, alone=any(isinstance(part, FusedAdam) for part in parts))
+    groups = _Groups(optimizer, rates, gradients, arrange, alone=any(isinstance(part, FusedAdam) for part in parts))
     with ExitStack() as stack:
         stack.callback(groups.empty)
         for cohort, gradient in gradients.items():
-            cohort.param.grad = gradient
+            cohort.key.grad = gradient
         groups.split()
         for part in filter(has_step_hooks, parts if groups.copies else ()):
             stack.enter_context(_around_step_hooks(part, groups.unite, groups.split))
@@ -46,6 +47,7 @@ class _Copy:
     group: dict[str, Any]
     original: int
     share: float
+    cohorts: list[Cohort]
     rate: Any = None
     """The ``lr`` that it was last given."""
 
@@ -53,24 +55,26 @@ class _Copy:
 class _Groups:
     """Holds the copies, and moves the cohorts between them and the user's groups."""
 
-    def __init__(self, optimizer: Optimizer, rates: Rates, cohorts: Iterable[Cohort], alone: bool) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self, optimizer: Optimizer, rates: Rates, cohorts: Iterable[Cohort], arrange: Arrange, alone: bool
+    ) -> None:
+        self._optimizer, self._arrange = optimizer, arrange
         self._originals = list(optimizer.param_groups)
-        self._members: list[list[Parameter]] = [[] for _ in self._originals]
-        self._staying: list[list[Parameter]] = [[] for _ in self._originals]
+        self._members: list[list[Cohort]] = [[] for _ in self._originals]
+        self._staying: list[list[Cohort]] = [[] for _ in self._originals]
         self.copies: list[_Copy] = []
         together: dict[tuple[int, float, object], list[Cohort]] = {}
         for cohort in cohorts:
-            count = cohort if alone else cohort.steps if "step" in self._originals[cohort.group] else None
+            count = cohort if alone else cohort.steps if self._shares_count(cohort) else None
             together.setdefault((cohort.group, rates.share(cohort), count), []).append(cohort)
-            self._members[cohort.group].append(cohort.param)
+            self._members[cohort.group].append(cohort)
         for (index, share, _), own in together.items():
-            group, params = self._originals[index], [cohort.param for cohort in own]
+            group = self._originals[index]
             if share == 1 and not self._staying[index]:
-                self._staying[index] = params
+                self._staying[index] = own
             else:
-                self.copies.append(_Copy(group := {**group, "params": params}, index, share))
-            if "step" in group:  # as in apex
+                self.copies.append(_Copy(group := dict(group), index, share, own))
+            if self._shares_count(own[0]):
                 done = own[0].steps - 1
                 group["step"] = torch.full_like(group["step"], done) if torch.is_tensor(group["step"]) else done
         self._before_hooks = [dict(group) for group in self._originals]
@@ -91,8 +95,8 @@ class _Groups:
     def empty(self) -> None:
         self._show([[] for _ in self._originals], [])
         for members in self._members:
-            for param in members:
-                param.grad = None
+            for cohort in members:
+                cohort.key.grad = None
 
     def check_rates(self) -> None:
         if any(copy.rate is not None and copy.group["lr"] is not copy.rate for copy in self.copies):
@@ -101,9 +105,15 @@ class _Groups:
                 "thaw_warmup_steps; set the rate in a scheduler or a step hook"
             )
 
-    def _show(self, members: list[list[Parameter]], copies: list[_Copy]) -> None:
-        for group, params in zip(self._originals, members, strict=True):
-            group["params"] = params
+    def _shares_count(self, cohort: Cohort) -> bool:
+        """Whether the group has Adam's step count, as in apex. Whole tensors stay in their real groups."""
+        return "step" in self._originals[cohort.group] and not isinstance(cohort, WholeCohort)
+
+    def _show(self, members: list[list[Cohort]], copies: list[_Copy]) -> None:
+        for index, (group, cohorts) in enumerate(zip(self._originals, members, strict=True)):
+            self._arrange(group, index, cohorts)
+        for copy in copies:
+            self._arrange(copy.group, copy.original, copy.cohorts)
         # In place, since a wrapper shares the list with the optimizer inside it.
         self._optimizer.param_groups[len(self._originals) :] = [copy.group for copy in copies]
 

@@ -7,8 +7,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import ops
+from ..distributed.shard_math import shard_size
 from ..selection import Part
 
 _periods: WeakValueDictionary[Part, ops.Period] = WeakValueDictionary()
@@ -22,6 +24,12 @@ def table_of(part: Part, start: int = 0, stop: int | None = None) -> ops.Table:
         return ops.RunTable(np.stack([edges[:, 0] - start, edges[:, 1] - edges[:, 0]], axis=1))
     first, last = part.count_before([start, stop])
     return ops.StridedTable(_period_of(part), start, first, last - first) if first < last else ops.RunTable([])
+
+
+def shares_of(part: Part, world_size: int) -> NDArray[np.int64]:
+    """Counts the part's elements in each rank's shard."""
+    size = shard_size(math.prod(part.shape), world_size)
+    return np.diff(part.count_before([rank * size for rank in range(world_size + 1)]))
 
 
 def _period_of(part: Part) -> ops.Period:

@@ -12,6 +12,7 @@ from .cohort import lay_out
 from .cohort_store import CohortStore, Fate
 from .gradient_slots import GradientSlots
 from .host_gradients import HostGradients
+from .lineup import Lineup, Listing
 from .memory import StateMemory, StateOptions
 from .rates import Rates
 from .rounding import round_into_weights
@@ -30,7 +31,9 @@ class TrainableState:
     Only ``switching`` calls the methods that change the set, and it makes the same calls on every rank.
     """
 
-    def __init__(self, rule: UpdateRule, options: StateOptions, rates: Rates, confirm: Callable[[], None]) -> None:
+    def __init__(
+        self, rule: UpdateRule, options: StateOptions, rates: Rates, listing: Listing, confirm: Callable[[], None]
+    ) -> None:
         """``confirm`` raises unless the switch has worked on every rank so far."""
         self.rule, self.optimizer = rule, rule.optimizer
         self.active: Selected = {}
@@ -38,8 +41,9 @@ class TrainableState:
         self.store = CohortStore(rule, self.memory, options, rates, confirm)
         self.slots = GradientSlots(self.memory, options.gradient_dtype)
         self.host_gradients = HostGradients(self.store, self.slots) if options.offloaded else None
-        self.updater = Updater(self.store, self.slots, self.host_gradients)
         self.shards: dict[TensorInfo, Shard] = {}
+        lineup = Lineup(self.store, listing, lambda tensor: self.shards[tensor])
+        self.updater = Updater(self.store, self.slots, self.host_gradients, lineup)
         self._by_param: dict[nn.Parameter, Shard] = {}
 
     def shard_of(self, param: nn.Parameter) -> Shard:
@@ -52,6 +56,13 @@ class TrainableState:
         """Overwrite all masters that the shard has, frozen ones too. ``values`` is laid out like the shard."""
         for cohort, piece in self.store.pieces_of(shard):
             pack(values.to(self.store.master_dtype), piece.table, piece.of(cohort.master))
+
+    def masters_in_one_piece(self) -> dict[Shard, torch.Tensor]:
+        """The master of each shard whose trainable elements are all in one cohort."""
+        pieces = ((cohort, piece) for cohort in self.store.active for piece in cohort.pieces.values())
+        return {
+            p.shard: p.of(c.master) for c, p in pieces if not p.part.is_whole and p.part == self.active[p.shard.info]
+        }
 
     def squared_norms(self) -> torch.Tensor:
         """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import compat, ops
+from .assembly import assembled
+from .cohort import Cohort, Gradients, WholeCohort
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
+from .lineup import Lineup
 from .shard import Shard
-from .update_rule import Gradients
 
 
 class Updater:
     """Runs the update rule on this rank's cohorts, once in each optimizer step that is not skipped."""
 
-    def __init__(self, store: CohortStore, slots: GradientSlots, on_host: HostGradients | None) -> None:
-        self._store = store
+    def __init__(self, store: CohortStore, slots: GradientSlots, on_host: HostGradients | None, lineup: Lineup) -> None:
+        self._store, self._lineup = store, lineup
         self._slots = slots
         self._on_host = on_host
 
@@ -38,15 +41,49 @@ class Updater:
         return total.square_()
 
     def update(self, scale: float) -> None:
-        """Step every active cohort with its gradient times ``scale``."""
+        """Step every active cohort with its gradient times ``scale``. Call it inside ``Coordinator.together``."""
         store = self._store
         store.follow_edits()
         store.count_step()
         for gradients in self._batches():
-            store.rule.step(gradients, scale, store.rates)
+            with self._calling(gradients, gradients) as own:
+                store.rule.step(own, scale, store.rates, self._lineup.arrange)
             for cohort, gradient in gradients.items():
                 cohort.write_weights(scratch=gradient)
+        self._after_writing()
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Inside the block the param groups hold all that trains. As ``update``, it writes the masters afterwards."""
+        store, groups = self._store, self._store.rule.optimizer.param_groups
+        store.follow_edits()
+        held = [c for c in store.active if (c.is_held if isinstance(c, WholeCohort) else c.master.numel())]
+        with self._calling(store.active, {}):
+            for cohort in held:
+                store.rule.start_state(cohort)
+            for index, group in enumerate(groups):
+                self._lineup.arrange(group, index, [cohort for cohort in held if cohort.group == index])
+            yield
         for cohort in store.active:
+            cohort.write_weights()
+        self._after_writing()
+
+    @contextmanager
+    def _calling(self, cohorts: Iterable[Cohort], gradients: Gradients) -> Iterator[Gradients]:
+        named = [
+            (group, group["param_names"]) for group in self._store.rule.optimizer.param_groups if "param_names" in group
+        ]
+        try:
+            self._lineup.begin()
+            with assembled(cohorts, gradients, self._store.confirm) as own:
+                yield own
+        finally:
+            self._lineup.end()
+            for group, names in named:
+                group["param_names"] = names
+
+    def _after_writing(self) -> None:
+        for cohort in self._store.active:
             for shard in cohort.pieces:
                 shard.mark_seen()
         if not get_accelerator().is_synchronized_device():

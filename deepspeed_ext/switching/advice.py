@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from weakref import WeakKeyDictionary
 
 from ..errors import name_some, warn
-from ..selection import Part, TensorInfo, intersect
+from ..selection import Part, Selected, TensorInfo, intersect
 from ..state.cohort_store import FEW_STEPS
 from .plan import Plan
 
@@ -22,7 +22,7 @@ class Advisor:
         self._given: set[str] = set()
 
     def after_switch(self, plan: Plan, rounded_away: list[str], scheduled: bool) -> None:
-        dropped = {tensor: part for tensor, part in plan.leaving.items() if tensor not in self._untrained}
+        dropped = {t: part for t, part in plan.leaving.items() if t not in self._untrained and t not in plan.redivided}
         wanted_back = [tensor.name for _, parts in self._drops for tensor in intersect(plan.joining, parts)]
         if dropped and plan.on_freeze == "drop" and not scheduled:  # a schedule may well draw a block again soon
             self._drops.append((self._steps, WeakKeyDictionary(dropped)))
@@ -40,13 +40,14 @@ class Advisor:
                 "of it away. Set drop_rounding to 'stochastic', or on_freeze to 'keep' or 'offload'"
             )
 
-    def before_redividing(self, plan: Plan, with_state: Container[TensorInfo]) -> None:
-        """Warns if the switch drops state that the user has asked to keep."""
-        lost = [tensor.name for tensor in plan.redivided if plan.on_freeze != "drop" or tensor in with_state]
+    def before_redividing(self, plan: Plan, active: Selected, with_state: Container[TensorInfo]) -> None:
+        """Warns if the switch drops state that the user has asked to keep, or that of elements which train on."""
+        staying = intersect(active, plan.target)
+        lost = [t.name for t in plan.redivided if plan.on_freeze != "drop" or t in with_state or t in staying]
         if lost and self._first("redivided"):
             warn(
-                f"{name_some(lost)} go from rows to columns, or the reverse. Optimizer state cannot be kept for both, "
-                "so these tensors start fresh"
+                f"{name_some(lost)} start with fresh optimizer state. A tensor does so when it goes from rows to "
+                "columns, or the reverse, and at any change of its selection if the optimizer is not elementwise"
             )
 
     def on_unused(self, label: str, names: Iterable[str]) -> None:

@@ -45,7 +45,7 @@ class FromSchedule(SelectionSource):
             index, can_split = self._index, self._rule.can_split
             restrictions = index.flags.restrictions
             if self._restarted and not can_split:
-                # A resized table has trained whole, so only its flag tells. If all flags are set, none tells anything.
+                # In format 2 a resized table trained whole, so only its flag tells. If all are set, none does.
                 flagged = index.flags.read(check_sizes=False)
                 restrictions = flagged if subtract(self._baseline, flagged) else {}
             bound = bind(self._spec, index.model, index.catalog, self._baseline, self._state, restrictions, can_split)

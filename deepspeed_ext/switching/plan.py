@@ -41,7 +41,7 @@ class Plan:
     groups: Mapping[TensorInfo, int] = field(default_factory=dict)
     """The param group of each tensor that joins."""
     redivided: Collection[TensorInfo] = ()
-    """The tensors that go from rows to columns, or the reverse. All their state is dropped, kept state too."""
+    """The tensors whose state cannot be divided to fit their new parts. It is all dropped, kept state too."""
 
     @property
     def dropped(self) -> Selected:

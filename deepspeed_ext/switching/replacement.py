@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from ..model.changes import ModelChanges
@@ -29,6 +29,8 @@ class NewState:
     cohorts: Sequence[NewCohort] = ()
     trainable: Selected | None = None
     """By default, what trained before and was not discarded. Whatever no cohort covers starts fresh."""
+    groups: Mapping[TensorInfo, int] = field(default_factory=dict)
+    """The param groups for that fresh state, where they are not those of the index."""
 
 
 class StateReplacement:
@@ -59,12 +61,12 @@ class StateReplacement:
             state.store.split_by_rate()
             if new.trainable is None:
                 return state.active
-            state.cover(new.trainable, index.groups, late)
+            state.cover(new.trainable, {**index.groups, **new.groups}, late)
             return new.trainable
 
         self._sequence.replace(change)
 
-    def follow(self, changes: ModelChanges | GroupChanges, source: SelectionSource) -> None:
+    def follow(self, changes: ModelChanges | GroupChanges, source: SelectionSource, late: bool) -> None:
         state, index = self._state, self._index
         if isinstance(changes, ModelChanges):
             removed = [index.catalog.of_param[param] for param in changes.removed.values()]
@@ -72,5 +74,5 @@ class StateReplacement:
             self.replace(NewState(discarded=removed, change_model=follow, added=changes.added), source, late=False)
             return
         if moved := {state.shards[t]: to for t, to in changes.members.items() if index.groups.get(t, to) != to}:
-            self._sequence.rearrange("add_param_group", lambda: state.store.regroup(moved))
+            self._sequence.rearrange("add_param_group", lambda: state.store.regroup(moved, late))
         index.accept_groups(changes)

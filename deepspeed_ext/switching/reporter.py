@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 
+from rich.filesize import decimal
+
 from ..compat import Engine
+from ..distributed.shard_math import Partition
 from ..logger import logger
 from ..model.index import ModelIndex
 from ..schedules import Phase
 from ..selection import Selected, TensorInfo, by_name, describe, elements
+from ..state.placement import Placement
+from ..state.update_rule import UpdateRule
 from .advice import Advisor
 from .monitor import Monitor
 from .sources import SelectionSource
@@ -29,6 +34,16 @@ class Reporter:
         self._credit = _BURST * _PERIOD
         self._waiting: list[str] = []
         self._last_step: tuple[float, dict[str, float]] = (0.0, {})
+
+    def note_placement(self, rule: UpdateRule, selected: Selected) -> None:
+        """An optimizer that is not known costs memory, which the user may be able to avoid."""
+        ranks = Partition.of(self._engine.seq_data_parallel_group).world_size
+        if rule.placement is Placement.EVERY_RANK and ranks > 1 and self._engine.global_rank == 0:
+            logger.warning(
+                "each rank steps all %s trainable elements, with %d times the optimizer state of shards and %s more "
+                "during a step: %s",
+                *(f"{elements(selected):,}", ranks, decimal(8 * elements(selected)), rule.memory_advice),
+            )
 
     def after_start(self, phase: Phase, seconds: float, note: str) -> None:
         self._announce(phase, note)

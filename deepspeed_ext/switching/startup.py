@@ -18,7 +18,6 @@ from ..schedules import ScheduleState, bind
 from ..selection import Catalog, Factors, Selected, by_name, describe, resolve, resolve_axolotl, subtract, whole
 from ..state.inner_optimizer import has_own_state, own_state
 from ..state.rates import Rates
-from ..state.rules import rule_for
 from ..state.update_rule import UpdateRule
 from .from_schedule import FromSchedule
 from .plan import Plan, check_trainable, make_plan
@@ -60,8 +59,8 @@ def plan_startup(
                 f"{'set_trainable' if request.selected else 'set_schedule'} was called before initialize, and "
                 f"{BLOCK_PATH}.{config.selection_keys[0]} also says what trains; keep one"
             )
-        index, rule, state = ModelIndex(engine.module, optimizer), rule_for(optimizer), ScheduleState()
-        rates, unlisted, selections = checked_rates(config, index.catalog, rule), Selected(), []
+        index, rule, state = ModelIndex(engine.module, optimizer), UpdateRule(optimizer), ScheduleState()
+        rates, unlisted, selections = checked_rates(config, index.catalog, rule, index), Selected(), []
         source: SelectionSource
         if spec is not None:
             source = FromSchedule(index, config, rule, spec, index.flags.read(), state)
@@ -82,6 +81,7 @@ def plan_startup(
             prepare_kernels(torch.device("cpu") if offloaded else None)
         settings = config.model_dump_json(include=_SAME_ON_ALL_RANKS)
         vote.must_match = {**plan.to_compare(), **source.to_compare(), "the settings": settings}
+        vote.must_match["where the optimizer's state lives"] = rule.placement.name
     note = f"; {why} {describe(idle)}" if idle else ""
     return Startup(config, index, rule, rates, source, state, plan, unlisted, note)
 
@@ -103,7 +103,7 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
         catalog = Catalog.of(engine.module)
         if isinstance(optimizer, torch.optim.Optimizer):
             check_optimizer(optimizer)
-            checked_rates(config, catalog, rule_for(optimizer))
+            checked_rates(config, catalog, UpdateRule(optimizer), None)
         else:
             Factors(config.lr_scale, catalog)
         with warnings.catch_warnings():
@@ -113,8 +113,9 @@ def check_without_flags(engine: Engine, optimizer: object, config: ExtConfig) ->
             bind(config.schedule, engine.module, catalog, {})
 
 
-def checked_rates(config: ExtConfig, catalog: Catalog, rule: UpdateRule) -> Rates:
-    rule.check_rates(rates := Rates(Factors(config.lr_scale, catalog), config.thaw_warmup_steps))
+def checked_rates(config: ExtConfig, catalog: Catalog, rule: UpdateRule, index: ModelIndex | None) -> Rates:
+    rates = Rates(Factors(config.lr_scale, catalog), config.thaw_warmup_steps)
+    rule.check_rates(rates, index.group_for if index and not rule.can_split else None)
     return rates
 
 

@@ -39,6 +39,7 @@ class Switcher:
     def start(self, plan: Plan, note: str) -> None:
         """Applies the first plan, on which the ranks have agreed already."""
         seconds = self._apply(plan, Proposal(source=self.source), step := self._engine.global_steps)
+        self._reporter.note_placement(self._state.rule, plan.target)
         self._reporter.after_start(self.source.phase(step, plan.target), seconds, note)
 
     def switch(
@@ -84,7 +85,7 @@ class Switcher:
                 vote.stale_weights = occasion is Occasion.FORWARD and self._backend.has_stale_weights()
             if not changes:
                 break
-            self._replacement.follow(changes, self.source)
+            self._replacement.follow(changes, self.source, late=self._engine.global_steps > 0)
             if isinstance(changes, GroupChanges):
                 self._reporter.advisor.on_added_groups(self._engine.lr_scheduler, changes.count)
         self._window.note_forward_of_any_rank(vote.forward_seen)
@@ -109,7 +110,7 @@ class Switcher:
             return Plan(state.active)
         if on_freeze == "rest" and not self._has_trained():  # there is no state worth keeping
             on_freeze = "drop"
-        with_state, redivided = state.store.frozen_parts(), state.store.crossing(target).keys()
+        with_state, redivided = state.store.frozen_parts(), state.store.in_the_way(target).keys()
         plan = make_plan(self._index, target, state.active, with_state, on_freeze, proposal.group_of, redivided)
         if occasion is Occasion.CALL:
             self._window.require_closed(f"switch {describe_difference(target, state.active)}")
@@ -123,7 +124,7 @@ class Switcher:
         stochastic = self._config.drop_rounding == "stochastic"
         rounded_away = state.likely_rounded_away(plan.dropped) if rounds and not stochastic else []
         if plan.redivided and self._has_trained():
-            self._reporter.advisor.before_redividing(plan, state.store.frozen_parts())
+            self._reporter.advisor.before_redividing(plan, state.active, state.store.frozen_parts())
         if plan:
             self._sequence.apply(plan, self._index, step, rounds=rounds and stochastic)
         if proposal.source:

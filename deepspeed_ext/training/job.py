@@ -24,6 +24,7 @@ from ..switching.sequence import SwitchSequence
 from ..switching.startup import Startup
 from ..switching.switcher import Switcher
 from .auto_refresh import STEP, AutoRefresh
+from .optimizer_methods import OptimizerMethods
 
 
 class TrainingJob:
@@ -39,7 +40,7 @@ class TrainingJob:
         self.window, self.coordinator = GradientWindow(engine, backend), Coordinator(backend.group)
         self.passes, self.condition, self.reporter = Passes(), Condition(), Reporter(engine, self.index)
         self.state = state = TrainableState(
-            startup.rule, backend.state_options, startup.rates, self.coordinator.confirm
+            startup.rule, backend.state_options, startup.rates, self.index, self.coordinator.confirm
         )
         state.follow_model(self.index.catalog, backend.shard)
         self.index.start(startup.unlisted)
@@ -49,6 +50,7 @@ class TrainingJob:
         self.sequence = SwitchSequence(runtime)
         self.switcher = Switcher(engine, runtime, self.sequence, self.reporter, startup)
         self.auto_refresh = AutoRefresh(self)
+        self.optimizer_methods = OptimizerMethods(runtime)
 
     def start(self, startup: Startup) -> None:
         """Allocates the first trainable set, so call it on every rank."""
@@ -91,7 +93,9 @@ class TrainingJob:
         """In the usual step, one vote shows that there is nothing left to reduce and nothing to switch."""
         vote = self.reduce_gradients(STEP)
         anything_trains = self.auto_refresh.before_step() if vote.local_gradients or vote.must_replan else True
-        if self.optimizer_step.run(anything_trains):
+        with self.optimizer_methods.inside_a_call():
+            has_updated = self.optimizer_step.run(anything_trains)
+        if has_updated:
             self.index.history.count_step(self.state.active)
             self.switcher.source.observe(self.engine.global_steps, self.optimizer_step.norms)
         self.sequence.park_what_has_rested()

@@ -45,7 +45,7 @@ def check_resize(access: ModelAccess, shapes: Shapes) -> None:
         if any(state.store.pieces_of(shard := state.shard_of(param))):
             if shape[1:] != full_shape(param)[1:]:
                 raise _state_in_the_way(shard.name, "its rows would change their size")
-            if not state.rule.can_split:
+            if not all(cohort.is_divisible for cohort, _ in state.store.pieces_of(shard)):
                 raise _state_in_the_way(shard.name, f"{type(state.optimizer).__name__} keeps no state for single rows")
     if not _active_after(state, shapes):
         raise SwitchError("the resize would remove every trainable row; select something else to train first")

@@ -12,14 +12,15 @@ from torch import nn
 
 from .. import ops
 from ..compat import current_device, full_shape
-from ..distributed.collectives import all_gather_shards
+from ..distributed.collectives import all_gather_shards, broadcast
 from ..distributed.shard_math import shard_of
 from ..errors import DeepSpeedExtError
 from ..ops.functional import newest_values
-from ..state.cohort import Cohort, Piece
+from ..state.cohort import Cohort, Piece, WholeCohort
 from ..state.cohort_store import Status
 from ..state.shard import Shard
-from ..state.tables import pack
+from ..state.tables import pack, table_of, unpack
+from ..state.update_rule import classify
 from ..training.job import TrainingJob
 
 
@@ -63,13 +64,15 @@ class TensorAccess:
         weights = values.to(shard.weights.dtype, copy=True)
         for cohort, piece in self._pieces(shard):
             if key is None or cohort.steps:
-                ops.scatter(piece.of(_flat(cohort, key, shard)).to(values.device), piece.table, values)
+                ops.scatter(_own_values(cohort, piece, key).to(values.device), piece.table, values)
         if key is not None:
             return values
         # Report an edited weight, but leave the master until the next step: the script may yet undo the edit.
         return newest_values(values, weights).to(store.master_dtype)
 
     def full_state(self, param: nn.Parameter, key: str | None) -> torch.Tensor | None:
+        if key is not None and param.requires_grad and (cohort := self._whole_cohort(param)):
+            return self._whole_moment(cohort, key)
         # A rank that holds no element of the trainable part cannot tell that the key is wrong.
         with self._job.coordinator.vote("reading optimizer state"):
             values = self.local_state(param, key)
@@ -93,14 +96,34 @@ class TensorAccess:
             self._backend.publish_weights({shard: shard.info.whole})
 
     def _set_moment(self, param: nn.Parameter, value: torch.Tensor, key: str, full: bool) -> None:
+        given, store = value, self._state.store
         shard, value = self._writable(param, value, full)
-        store = self._state.store
         if any(store.cohorts[c] is Status.ACTIVE and not c.steps for c, _ in store.pieces_of(shard)):
             raise DeepSpeedExtError(f"{shard.name} has no {key!r} to set before its first optimizer step")
-        targets = [(piece, piece.of(_flat(cohort, key, shard))) for cohort, piece in self._pieces(shard)]
-        for piece, target in targets:
-            pack(value, piece.table, target)
+        if cohort := self._whole_cohort(param):
+            if not full and shard.partition.world_size > 1:
+                raise _not_sharded(cohort, key)
+            with self._job.coordinator.vote("setting optimizer state"):
+                if cohort.is_held:
+                    pack(given.detach().reshape(-1), table_of(cohort.part), _moment(cohort, key, shard))
+        else:
+            targets = [(piece, _own_values(cohort, piece, key)) for cohort, piece in self._pieces(shard)]
+            for piece, target in targets:
+                pack(value, piece.table, target)
         get_accelerator().synchronize()
+
+    def _whole_cohort(self, param: nn.Parameter) -> WholeCohort | None:
+        store = self._state.store
+        cohorts = (cohort for cohort, _ in store.pieces_of(self._state.shard_of(param)))
+        return next((c for c in cohorts if isinstance(c, WholeCohort) and store.cohorts[c] is Status.ACTIVE), None)
+
+    def _whole_moment(self, cohort: WholeCohort, key: str) -> torch.Tensor:
+        shard = cohort.shard
+        with self._job.coordinator.vote("reading optimizer state"):
+            values = torch.zeros(shard.shape, dtype=cohort.master.dtype, device=current_device())
+            if cohort.is_held and cohort.steps:
+                unpack(_moment(cohort, key, shard), table_of(cohort.part), values.view(-1))
+        return values if cohort.owner is None else broadcast(values, shard.partition.group, cohort.owner)
 
     def _wait_for_gradients(self) -> None:
         if self._window.unreduced:
@@ -134,10 +157,26 @@ def _like_shard(shard: Shard, value: torch.Tensor, full: bool) -> torch.Tensor:
     return shard_of(value, rank, world_size) if full else value.detach().reshape(-1).contiguous()
 
 
-def _flat(cohort: Cohort, key: str | None, shard: Shard) -> torch.Tensor:
+def _own_values(cohort: Cohort, piece: Piece, key: str | None) -> torch.Tensor:
+    """Returns a view of a piece's master or moment."""
     if key is None:
-        return cohort.master
-    moments = cohort.state.moments
+        return piece.of(cohort.master)
+    if not isinstance(cohort, WholeCohort):
+        return piece.of(_moment(cohort, key, piece.shard))
+    if cohort.owner is not None and piece.shard.partition.world_size > 1:
+        raise _not_sharded(cohort, key)
+    return _moment(cohort, key, piece.shard)[piece.shard.stretch_of(piece.part)]
+
+
+def _moment(cohort: Cohort, key: str, shard: Shard) -> torch.Tensor:
+    moments = classify(cohort.state.entries, cohort.key).moments
     if key not in moments:
         raise DeepSpeedExtError(f"the optimizer keeps no {key!r} for each element of {shard.name}, only {[*moments]}")
-    return moments[key]
+    return moments[key].view(-1)
+
+
+def _not_sharded(cohort: WholeCohort, key: str) -> DeepSpeedExtError:
+    return DeepSpeedExtError(
+        f"the optimizer keeps the {key!r} of {cohort.shard.name} whole and not in shards; use "
+        "safe_get_full_optimizer_state or safe_set_full_optimizer_state, on every rank"
+    )

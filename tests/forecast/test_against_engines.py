@@ -16,6 +16,7 @@ from deepspeed_ext.forecast.checkpoints import checkpoint_cost
 from deepspeed_ext.forecast.memory import Forecast
 from deepspeed_ext.forecast.traffic import ReplicatedTraffic, ShardedTraffic
 from tests.support.engines import BF16, OFFLOAD_OPTIMIZER, device, initialize, make_config
+from tests.support.optimizers import MUON_CONFIG
 from tests.support.transformers import FAMILIES, collate, samples
 
 llama = FAMILIES["llama"]
@@ -257,3 +258,18 @@ def test_traffic_at_a_budget(name, launch):
     planned = dataclasses.astuple(ShardedTraffic(forecast, 1).cost(forecast.block.budget))
     # The forecast takes modules in the order of their definition, which inside a Llama layer is not how they run.
     assert planned == (pytest.approx(real, rel=0.05) if name == "layers too large" else real)
+
+
+def peaks_with_the_configs_optimizer(config):
+    model = llama()
+    with torch.compiler.set_stance("force_eager"):
+        return peaks_of_a_run(initialize(model, config, None, model_parameters=model.parameters()), 1)
+
+
+@pytest.mark.stages(2, 3)
+@pytest.mark.parametrize("optimizer", [MUON_CONFIG, {"type": "Adafactor", "params": {}}], ids=lambda own: own["type"])
+def test_the_memory_of_an_optimizer_that_gets_whole_tensors(optimizer, stage, launch):
+    selection = {"trainable": [*SELECTION["trainable"], "*.self_attn.*.weight[:, ::2]", "model.norm"]}
+    config = make_config(selection, optimizer=optimizer)
+    peaks = launch(3, peaks_with_the_configs_optimizer, config=config)
+    assert dataclasses.astuple(Forecast(llama(), config, 3, "fp32").peak(1)) == highest(peaks)

@@ -11,8 +11,8 @@ from deepspeed_ext.selection import Catalog, Factors, describe, intersect, resol
 from deepspeed_ext.state import cohort_store
 from deepspeed_ext.state.memory import StateOptions
 from deepspeed_ext.state.rates import Rates
-from deepspeed_ext.state.rules import rule_for
 from deepspeed_ext.state.trainable_state import TrainableState
+from deepspeed_ext.state.update_rule import UpdateRule
 from tests.support.engines import adamw
 from tests.support.models import build, seeded
 from tests.support.reference import Reference
@@ -28,9 +28,10 @@ class Rank:
     def __init__(self, model, rank=0, world_size=1, **options):
         self.catalog = Catalog.of(model)
         self.state = TrainableState(
-            rule_for(adamw([{"params": []}])),
+            UpdateRule(adamw([{"params": []}])),
             StateOptions(device=torch.device("cpu"), **options),
             Rates(Factors({}, self.catalog), 0),
+            listing=None,
             confirm=lambda: None,
         )
         self.state.follow_model(self.catalog, lambda tensor: WholeShard(tensor, Partition(rank, world_size), None))

@@ -181,7 +181,7 @@ class WholeBackend:
 
     def prepare_publishing(self) -> Callable[[], None]:
         self._bring_weights_back()
-        gather, timers = self._after_step.prepare(), self.zero.timers
+        gather, timers = self._after_step.prepare(self._job.state.masters_in_one_piece()), self.zero.timers
 
         def publish() -> None:
             timers(compat.GATHER_TIMER).start()

@@ -175,7 +175,7 @@ class Stage3Backend:
             self.gatherer.before_update()
 
     def prepare_publishing(self) -> Callable[[], None]:
-        update_copies = self.gatherer.prepare_updating_copies()
+        update_copies = self.gatherer.prepare_updating_copies(self._job.state.masters_in_one_piece())
 
         def publish() -> None:
             update_copies()

@@ -26,6 +26,15 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
 
     # Start and end. DeepSpeed's constructor builds an optimizer with nothing to train, and the first set is a switch.
 
+    @property
+    def use_muon(self) -> bool:
+        """The inner optimizer gets whole matrices, so DeepSpeed must not orthogonalize for it."""
+        return False
+
+    @use_muon.setter
+    def use_muon(self, value: bool) -> None:
+        pass
+
     def _get_trainable_parameter_groups(self) -> list[Any]:
         return []
 

@@ -10,7 +10,9 @@ import torch
 
 from ... import compat
 from ...errors import CheckpointError
+from ...selection import by_name
 from ...state.inner_optimizer import group_options, has_own_state, own_state
+from ...state.placement import Placement
 from ...training.adapter_flags import remembered_flags
 from ...training.job import TrainingJob
 from ..format.object_state import from_plain, to_plain
@@ -43,6 +45,7 @@ def around_optimizer(job: TrainingJob) -> dict[str, Any]:
     return {
         "param_groups": [group_options(group) for group in optimizer.param_groups],
         "first_groups": job.index.first_groups,
+        "order": list(by_name(job.index.groups)) if job.state.rule.placement is Placement.EVERY_RANK else [],
         "optimizer": own_state(optimizer) if has_own_state(optimizer) else None,
         "scalars_on_host": _scalars_on_host(job),
         "loss_scaler": compat.loss_scaler_state(job.backend.zero.loss_scaler),

@@ -188,8 +188,7 @@ class _Load:
                 f"{path} was saved inside an accumulation window, whose gradients do not fit this config's "
                 "selection or gradient_accumulation_steps. That step begins again"
             )
-        if self.optimizer.fit.lacks_own_state:
-            warn(f"{path} holds the optimizer's state by parameter only, and not the rest of its state_dict")
+        self.optimizer.give_warnings()
         for message in self.source.doubts if isinstance(self.source, DeepSpeedCheckpoint) else ():
             warn(message)
 

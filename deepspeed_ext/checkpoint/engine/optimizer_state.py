@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from ...errors import CheckpointError, name_some
 from ...state.inner_optimizer import load_own_state, own_state
-from ...state.optimizer_traits import is_elementwise, is_known
+from ...state.nested import arrays_in, map_arrays
+from ...state.optimizer_traits import is_known
+from ...state.placement import Placement, placement_of
 from ..format.object_state import from_plain
 from ..storage.matching import WEIGHTS_ONLY
 from ..storage.reader import SavedState, Source
@@ -34,10 +36,11 @@ class OptimizerFit:
         optimizer: Optimizer,
         first_groups: int,
         model: nn.Module | None = None,
+        device: torch.device | None = None,
     ) -> None:
-        """``first_groups`` is how many param groups the engine began with."""
+        """``first_groups`` is how many param groups the engine began with. Its masters are on ``device``."""
         saved_groups = engine_state["param_groups"]
-        self._source, self._model = source, model
+        self._source, self._model, self._device = source, model, device
         self._on_host = engine_state.get("scalars_on_host", {})
         self._optimizer = optimizer
         own, saved = type(optimizer).__name__, source.manifest.optimizer
@@ -67,6 +70,19 @@ class OptimizerFit:
                 if isinstance(default, tuple) and isinstance(group.get(key), tuple) and len(group[key]) != len(default):
                     raise self.refuse(f"has {key}={group[key]}, and this optimizer takes {len(default)} of them")
 
+    def options_of(self, group: int) -> dict[str, Any]:
+        """The options that a param group will have after the load. Objects among them are not rebuilt."""
+        own = self._optimizer.param_groups
+        return (own[group] if group < len(own) else {}) | self._groups[group]
+
+    def drop_own_arrays(self) -> list[str]:
+        """Leaves out the arrays that the optimizer kept by other keys than its parameters, and returns those keys."""
+        if not isinstance(self._own_state, dict) or not isinstance(by_key := self._own_state.get("state"), dict):
+            return []
+        kept = {key: value for key, value in by_key.items() if not arrays_in(value)}
+        self._own_state = self._own_state | {"state": kept}
+        return [str(key) for key in by_key if key not in kept]
+
     def restore_groups(self, trial: Optimizer | None = None) -> None:
         """Restores the param groups and the optimizer's own ``state_dict``, in ``trial`` if that copy is given."""
         optimizer = self._optimizer if trial is None else trial
@@ -76,6 +92,9 @@ class OptimizerFit:
         if self._own_state is not None:
             before = list(optimizer.param_groups)
             saved = self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
+            if self._device is not None and isinstance(saved, dict) and "state" in saved:
+                # torch moves only the state that it finds under a parameter.
+                saved["state"] = map_arrays(saved["state"], lambda array: array.to(self._device))
             try:
                 load_own_state(optimizer, saved)
             except Exception as error:
@@ -105,7 +124,7 @@ class OptimizerFit:
         first = states[0]
         scalars = [{key: _scalar(value) for key, value in state.other.items()} for state in states]
         alike = all(state.moments == first.moments for state in states) and (
-            is_elementwise(self._optimizer) or all(other == scalars[0] for other in scalars)
+            placement_of(self._optimizer) is Placement.ELEMENTS or all(other == scalars[0] for other in scalars)
         )
         if not alike or any(value is NotImplemented for value in scalars[0].values()):
             raise self.refuse(
@@ -116,14 +135,13 @@ class OptimizerFit:
 
     def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
         """Moves state other than moments to where the optimizer expects it. The cohort trains on ``device``."""
-        placed = dict(other)
+        placed = dict(map_arrays(other, lambda array: array.to(master.device, copy=True)))
         in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
         if "step" in other and type(self._optimizer).__name__ in _ADAMS and (in_torch or is_known(self._optimizer)):
             placed["step"] = torch.as_tensor(other["step"], dtype=torch.float32) if in_torch else int(other["step"])
         for key, value in placed.items():
-            if torch.is_tensor(value):
-                where = master.device if value.dim() else "cpu" if self._belongs_on_host(key, group) else device
-                placed[key] = value.to(where, copy=True)
+            if torch.is_tensor(value) and not value.dim():
+                placed[key] = value.to("cpu" if self._belongs_on_host(key, group) else device, copy=True)
         return placed
 
     def _belongs_on_host(self, key: str, group: int) -> bool:

@@ -13,6 +13,7 @@ from ...distributed.comparing import digest
 from ...errors import CheckpointError
 from ...selection import Part, by_name, union, unite
 from ...state.cohort import lay_out
+from ...state.update_rule import RuleState, classify
 from ...training import calls
 from ..format import schema
 from ..format.object_state import as_data
@@ -20,10 +21,11 @@ from ..format.schema import array_key
 from ..storage.directory import RANKS
 from ..storage.reader import SavedState, Source, Stretch
 from . import engine_state
+from .cohort_records import cohort_records
 from .context import CheckpointContext
 from .locating import partly_loaded
 from .optimizer_load import OptimizerLoad
-from .snapshot import cohort_records, whole_parameter
+from .snapshot import whole_parameter
 
 _KEY = "deepspeed_ext"
 _OPERATION = "load_state_dict"
@@ -37,7 +39,7 @@ def state_dict(context: CheckpointContext) -> dict[str, Any]:
     cohorts, engine = job.state.store.cohorts, engine_state.around_optimizer(job)
     configured = context.configured.parts
     return {
-        "state": {number: cohort.state.entries for number, cohort in enumerate(cohorts)},
+        "state": {number: cohort.state.entries for number, cohort in enumerate(cohorts) if cohort.is_held},
         # Empty groups make an optimizer that has no engine yet refuse this state, which initialize would discard.
         "param_groups": [{**group, "params": []} for group in engine.pop("param_groups")],
         _KEY: {
@@ -97,6 +99,7 @@ def load_state_dict(context: CheckpointContext, state: object, sets_weights: boo
             # The next step compares the masters with the weights, which the script may yet load.
             increment_version([shard.weights for shard in job.state.by_shard(job.state.active)])
     job.backend.after_load()
+    loading.give_warnings()
     if selected:
         calls.select(job, lambda: (selected, None))
     job.reporter.after_load("the optimizer's state", job.switcher.source, job.state.active)
@@ -111,7 +114,7 @@ class _StateDict(Source):
                 "load_state_dict takes what state_dict() returned on an engine with the deepspeed_ext block. To resume "
                 "from a checkpoint, also one of plain DeepSpeed, use engine.load_checkpoint"
             )
-        self._job, own = context.job, state[_KEY]
+        self._job, own, self.lacks_other_ranks = context.job, state[_KEY], context.world_size > 1
         self.shards = by_name(self._job.state.shards)
         self._arrays: dict[str, torch.Tensor] = {}
         with schema.decoding(_LABEL):
@@ -124,7 +127,7 @@ class _StateDict(Source):
             self.configured_patterns = own["configured_patterns"]
             self._engine_state: dict[str, Any] = as_data({**own["engine"], "param_groups": state["param_groups"]})
             self._states = [
-                self._add_cohort(cohort, own["masters"][number], state["state"][number])
+                self._add_cohort(cohort, own["masters"][number], state["state"].get(number))
                 for number, cohort in enumerate(self.manifest.cohorts)
             ]
 
@@ -132,7 +135,15 @@ class _StateDict(Source):
         return self._engine_state
 
     def cohort_state(self, rank: int, cohort: int) -> SavedState:
-        return self._states[cohort]
+        if (state := self._states[cohort]) is None:
+            raise CheckpointError(
+                "the state dict lacks state that another rank had, and this rank now needs. Use "
+                "engine.save_checkpoint and engine.load_checkpoint, which can move state between ranks"
+            )
+        return state
+
+    def has_state(self, rank: int, cohort: int) -> bool:
+        return self._states[cohort] is not None
 
     def entry_point(self, rank: int) -> Path:
         return self.path
@@ -170,15 +181,19 @@ class _StateDict(Source):
             schedule_baseline=own["schedule_baseline"],
         )
 
-    def _add_cohort(self, cohort: schema.CohortRecord, master: torch.Tensor, state: Mapping[str, Any]) -> SavedState:
+    def _add_cohort(
+        self, cohort: schema.CohortRecord, master: torch.Tensor, state: Mapping[str, Any] | None
+    ) -> SavedState | None:
         pieces, size = lay_out({self.shards[name]: part for name, part in cohort.rows.items()})
         if master.shape != (size,):
             raise ValueError(f"a master has the shape {list(master.shape)}, and should have {size} elements")
         # The load hands the memory of the present masters to new cohorts, perhaps before it has read this one.
         if any(master.data_ptr() == live.master.data_ptr() for live in self._job.state.store.cohorts):
             master = master.clone()
-        moments, other = self._job.state.rule.classify(state, master)
+        moments, other = classify(state or {}, master) if cohort.owner is None else RuleState({}, dict(state or {}))
         for field, flat in schema.state_fields(master, moments).items():
             for shard, piece in pieces.items():
                 self._arrays[array_key(field, shard.name, piece.part)] = piece.of(flat)
-        return SavedState({key: value.dtype for key, value in moments.items()}, as_data(other))
+        return (
+            None if state is None else SavedState({key: value.dtype for key, value in moments.items()}, as_data(other))
+        )

@@ -16,8 +16,7 @@ from ...distributed.comparing import ToCompare
 from ...errors import CheckpointError
 from ...model import adapters
 from ...selection import Part, TensorInfo, by_name
-from ...state.cohort import Cohort
-from ...state.cohort_store import CohortStore, Status
+from ...state.cohort_store import Status
 from ...state.shard import Shard
 from ..export.layer_kinds import layer_kinds
 from ..format import schema
@@ -34,6 +33,7 @@ from ..storage.writer import RankWriter
 from . import engine_state
 from .arrays import edited_master_array, unpadded, weight_array
 from .base_weights import remainder_fingerprint
+from .cohort_records import SavedCohorts
 from .context import CheckpointContext
 from .open_window import SavedWindow
 
@@ -83,21 +83,6 @@ def whole_parameter(shard: Shard, **flags: Any) -> schema.Parameter:
     return schema.parameter_record(shard.info.names, shard.info.shape, shard.weights.dtype, **flags)
 
 
-def cohort_records(store: CohortStore) -> list[schema.CohortRecord]:
-    return [
-        schema.CohortRecord(
-            status=status.name.lower(),  # type: ignore[arg-type]
-            group=cohort.group,
-            steps=cohort.steps,
-            dtype=cohort.master.dtype,
-            rows={shard.name: part for shard, part in cohort.parts.items()},
-            warming_up=cohort.warming_up,
-            rested=cohort.rested,
-        )
-        for cohort, status in store.cohorts.items()
-    ]
-
-
 class Snapshot:
     """The ``Content`` of an engine that trains. It refers to the live tensors, and neither copies nor changes them."""
 
@@ -118,7 +103,7 @@ class Snapshot:
         }
         if window.record:
             self._values["gradients"] = self._small.encode(window.local, "the gradients")
-        self._states = [self._cohort_state(cohort) for cohort in self._store.cohorts]
+        self._cohorts = SavedCohorts(job)
         self._with_frozen_state = self._store.frozen_parts().keys()
         # Work on all of the model's tensors is left to examine_the_rest, which runs while the disk is busy.
         self._weights = {tensor: self._weight_arrays(job.state.shards[tensor]) for tensor in job.state.active}
@@ -200,7 +185,7 @@ class Snapshot:
     def write_the_rest(self, writer: RankWriter) -> str:
         weights = [array for _, array in self._frozen_weights()]
         writer.write_the_rest([*weights, *self._frozen_state, *self._buffers.arrays])
-        return writer.finish(self._aliases, self._states, self._values)
+        return writer.finish(self._aliases, self._cohorts.states, self._values)
 
     def manifest_fields(self) -> dict[str, Any]:
         job, index = self._job, self._job.index
@@ -230,7 +215,7 @@ class Snapshot:
             "parameters": parameters,
             "trainable": by_name(job.state.active),
             "configured": self._context.configured.parts,
-            "cohorts": cohort_records(self._store),
+            "cohorts": self._cohorts.records,
             "schedule_baseline": by_name(job.switcher.source.baseline),
             "history": index.history.record(),
             "importance": job.schedule_state.record(),
@@ -261,6 +246,7 @@ class Snapshot:
         for cohort, status in self._store.cohorts.items():
             if (status is Status.ACTIVE) != active:
                 continue
+            arrays += self._cohorts.other_arrays[cohort]
             fields = schema.state_fields(cohort.master, cohort.state.moments)
             for shard, piece in cohort.pieces.items():
                 own = [Array.of(array_key(f, shard.name, piece.part), piece.of(flat)) for f, flat in fields.items()]
@@ -286,13 +272,3 @@ class Snapshot:
         narrows = narrow is not None and dtype == FLOAT_NAMES["fp32"] and shard.info not in self._with_frozen_state
         parts = ((frozen, FLOAT_NAMES[str(narrow)] if narrows else dtype), (active, dtype))
         return {part: weight_array(shard, part, stored_as) for part, stored_as in parts if part}
-
-    def _cohort_state(self, cohort: Cohort) -> schema.CohortState | None:
-        if not cohort.master.numel():
-            return None
-        moments, other = cohort.state
-        where = "the optimizer's state"
-        return schema.CohortState(
-            moments={key: moment.dtype for key, moment in moments.items()},
-            other=self._small.encode(to_plain(other, where, self._job.state.optimizer, self._job.engine.module), where),
-        )

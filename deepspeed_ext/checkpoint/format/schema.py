@@ -214,6 +214,8 @@ class CohortRecord(BaseModel):
     rows: dict[str, SomePart] = Field(min_length=1)
     warming_up: bool = False
     rested: Count | None = None
+    owner: Count | None = None
+    """If the optimizer had the cohort's one part whole, a rank whose index has all of its state."""
 
 
 class Layer(BaseModel):
@@ -339,6 +341,8 @@ class Manifest(BaseModel):
         stored = {parameter.name: parameter for parameter in self.parameters if parameter.parts}
         members: dict[str, list[CohortRecord]] = {name: [] for name in self.trainable}
         for cohort in self.cohorts:
+            if cohort.owner is not None and (cohort.owner >= self.world_size or len(cohort.rows) > 1):
+                raise ValueError("a cohort with an owner has several tensors, or that rank does not exist")
             for name in cohort.rows:
                 members.setdefault(name, []).append(cohort)
         for name, cohorts in members.items():
@@ -387,7 +391,7 @@ class Index(BaseModel):
     files: dict[FileName, File]
     arrays: dict[str, ArrayEntry]
     cohorts: list[CohortState | None]
-    """These follow the manifest's order. An entry is None if the rank has no element of that cohort."""
+    """These follow the manifest's order. An entry is None if the rank has saved no state of that cohort."""
     values: dict[str, Any]
 
     @model_validator(mode="after")

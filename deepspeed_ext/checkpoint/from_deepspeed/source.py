@@ -32,7 +32,9 @@ class DeepSpeedCheckpoint(Source):
         self._own_groups = job.state.optimizer.param_groups if job else []
         self._ranks: dict[int, SavedRank] = {}
         listed, rank = job.index.listed if job else {}, dist.get_rank(engine.seq_data_parallel_group)
-        self._whole = WholeFiles(path, engine.module, listed, with_optimizer) if _holds_whole_weights(path) else None
+        self._whole = None
+        if _holds_whole_weights(path):
+            self._whole = WholeFiles(path, engine.module, listed, with_optimizer, not job or job.state.rule.can_split)
         # Every rank's files describe the whole, and with node-local storage a rank has only its own.
         first = self._files(rank if stage3_model_file(path, rank).exists() else 0)
         self.lacks_frozen, self.doubts = first.lacks_frozen, first.doubts
@@ -96,7 +98,7 @@ class DeepSpeedCheckpoint(Source):
         return {**extra, "state": state, "param_groups": [{**group, "params": []} for group in groups]}
 
     def _describe(self, files: SavedRank) -> schema.Manifest:
-        model, job = files.model, self._job
+        model = files.model
         cohorts = []
         # A tensor with no optimizer state may be the base model's, for all that the files tell.
         flags: dict[str, dict[str, Any]] = {name: {"base": True} for name in files.weights}
@@ -106,9 +108,8 @@ class DeepSpeedCheckpoint(Source):
                 flags[name] = {"reached": True, "group": group, "requires_grad": name not in files.frozen_by_flag}
             steps = int(state.other.get("step", model["global_steps"] - model["skipped_steps"]))
             whole = {name: Part.whole(shape) for name, shape in shapes.items() if shape.numel()}
-            together = whole and (job is None or job.state.rule.can_split)
-            for parts in [whole] if together else [{name: whole[name]} for name in whole]:
-                cohorts.append(schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=parts))
+            if whole:
+                cohorts.append(schema.CohortRecord(status="active", group=group, steps=steps, dtype=dtype, rows=whole))
                 self._sub_groups.append(number)
         found = {name: part for cohort in cohorts for name, part in cohort.rows.items()}
         in_order = (name for name, _ in self._engine.module.named_parameters())

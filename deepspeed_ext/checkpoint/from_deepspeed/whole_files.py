@@ -27,10 +27,12 @@ from .pickles import unpickle
 class WholeFiles(SavedRank):
     """Stands for all saving ranks and opens all their files, since DeepSpeed shards a param group as a whole."""
 
-    def __init__(self, folder: Path, module: nn.Module, listed: Mapping[str, Listed], with_optimizer: bool) -> None:
-        """``listed`` has the parameters that the script gave its optimizer."""
+    def __init__(
+        self, folder: Path, module: nn.Module, listed: Mapping[str, Listed], with_optimizer: bool, by_element: bool
+    ) -> None:
+        """``listed`` has the parameters that the script gave its optimizer, which may keep its state ``by_element``."""
         super().__init__(whole_model_file(folder))
-        self._module, self._listed = module, listed
+        self._module, self._listed, self._by_element = module, listed, by_element
         self._fragments: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._sizes: dict[str, int] = {}
         self._partition_starts: dict[int, int] = defaultdict(int)
@@ -133,11 +135,15 @@ class WholeFiles(SavedRank):
                 if not (state or self._listed[name].requires_grad):
                     continue
                 fields, described = split_state(master, state, master.shape)
-                if state and len(fields) == 1 and any(torch.is_tensor(v) and v.dim() for v in state.values()):
+                if (
+                    self._by_element
+                    and len(fields) == 1
+                    and any(torch.is_tensor(v) and v.dim() for v in state.values())
+                ):
                     raise self._misfit()
                 if has_masters and not torch.equal(master.to(self._tensors[name].dtype), self._tensors[name]):
                     raise self._misfit()
-                key = (group, _steps(described), *described.moments)
+                key = (group, _steps(described), *described.moments) if self._by_element else (name,)
                 sub_groups.setdefault(key, SubGroup(group, {}, master.dtype, described)).shapes[name] = master.shape
                 for field, values in fields.items():
                     self._add(field, name, values)

@@ -49,8 +49,11 @@ def find_damage(reader: Reader) -> list[str]:
         for number, cohort in enumerate(manifest.cohorts):
             for name, part in cohort.rows.items():
                 for stretch in reader.stretches(name, part):
-                    for field in (MASTER, *map(moment_field, reader.cohort_state(stretch.rank, number).moments)):
+                    moments = reader.cohort_state(stretch.rank, number).moments if cohort.owner is None else {}
+                    for field in (MASTER, *map(moment_field, moments)):
                         reader.entry(stretch.rank, array_key(field, name, part), stretch.total)
+            if cohort.owner is not None:
+                reader.cohort_state(cohort.owner, number)
         for name in manifest.window.reduced if manifest.window else ():
             reader.check_present(GRADIENT, name, manifest.trainable[name])
         for rank in range(manifest.world_size):

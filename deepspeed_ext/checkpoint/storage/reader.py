@@ -48,6 +48,8 @@ class Source(ABC):
 
     lacks_frozen = False
     """Whether it has no record at all of the weights that did not train."""
+    lacks_other_ranks = False
+    """Whether it holds only what the loading rank saved."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
@@ -91,6 +93,10 @@ class Source(ABC):
 
     @abstractmethod
     def cohort_state(self, rank: int, cohort: int) -> SavedState: ...
+
+    def has_state(self, rank: int, cohort: int) -> bool:
+        """Whether the rank has saved any state of this cohort."""
+        return True
 
     @abstractmethod
     def entry_point(self, rank: int) -> Path:
@@ -166,6 +172,9 @@ class Reader(Source):
         if state is None:
             raise damaged(self.index_path(rank), f"it lacks the state of cohort {cohort}")
         return SavedState(state.moments, self._decode(rank, state.other, f"the state of cohort {cohort}"))
+
+    def has_state(self, rank: int, cohort: int) -> bool:
+        return self.index(rank).cohorts[cohort] is not None
 
     def entry_point(self, rank: int) -> Path:
         return self.path / MANIFEST

@@ -18,7 +18,7 @@ from .... import compat
 from ....distributed.collectives import highest
 from ....state.checksums import Checksums
 from ...buckets import Entry, capped
-from ...weight_gather import WeightGather
+from ...weight_gather import Masters, WeightGather
 from ..collective_log import CollectiveLog
 
 
@@ -58,9 +58,9 @@ class Copies:
         self.in_place = {entry.param: entry for entry in entries}
         self._update = WeightGather(self.in_place.values(), self._group, self._bucket_size, self._flat_copy)
 
-    def prepare_update(self) -> Callable[[], None]:
+    def prepare_update(self, masters: Masters) -> Callable[[], None]:
         """Call the result on every rank once the shards are updated. No copy may have been stale before that."""
-        gather = self._update.prepare()
+        gather = self._update.prepare(masters)
 
         def update() -> None:
             gather()

@@ -11,6 +11,7 @@ from torch import nn
 
 from .... import compat
 from ...buckets import Entry
+from ...weight_gather import Masters
 from ..collective_log import CollectiveLog
 from .borrowing import watch_reads
 from .budget import DryRun
@@ -151,8 +152,8 @@ class Gatherer:
         """Drops the copies of what trains, except those that the step updates in place. It is local."""
         self.forget(param for param in self._trainable if param not in self._copies.in_place)
 
-    def prepare_updating_copies(self) -> Callable[[], None]:
-        return self._copies.prepare_update()
+    def prepare_updating_copies(self, masters: Masters) -> Callable[[], None]:
+        return self._copies.prepare_update(masters)
 
     def gather_persistent(self) -> None:
         """Makes the persistent parameters readable between steps, as plain DeepSpeed does, with one collective."""
