@@ -36,6 +36,7 @@ class MutationError(Exception):
 
 PARITY = "backends/test_parity.py"
 COLUMNS = "backends/test_columns.py"
+WHOLE = "state/test_whole_tensors.py"
 ROUNDS = "backends/replicated/test_rounds.py"
 STALENESS = "backends/sharded/gathering/test_staleness.py"
 LINKS = "checkpoint/engine/test_links.py"
@@ -51,6 +52,12 @@ MUTATIONS = {
     "a kept weight misses its trained columns": Mutation("update_copies()", "None", COLUMNS),
     "a write before the step hides in a kept weight": Mutation(
         "self._copies.stale(self._copies.in_place, shards=True, copies=True)", "False", COLUMNS
+    ),
+    "an unknown optimizer gets flat shards": Mutation("return Placement.EVERY_RANK", "return Placement.BLOCKS", WHOLE),
+    "an owner keeps its result": Mutation("exchange.scatter(...)", "None", WHOLE),
+    "an owner's failure goes unheard": Mutation("whole[0].owner is not None", "False", WHOLE),
+    "a method's edit reaches no other rank": Mutation(
+        "self._backend.publish_weights(...)", "None", "state/test_optimizer_methods.py", "_editing"
     ),
     "a graph from before a switch delivers": Mutation("old.is_current = False", "pass", COLUMNS),
     "an edited remainder is left out": Mutation(

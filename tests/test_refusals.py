@@ -124,7 +124,6 @@ REFUSED = {
     "SuperOffload": {"zero": {"offload_optimizer": {"device": "cpu", "super_offload": True}}},
     "ZenFlow": {"zero": {"offload_optimizer": {"device": "cpu"}, "zenflow": {}}},
     "Reflow": {"zero": {"offload_optimizer": {"device": "cpu"}, "reflow": {}}, "bf16": {"enabled": True}},
-    "Muon": {"optimizer": {"type": "Muon", "params": {}}},
     "DeepCompile": {"compile": {"deepcompile": True}},
     "quantized frozen weights": {"zero": {"zero_quantized_nontrainable_weights": True}},
     "quantized all-gathers": {"zero": {"zero_quantized_weights": True}},
@@ -181,34 +180,11 @@ def test_what_older_releases_get_wrong_is_refused_there_and_exact_in_the_others(
 
 @pytest.mark.ranks(2)
 def test_refused_optimizers():
-    class Normalized(torch.optim.SGD):
-        def step(self):
-            for group in self.param_groups:
-                for param in group["params"]:
-                    param.grad /= param.grad.norm()
-            super().step()
-
-    class Renamed(torch.optim.AdamW):
-        pass
-
     block_optimizer = type("BlockOptimizer", (torch.optim.AdamW,), {"__module__": "badam.block_optim"})
     with raises_everywhere(dsx.UnsupportedError, "badam.BlockOptimizer.*schedule"):
         initialize(build(), make_config(), block_optimizer)
-    with raises_everywhere(dsx.UnsupportedError, "Muon"):
-        initialize(build(), make_config(), lambda params: torch.optim.Muon([p for p in params if p.dim() == 2]))
     with raises_everywhere(dsx.UnsupportedError, r"shape \(3,\) that is not a parameter"):
         initialize(build(), make_config(), adamw([torch.nn.Parameter(torch.ones(3))]))
-
-    for optimizer in (Normalized, torch.optim.Adafactor):
-        engine = initialize(build(), make_config({"trainable": [A, B]}), optimizer)
-        train_step(engine)
-        with raises_everywhere(dsx.UnsupportedError, rf"embed.weight\[3\].*{optimizer.__name__}"):
-            dsx.set_trainable(engine, ["embed.weight[3]"])
-        dsx.set_trainable(engine, [A])
-        train_step(engine)
-    engine.basic_optimizer.elementwise_update = True
-    assert dsx.set_trainable(engine, ["embed.weight[3]"])
-    assert dsx.set_trainable(initialize(build(), make_config(), Renamed), ["embed.weight[3]"])
 
 
 @pytest.mark.ranks(1)

@@ -10,10 +10,20 @@ import torch
 from torch import nn
 
 
-def is_muon_that_leaves_its_work_to_zero(optimizer: torch.optim.Optimizer) -> bool:
+def leaves_muon_to_zero(optimizer: torch.optim.Optimizer) -> bool:
     """In older releases ZeRO orthogonalizes the gradients, and the optimizer alone would be plain SGD."""
     steps = (vars(cls).get("step") for cls in type(optimizer).__mro__ if cls.__module__.endswith("muon.muon_optimizer"))
     return any(step and "muon_update" not in inspect.unwrap(step).__code__.co_names for step in steps)
+
+
+def orthogonalize(gradient: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    """Replaces a matrix's gradient by Muon's update, as ZeRO would in those releases."""
+    from deepspeed.runtime.zero.muon.original_muon import muon_update
+
+    if "momentum_buffer" not in state:
+        state["momentum_buffer"] = torch.zeros_like(gradient)
+    method = {"ns_method": group["ns_method"]} if "ns_method" in group else {}
+    gradient.copy_(muon_update(gradient, state["momentum_buffer"], group["momentum"], **method).view_as(gradient))
 
 
 def build_muon(build: Callable[[list[Any]], torch.optim.Optimizer], given: list[Any]) -> torch.optim.Optimizer:

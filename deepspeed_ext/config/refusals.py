@@ -67,9 +67,6 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for cls in type(optimizer).__mro__:
         if cls.__module__.partition(".")[0] == "badam":
             _refuse([(f"badam.{cls.__name__}", "pass a plain AdamW, and use the schedule of type 'badam'")])
-    if compat.is_muon_that_leaves_its_work_to_zero(optimizer):
-        what = f"the Muon of DeepSpeed {deepspeed.__version__}, which does not orthogonalize by itself"
-        _refuse([(what, "upgrade DeepSpeed, or use torch.optim.Muon")])
 
 
 def _refuse_if_used(features: Iterable[tuple[object, str, str]]) -> None:

@@ -91,7 +91,7 @@ class Lineup:
     def arrange(self, group: dict[str, Any], index: int, cohorts: list[Cohort]) -> None:
         whole = {cohort.shard.info: cohort for cohort in cohorts if isinstance(cohort, WholeCohort)}
         members = self._members.get(index, whole) if whole else ()
-        is_positional = index in self._listing.positional and index in self._members
+        is_positional = index in self._members and index in self._listing.positional
         tensors = [tensor for tensor in members if is_positional or tensor in whole]
         params = [whole[tensor].key if tensor in whole else self._stand_in(tensor) for tensor in tensors]
         group["params"] = params or [cohort.key for cohort in cohorts]

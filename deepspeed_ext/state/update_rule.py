@@ -48,6 +48,7 @@ class UpdateRule:
         is_declared = self.placement is Placement.OWNER and not traits.is_known(optimizer)
         if is_declared and any(lists_by_position(group, len(group["params"])) for group in optimizer.param_groups):
             self.placement = Placement.EVERY_RANK  # a rank that had only some tensors would misread those lists
+        self._orthogonalizes = compat.leaves_muon_to_zero(optimizer)
         self.initial = InitialState(optimizer) if self.placement.is_whole else None
 
     @property
@@ -154,8 +155,10 @@ class UpdateRule:
             else:
                 for gradient in gradients.values():
                     gradient.mul_(scale)
-        for cohort in gradients:
+        for cohort, gradient in gradients.items():
             self.start_state(cohort)
+            if self._orthogonalizes and (group := optimizer.param_groups[cohort.group])["use_muon"]:
+                compat.orthogonalize(gradient, optimizer.state[cohort.key], group)
         with in_their_groups(optimizer, rates, gradients, arrange):
             optimizer.step(**options)
         # Some optimizers keep the gradient itself as their first momentum.

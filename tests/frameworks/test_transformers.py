@@ -74,38 +74,20 @@ def test_badam_passes_through_the_blocks_that_llava_does_not_use(tmp_path):
     assert_same_weights(run("resumed", 1, tmp_path / "unbroken" / "checkpoint-5"), end)
 
 
-def schedule_free(directory, block, frozen, steps, seed=0, resume=None):
+def schedule_free(directory, steps, seed=0, resume=None):
     """The weights at the end, and the number of steps that each param group has counted."""
     model, data = build(FAMILIES["llama"], seed), samples("llama", steps * BATCH)
-    for name, param in model.named_parameters():
-        param.requires_grad_(not any(part in name for part in frozen))
     options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "warmup_steps": 3}
     # An evaluation switches the optimizer's mode, and the next step switches it back.
     every = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     with clean_state():
-        args = arguments(directory, auto_config(block), steps, **options, **every)
+        args = arguments(directory, auto_config({}), steps, **options, **every)
         trainer = InOrderTrainer(model, args, collate, train_dataset=data, eval_dataset=data[:2])
         trainer.train(resume_from_checkpoint=resume)
     zero = trainer.model_wrapped.optimizer
-    assert isinstance(zero, optimizer_class(trainer.model_wrapped)) == (block is not None)
+    assert isinstance(zero, optimizer_class(trainer.model_wrapped))
     assert type(zero.optimizer).__name__ == "AdamWScheduleFree"
     return weights(model), [group["k"] for group in zero.param_groups]
-
-
-@pytest.mark.stages(3, 2)
-@pytest.mark.ranks(2)
-def test_schedule_free_adamw_gives_the_weights_of_plain_deepspeed(tmp_path):
-    # Plain DeepSpeed calls step() once for each group, and this optimizer counts every call. So the norms are frozen,
-    # which leaves it one of Trainer's two groups.
-    frozen, start = [".layers.0.", "norm"], start_weights(build(FAMILIES["llama"]))
-    end, counts = schedule_free(tmp_path / "unbroken", {}, frozen, 3)
-    plain, plain_counts = schedule_free(tmp_path / "plain", None, frozen, 3)
-    assert (counts, plain_counts) == ([3, 3], [3])
-    assert moved(end, start) == {name for name in start if not any(part in name for part in frozen)}
-    assert_same_training(end, plain, start)
-    resumed, counts = schedule_free(tmp_path / "resumed", {}, frozen, 3, 1, tmp_path / "unbroken" / "checkpoint-2")
-    assert counts == [3, 3]
-    assert_same_weights(resumed, end)
 
 
 @pytest.mark.stages(3, 2)
@@ -113,17 +95,21 @@ def test_schedule_free_adamw_gives_the_weights_of_plain_deepspeed(tmp_path):
 def test_schedule_free_adamw_with_two_groups_gives_the_weights_of_pytorch(tmp_path):
     from schedulefree import AdamWScheduleFree
 
-    end, counts = schedule_free(tmp_path, {}, [], 2)
-    model, data = build(FAMILIES["llama"]).to(device()), samples("llama", 2 * BATCH)
+    end, counts = schedule_free(tmp_path / "unbroken", 3)
+    model, data = build(FAMILIES["llama"]).to(device()), samples("llama", 3 * BATCH)
     start = start_weights(model)
     matrices, norms = ([param for param in model.parameters() if param.dim() == dim] for dim in (2, 1))
     groups = [{"params": matrices}, {"params": norms, "weight_decay": 0.0}]
     optimizer = AdamWScheduleFree(groups, **SETTINGS, warmup_steps=3)
     optimizer.train()
-    for step in range(2):
+    for step in range(3):
         optimizer.zero_grad()
         model(**collate(data[step * BATCH : (step + 1) * BATCH], device())).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
-    assert counts == [2, 2]
+    optimizer.eval()  # Trainer evaluates after its last step too
+    assert counts == [3, 3]
     assert_same_training(end, dict(model.named_parameters()), start)
+    resumed, counts = schedule_free(tmp_path / "resumed", 3, 1, tmp_path / "unbroken" / "checkpoint-2")
+    assert counts == [3, 3]
+    assert_same_weights(resumed, end)

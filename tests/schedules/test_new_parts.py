@@ -209,10 +209,10 @@ def with_adafactor(model, schedule):
 
 
 @pytest.mark.ranks(2)
-def test_an_optimizer_that_cannot_train_rows_takes_a_resized_table_whole(tmp_path):
+def test_an_optimizer_that_needs_whole_tensors_trains_only_the_new_rows_too(tmp_path):
     (model := build(FAMILIES["llama"])).resize_token_embeddings(VOCABULARY + 3)
     step(engine := with_adafactor(model, BADAM))
-    assert rows_outside_layers(engine).keys() == NEW_ROWS.keys()
+    assert rows_outside_layers(engine) == NEW_ROWS
     engine.save_checkpoint(tmp_path)
     resumed = with_adafactor(build(lambda: tf.LlamaForCausalLM(model.config)), BADAM)
     resumed.load_checkpoint(tmp_path)
@@ -223,7 +223,7 @@ def test_an_optimizer_that_cannot_train_rows_takes_a_resized_table_whole(tmp_pat
 
 
 @pytest.mark.ranks(1)
-def test_no_matrix_is_cut_for_an_optimizer_that_cannot_train_rows():
+def test_no_matrix_is_cut_for_an_optimizer_that_needs_whole_tensors():
     model = build(FAMILIES["llama"])
     largest = max(param.numel() for param in model.model.layers.parameters())
     with our_warnings() as messages:

@@ -129,7 +129,7 @@ def test_state_in_a_wrapper_is_freed_kept_and_counted():
     gc.collect()
     assert len(optimizer.inner.state) == len(optimizer.slow) == sum(ref() is not None for ref in slow) == 7
     summary = dsx.summary(engine)
-    assert summary.moment_bytes == 3 * summary.master_bytes
+    assert summary.moment_bytes == 3 * 4 * summary.trainable_elements  # whole on every rank
 
 
 @pytest.mark.every_stage(0, cls=torch.optim.AdamW, watcher="post hook")

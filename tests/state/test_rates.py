@@ -236,22 +236,22 @@ def test_wrong_values(block, message):
 @pytest.mark.every_stage
 @pytest.mark.ranks(2)
 def test_what_cannot_be_exact_is_refused_at_the_start():
-    def elementwise(params):
-        optimizer = schedulefree.AdamWScheduleFree(params)
-        optimizer.elementwise_update = True
-        return optimizer
-
     rateless = type("Rateless", (Adafactor,), {"elementwise_update": True})
     for block, optimizer, error, message in [
         ({"lr_scale": {"layer.0": 0.5}}, adamw, dsx.ConfigError, "lr_scale: pattern 'layer.0'.*did you mean"),
         ({"lr_scale": {"embed[13]": 0.5}}, adamw, dsx.ConfigError, "row 13 lies outside"),
         ({"lr_scale": {"head": dist.get_rank()}}, adamw, dsx.RankMismatchError, "the settings"),
         ({"thaw_warmup_steps": 2 + dist.get_rank()}, adamw, dsx.RankMismatchError, "the settings"),
-        ({"lr_scale": {"head": 0.5}}, elementwise, dsx.UnsupportedError, "AdamWScheduleFree is not known to"),
+        (
+            {"lr_scale": {"head": 0.5}},
+            schedulefree.AdamWScheduleFree,
+            dsx.UnsupportedError,
+            "AdamWScheduleFree is not known to",
+        ),
         ({"thaw_warmup_steps": 5}, rateless, dsx.UnsupportedError, "Rateless has none"),
         ({"thaw_warmup_steps": 5}, torch.optim.Rprop, dsx.UnsupportedError, "its first rate for good"),
     ]:
         with raises_everywhere(error, message):
             initialize(build(), make_config(block), optimizer)
-    with raises_everywhere(dsx.UnsupportedError, r"lr_scale for rows or columns \(embed\[:\]\)"):
-        initialize(build(Net), make_config({"lr_scale": {"embed[:]": 2}}, {"stage": 3}), Declared)
+    with raises_everywhere(dsx.UnsupportedError, "lr_scale for rows or columns of embed.weight"):
+        initialize(build(Net), make_config({"lr_scale": {"embed[:2]": 2}}, {"stage": 3}), Declared)

@@ -1,5 +1,7 @@
 """Optimizers that need more than flat shards, each built from a ``Net`` as its library's documentation says."""
 
+import inspect
+
 import torch
 from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 from deepspeed.runtime.zero.muon.original_muon import SingleDeviceMuonWithAuxAdam
@@ -26,6 +28,8 @@ def deepspeeds_muon(model):
     groups = two_groups(model, _MUON, _ADAM)
     groups[0]["params"].append(model.head.weight)
     groups[1]["params"] = [param for param in groups[1]["params"] if param is not model.head.weight]
+    if "adam_optimizer" not in inspect.signature(MuonWithAuxAdam).parameters:  # an older one cannot run by itself
+        return SingleDeviceMuonWithAuxAdam(groups)
     return MuonWithAuxAdam(groups, torch.optim.AdamW)
 
 

@@ -152,8 +152,8 @@ def test_a_mistake_in_the_second_config_does_not_cost_the_first_engine():
         with raises_everywhere(dsx.DeepSpeedExtError, "nope|only parts of"):
             initialize(model, make_config(block))
         assert moved(engine, 1) == {"0.weight": [1]}
-    with raises_everywhere(dsx.UnsupportedError, "Adafactor.*earlier engine had already been retired"):
-        initialize(model, make_config(), torch.optim.Adafactor)
+    with raises_everywhere(dsx.UnsupportedError, "Muon.*earlier engine had already been retired"):
+        initialize(model, make_config({"trainable": ["0"]}), lambda _: torch.optim.Muon([{"params": []}]))
 
 
 @pytest.mark.ranks(2)

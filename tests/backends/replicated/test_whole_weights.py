@@ -213,8 +213,6 @@ def test_a_subclass_must_be_that_of_the_stage(stage):
 @pytest.mark.stages(0)
 @pytest.mark.ranks(2, fresh=True)  # DeepSpeed keeps the experts' groups for the life of the process
 def test_what_cannot_be_honoured_is_refused():
-    with raises_everywhere(dsx.UnsupportedError, "Adafactor at stage 0"):
-        initialize(build(), make_config(), torch.optim.Adafactor)
     with deepspeed.zero.Init(config_dict_or_path=make_config(zero={"stage": 3})):
         partitioned = Net()
     with raises_everywhere(dsx.UnsupportedError, "a model that ZeRO-3 has partitioned"):
