@@ -95,7 +95,7 @@ MUTATIONS = {
     "a host tensor goes into a collective": Mutation(
         "device=device", "device='cpu'", "api/test_trainable.py", "_ballot", simulated=True
     ),
-    "a parked moment is not moved back": Mutation("value.to(...)", "value.cpu()", PARITY, "_move", simulated=True),
+    "a parked moment is not moved back": Mutation("array.to(...)", "array.cpu()", PARITY, "_move", simulated=True),
 }
 
 

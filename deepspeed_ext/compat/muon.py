@@ -27,9 +27,10 @@ def orthogonalize(gradient: torch.Tensor, state: dict[str, Any], group: dict[str
 
 
 def build_muon(build: Callable[[list[Any]], torch.optim.Optimizer], given: list[Any]) -> torch.optim.Optimizer:
-    """Builds the config's Muon with a Muon half and an Adam half of every group, and with the frozen parameters too.
+    """Builds the config's Muon, with the frozen parameters too and with a group for whatever may be thawed.
 
-    DeepSpeed leaves out what is frozen, and a half that is then empty. Either may be needed after a thaw.
+    DeepSpeed cuts each given group into a Muon half and an Adam half, and leaves out a half in which nothing trains.
+    The halves that it would make keep their places, and those that are needed beside them come last.
     """
     groups = given if given and isinstance(given[0], dict) else [{"params": given}]
     meant: dict[nn.Parameter, list[nn.Parameter]] = {}
@@ -44,4 +45,13 @@ def build_muon(build: Callable[[list[Any]], torch.optim.Optimizer], given: list[
     optimizer = build(stand_ins if groups is given else stand_ins[0]["params"])
     for group in optimizer.param_groups:
         group["params"] = [param for half in group["params"] for param in meant[half]]
+    kept: list[dict[str, Any]] = []
+    for group in sorted(optimizer.param_groups, key=_emptiness):
+        if group["params"] or all(other["use_muon"] != group["use_muon"] for other in kept):
+            kept.append(group)
+    optimizer.param_groups[:] = kept
     return optimizer
+
+
+def _emptiness(group: dict[str, Any]) -> tuple[bool, bool]:
+    return not any(param.requires_grad for param in group["params"]), not group["params"]

@@ -15,9 +15,8 @@ from ..config.block import BLOCK_KEY, BLOCK_PATH
 from ..config.refusals import check_config
 from ..errors import ConfigError, DeepSpeedExtError
 from ..messages import clip, quote
-from ..model.param_groups import suits_muon
 from ..selection import Catalog
-from ..state.placement import step_author
+from ..state.placement import step_author, suits_muon
 
 # Each optimizer's class and number of moments. An optimizer reveals its moments only by taking a step on a device.
 _OPTIMIZERS = {

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import SwitchError
-from ..selection import Catalog, Selected, TensorInfo, by_name, union, whole
+from ..selection import Catalog, Selected, TensorInfo, union, whole
 from ..state.inner_optimizer import lists_by_position
 from ..state.placement import Placement, placement_of
 from .changes import ModelChanges, ModelWatcher
@@ -139,14 +139,17 @@ class ModelIndex:
 
     def reread(self) -> None:
         """Reads the model again. A parameter that stays keeps its ``TensorInfo``, whatever its name and shape."""
-        known, groups_by_name = self.catalog.of_param, by_name(self.groups)
+        known, old_names = self.catalog.of_param, {tensor: tensor.name for tensor in self.groups}
         fresh = Catalog.of(self.model)
         for tensor in fresh:
             vars(known.get(tensor.param, tensor)).update(vars(tensor))
         self.catalog = catalog = Catalog(known.get(tensor.param, tensor) for tensor in fresh)
         # A replacement takes over the group of the parameter whose name it has.
-        inherited = {catalog.tensors[name]: group for name, group in groups_by_name.items() if name in catalog.tensors}
-        self.groups = inherited | {tensor: group for tensor, group in self.groups.items() if tensor in catalog}
+        before, self.groups = self.groups, {}
+        for tensor, group in before.items():
+            for heir in (tensor, catalog.tensors.get(old_names[tensor])):
+                if heir is not None and heir in catalog and (heir is tensor or heir not in before):
+                    self.groups[heir] = group
         self.non_base = {
             tensor: part if part.shape == tensor.shape else tensor.whole
             for tensor, part in self.non_base.items()
@@ -179,5 +182,5 @@ class ModelIndex:
             self._optimizer, "per_tensor_update", False
         ):
             for index, count in Counter(self.groups.values()).items():
-                if lists_by_position(self._optimizer.param_groups[index], count):
+                if lists_by_position(self._optimizer, self._optimizer.param_groups[index], count):
                     self.positional.setdefault(index, count)

@@ -13,6 +13,7 @@ from ..compat import full_shape, is_sharded
 from ..distributed.comparing import ToCompare
 from ..errors import SwitchError, UnsupportedError
 from ..selection import Catalog, TensorInfo
+from ..state.placement import suits_muon
 
 GroupOf = Callable[[str, nn.Parameter], int | None]
 
@@ -80,12 +81,6 @@ def members_of(optimizer: torch.optim.Optimizer, catalog: Catalog) -> dict[Tenso
                 )
             members[catalog.of_param[param]] = index
     return members
-
-
-def suits_muon(tensor: TensorInfo) -> bool:
-    """DeepSpeed tags the parameters that it has seen, and its rule serves for the others."""
-    is_hidden = len(tensor.shape) > 1 and not any(word in tensor.name.lower() for word in ("embed", "lm_head"))
-    return bool(getattr(tensor.param, "use_muon", is_hidden))
 
 
 def default_group(tensor: TensorInfo, groups: list[dict[str, Any]]) -> int:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from ..distributed.exchange import Exchange, Parcel
 from .cohort import Cohort, Gradients, WholeCohort
+from .randomness import first_ranks_randomness
 
 
 @contextmanager
@@ -23,7 +24,9 @@ def assembled(cohorts: Iterable[Cohort], gradients: Gradients, confirm: Callable
         return
     pieces = [(c, c.master) for c in whole] + [(c, gradients[c]) for c in whole if gradients]
     parcels = [Parcel(piece, cohort.shares, cohort.owner) for cohort, piece in pieces]
-    exchange = Exchange(parcels, whole[0].shard.partition, like=whole[0].master)
+    partition = whole[0].shard.partition
+    is_common = whole[0].owner is None and partition.world_size > 1
+    exchange = Exchange(parcels, partition, like=whole[0].master)
     confirm()
     exchange.gather()
     held = {cohort: index for index, cohort in enumerate(whole) if cohort.is_held}
@@ -33,7 +36,8 @@ def assembled(cohorts: Iterable[Cohort], gradients: Gradients, confirm: Callable
             cohort.show(exchange.wholes[index])
             if gradients:
                 own[cohort] = exchange.wholes[len(whole) + index].view_as(cohort.key)
-        yield own
+        with first_ranks_randomness(partition, whole[0].master.device) if is_common else nullcontext():
+            yield own
         for cohort, index in held.items():
             if cohort.key.data_ptr() != exchange.wholes[index].data_ptr():  # the optimizer has set `data`
                 exchange.wholes[index].view_as(cohort.key).copy_(cohort.key.detach())

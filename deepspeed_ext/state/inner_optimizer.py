@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -28,11 +29,23 @@ def nested_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     found, waiting = {"": optimizer}, [""]
     while waiting:
         prefix = waiting.pop()
-        for name, value in vars(found[prefix]).items():
+        for name, value in _members(found[prefix]):
             if isinstance(value, Optimizer) and not any(value is other for other in found.values()):
                 found[f"{prefix}{name}."] = value
                 waiting.append(f"{prefix}{name}.")
     return found
+
+
+def _members(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+    """Yields its attributes, and the items of those that are collections of optimizers."""
+    for name, value in vars(optimizer).items():
+        items = (
+            value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+        )
+        yield name, value
+        yield from (
+            (f"{name}[{key}]", item) for key, item in takewhile(lambda pair: isinstance(pair[1], Optimizer), items)
+        )
 
 
 def state_of(optimizer: Optimizer, param: torch.Tensor) -> MutableMapping[str, Any]:
@@ -61,8 +74,15 @@ def own_state(optimizer: Optimizer) -> Any:
 
 
 def load_own_state(optimizer: Optimizer, saved: Any) -> None:
+    """torch's load replaces the groups. The old ones are put back, since nested optimizers must go on sharing them."""
+    before = [(part, part.param_groups, list(part.param_groups)) for part in nested_optimizers(optimizer).values()]
     with _without_parameters(optimizer):
         optimizer.load_state_dict(saved)
+        for part, listed, groups in before:
+            for group, loaded in zip(groups, list(part.param_groups), strict=False):
+                group.update(loaded)
+            if "param_groups" in vars(part):
+                part.param_groups, listed[:] = listed, groups
 
 
 def blank_copy(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
@@ -187,12 +207,27 @@ def group_options(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def lists_by_position(group: dict[str, Any], count: int) -> bool:
-    """Whether an option of a group with ``count`` parameters has an item for each, as LoRA-FA's names do."""
-    lists = (value for key, value in group_options(group).items() if isinstance(value, list) and key != "betas")
-    return count > 0 and any(len(value) == count for value in lists)
+def lists_by_position(optimizer: Optimizer, group: dict[str, Any], count: int) -> bool:
+    """Whether the optimizer has a list with an item for each of a group's ``count`` parameters, as LoRA-FA has."""
+    options = (value for key, value in group_options(group).items() if key not in ("betas", "eps"))
+    attributes = (value for name, value in vars(optimizer).items() if "groups" not in name)
+    lists = (value for value in (*options, *attributes) if isinstance(value, list | tuple) and len(value) == count > 0)
+    return any(not isinstance(items[0], Optimizer) for items in lists)
 
 
 def state_by_other_keys(optimizer: Optimizer) -> dict[Any, Any]:
     """The state that belongs to no cohort, because its key is no parameter. LoRA-FA's keys are names."""
     return {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
+
+
+@contextmanager
+def only_state_of(optimizer: Optimizer, params: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Inside the block, the optimizer's ``state`` lacks the other parameters."""
+    shown = set(params)
+    hidden = {
+        key: optimizer.state.pop(key) for key in list(optimizer.state) if torch.is_tensor(key) and key not in shown
+    }
+    try:
+        yield
+    finally:
+        optimizer.state.update(hidden)

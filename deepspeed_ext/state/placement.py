@@ -9,11 +9,15 @@ Note [Placement]
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from enum import Enum, auto
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
+
+from ..selection import TensorInfo
 
 
 class Placement(Enum):
@@ -64,13 +68,15 @@ _KNOWN = [
     Known("galore_torch", "Adafactor", Placement.OWNER),
     Known("galore_torch", "AdamW8bit", Placement.OWNER, is_simple=False),
     Known("llamafactory", "Muon", Placement.OWNER),
-    # The Muons beside these share out their work by themselves, so every rank must have all their tensors.
-    Known("deepspeed.runtime.zero.muon.muon_optimizer", "MuonWithAuxAdam", Placement.OWNER, whole_if="use_muon"),
-    *(
-        Known(module, name, Placement.OWNER, whole_if=option)
-        for module in ("muon", "deepspeed.runtime.zero.muon")
-        for name, option in [("SingleDeviceMuon", None), ("SingleDeviceMuonWithAuxAdam", "use_muon")]
+    Known(
+        "deepspeed.runtime.zero.muon",
+        "MuonWithAuxAdam SingleDeviceMuonWithAuxAdam",
+        Placement.OWNER,
+        whole_if="use_muon",
     ),
+    Known("deepspeed.runtime.zero.muon", "Muon SingleDeviceMuon", Placement.OWNER),
+    Known("muon", "MuonWithAuxAdam SingleDeviceMuonWithAuxAdam", Placement.OWNER, whole_if="use_muon"),
+    Known("muon", "Muon SingleDeviceMuon", Placement.OWNER),
 ]
 
 
@@ -89,15 +95,40 @@ def placement_of(optimizer: Optimizer) -> Placement:
     elementwise, per_tensor = (getattr(optimizer, name, None) for name in ("elementwise_update", "per_tensor_update"))
     if elementwise or per_tensor:
         return Placement.ELEMENTS if elementwise else Placement.OWNER
-    if (known := look_up(optimizer)) is None:
+    if (known := look_up(optimizer)) is None or _has_further_algorithm(optimizer, known):
         return Placement.EVERY_RANK
     # In bitsandbytes, LAMB and LARS are options of the step that all its optimizers share.
     takes_norms = known.placement is Placement.BLOCKS and any(
         cls.__name__.startswith(("LAMB", "LARS")) for cls in type(optimizer).__mro__
     )
     placement = Placement.OWNER if takes_norms else known.placement
-    is_denied = {Placement.ELEMENTS: elementwise, Placement.OWNER: per_tensor}.get(placement) is not None
+    is_denied = (per_tensor if placement is Placement.OWNER else elementwise) is not None
     return Placement.EVERY_RANK if is_denied else placement
+
+
+def added_methods(optimizer: Optimizer) -> dict[str, FunctionType]:
+    """The public methods that the optimizer's class adds to torch's, without their decorators."""
+    names = (name for name in dir(type(optimizer)) if not name.startswith("_") and not hasattr(Optimizer, name))
+    methods = {name: inspect.getattr_static(type(optimizer), name) for name in names}
+    return {name: inspect.unwrap(method) for name, method in methods.items() if inspect.isfunction(method)}
+
+
+def words_in(code: CodeType) -> set[str]:
+    """The attribute names and the strings in a function, and in the comprehensions and functions inside it."""
+    inner = (word for constant in code.co_consts if isinstance(constant, CodeType) for word in words_in(constant))
+    return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str)), *inner}
+
+
+def _has_further_algorithm(optimizer: Optimizer, known: Known) -> bool:
+    """Whether a subclass has added a method that goes through the parameters, and so may need them whole."""
+    added = (own for own in added_methods(optimizer).values() if not own.__module__.startswith(known.module))
+    return any("params" in words_in(method.__code__) for method in added)
+
+
+def suits_muon(tensor: TensorInfo) -> bool:
+    """DeepSpeed tags the parameters that it has seen, and its rule serves for the others."""
+    is_hidden = len(tensor.shape) > 1 and not any(word in tensor.name.lower() for word in ("embed", "lm_head"))
+    return bool(getattr(tensor.param, "use_muon", is_hidden))
 
 
 def placement_in(group: Mapping[str, Any], optimizer: Optimizer, placement: Placement) -> Placement:

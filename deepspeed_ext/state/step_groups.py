@@ -29,8 +29,7 @@ def in_their_groups(optimizer: Optimizer, rates: Rates, gradients: Gradients, ar
     optimizer has one count for a group. Step hooks see no copies, and what they set in a group holds for its copies.
     """
     parts = nested_optimizers(optimizer).values()
-    # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
-    groups = _Groups(optimizer, rates, gradients, arrange, alone=any(isinstance(part, FusedAdam) for part in parts))
+    groups = _Groups(optimizer, rates, gradients, arrange)
     with ExitStack() as stack:
         stack.callback(groups.empty)
         for cohort, gradient in gradients.items():
@@ -55,17 +54,27 @@ class _Copy:
 class _Groups:
     """Holds the copies, and moves the cohorts between them and the user's groups."""
 
-    def __init__(
-        self, optimizer: Optimizer, rates: Rates, cohorts: Iterable[Cohort], arrange: Arrange, alone: bool
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, rates: Rates, cohorts: Iterable[Cohort], arrange: Arrange) -> None:
         self._optimizer, self._arrange = optimizer, arrange
         self._originals = list(optimizer.param_groups)
         self._members: list[list[Cohort]] = [[] for _ in self._originals]
         self._staying: list[list[Cohort]] = [[] for _ in self._originals]
         self.copies: list[_Copy] = []
+        parts = nested_optimizers(optimizer).values()
+        self._lists = [(part.param_groups, list(part.param_groups)) for part in parts]
+        # FusedAdam has a count for each tensor, but uses and advances only that of a group's last one.
+        alone = {id(group) for part in parts if isinstance(part, FusedAdam) for group in part.param_groups}
+        if alone:  # DeepSpeed's Muon gives its Adam a new group only inside the step
+            alone |= {id(group) for group in self._originals if group.get("use_muon") is False}
         together: dict[tuple[int, float, object], list[Cohort]] = {}
         for cohort in cohorts:
-            count = cohort if alone else cohort.steps if self._shares_count(cohort) else None
+            count = (
+                cohort
+                if id(self._originals[cohort.group]) in alone
+                else cohort.steps
+                if self._shares_count(cohort)
+                else None
+            )
             together.setdefault((cohort.group, rates.share(cohort), count), []).append(cohort)
             self._members[cohort.group].append(cohort)
         for (index, share, _), own in together.items():
@@ -115,7 +124,9 @@ class _Groups:
         for copy in copies:
             self._arrange(copy.group, copy.original, copy.cohorts)
         # In place, since a wrapper shares the list with the optimizer inside it.
-        self._optimizer.param_groups[len(self._originals) :] = [copy.group for copy in copies]
+        for listed, groups in self._lists:
+            own = set(map(id, groups))
+            listed[len(groups) :] = [copy.group for copy in copies if id(self._originals[copy.original]) in own]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from .cohort import Cohort, Gradients, WholeCohort
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
+from .inner_optimizer import only_state_of
 from .lineup import Lineup
 from .shard import Shard
 
@@ -58,7 +59,8 @@ class Updater:
         store, groups = self._store, self._store.rule.optimizer.param_groups
         store.follow_edits()
         held = [c for c in store.active if (c.is_held if isinstance(c, WholeCohort) else c.master.numel())]
-        with self._calling(store.active, {}):
+        # A method may also go through the optimizer's state, where it must find only what it may edit.
+        with self._calling(store.active, {}), only_state_of(store.rule.optimizer, [cohort.key for cohort in held]):
             for cohort in held:
                 store.rule.start_state(cohort)
             for index, group in enumerate(groups):

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import compat
 from ..distributed.exchange import ROUND_SIZE, in_rounds
-from ..errors import UnsupportedError, name_some
+from ..errors import SwitchError, UnsupportedError, name_some
 from ..selection import Selected, TensorInfo
 from . import optimizer_traits as traits
 from .cohort import Cohort, Gradients, WholeCohort
 from .initial_state import InitialState
-from .inner_optimizer import forget_parameter, lists_by_position, state_of
+from .inner_optimizer import forget_parameter, lists_by_position, state_by_other_keys, state_of
 from .nested import arrays_in
+from .one_process import as_one_process
 from .placement import Placement, placement_in, placement_of
 from .rates import Rates
+from .reach import check_reach
 from .step_groups import Arrange, in_their_groups
 
 
@@ -46,8 +48,11 @@ class UpdateRule:
         """Call it while the optimizer's groups still list their parameters."""
         self.optimizer, self.placement = optimizer, placement_of(optimizer)
         is_declared = self.placement is Placement.OWNER and not traits.is_known(optimizer)
-        if is_declared and any(lists_by_position(group, len(group["params"])) for group in optimizer.param_groups):
+        if is_declared and any(
+            lists_by_position(optimizer, group, len(group["params"])) for group in optimizer.param_groups
+        ):
             self.placement = Placement.EVERY_RANK  # a rank that had only some tensors would misread those lists
+        check_reach(optimizer, self.placement)
         self._orthogonalizes = compat.leaves_muon_to_zero(optimizer)
         self.initial = InitialState(optimizer) if self.placement.is_whole else None
 
@@ -86,6 +91,23 @@ class UpdateRule:
             raise UnsupportedError(
                 f"torch's Muon trains only matrices, and not {name_some(others)}. Leave them out, or use "
                 '"optimizer": {"type": "Muon"} in the DeepSpeed config, which gives them to Adam'
+            )
+
+    def check_restart(self, tensors: Iterable[TensorInfo]) -> None:
+        """Raises if these tensors are to start fresh, or with other rows, and their state is out of our reach."""
+        if (names := [tensor.name for tensor in tensors]) and arrays_in(state_by_other_keys(self.optimizer)):
+            raise UnsupportedError(
+                f"{type(self.optimizer).__name__} keeps state under other keys than its parameters, so "
+                f"{name_some(names)} cannot start fresh or change their rows or columns"
+            )
+
+    def check_mode(self, tensors: Iterable[TensorInfo]) -> None:
+        """Raises if these tensors' state is to be kept or resumed while the weights are a schedule-free average."""
+        is_averaged = any(group.get("train_mode") is False for group in self.optimizer.param_groups)
+        if is_averaged and (names := [tensor.name for tensor in tensors]):
+            raise SwitchError(
+                f"the optimizer is in eval mode, and the kept state of {name_some(names)} belongs to their weights in "
+                "training mode; call optimizer.train() before this switch"
             )
 
     def check_rates(self, rates: Rates, group_of: Callable[[TensorInfo], int] | None) -> None:
@@ -159,7 +181,7 @@ class UpdateRule:
             self.start_state(cohort)
             if self._orthogonalizes and (group := optimizer.param_groups[cohort.group])["use_muon"]:
                 compat.orthogonalize(gradient, optimizer.state[cohort.key], group)
-        with in_their_groups(optimizer, rates, gradients, arrange):
+        with in_their_groups(optimizer, rates, gradients, arrange), as_one_process(optimizer):
             optimizer.step(**options)
         # Some optimizers keep the gradient itself as their first momentum.
         for cohort, gradient in gradients.items():
@@ -175,7 +197,7 @@ class UpdateRule:
             settings = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
             cohort.update_state(torch.optim.Adagrad([cohort.key], **settings).state[cohort.key])
         elif self.initial and isinstance(cohort, WholeCohort) and not cohort.state.entries:
-            cohort.update_state(self.initial.of(cohort.shard.param, cohort.part, cohort.master))
+            cohort.update_state(self.initial.of(cohort.shard.info, cohort.part, cohort.key))
 
 
 def classify(entries: Mapping[str, Any], master: torch.Tensor) -> RuleState:

@@ -10,6 +10,7 @@ from ..compat import Engine
 from ..model.changes import ModelChanges
 from ..model.param_groups import GroupChanges
 from ..runtime.context import Runtime
+from ..selection import subtract
 from .plan import Plan, check_trainable, describe_difference, make_plan
 from .replacement import NewState, StateReplacement
 from .reporter import Reporter
@@ -112,6 +113,9 @@ class Switcher:
             on_freeze = "drop"
         with_state, redivided = state.store.frozen_parts(), state.store.in_the_way(target).keys()
         plan = make_plan(self._index, target, state.active, with_state, on_freeze, proposal.group_of, redivided)
+        if self._has_trained():
+            state.rule.check_restart([*plan.redivided, *(t for t, part in plan.joining.items() if not part.is_whole)])
+            state.rule.check_mode([*plan.resuming, *subtract(plan.leaving, plan.dropped)])
         if occasion is Occasion.CALL:
             self._window.require_closed(f"switch {describe_difference(target, state.active)}")
         self._sequence.prepare(target, plan.leaving, plan.resuming, plan.joining)

@@ -53,6 +53,7 @@ def reset(job: TrainingJob, choose: Choose) -> None:
     def propose() -> Proposal:
         selected, late = choose()[0], job.engine.global_steps > 0
         job.window.require_closed(f"reset the optimizer state of {describe(selected)}")
+        state.rule.check_restart(selected)
         for tensor, part in state.store.in_the_way(selected).items():
             refuse_crossing(tensor, selected[tensor], part, ", and the optimizer state of this one is divided already")
             if part & selected[tensor] and part - selected[tensor]:

@@ -9,6 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..compat import Engine
+from ..distributed.comparing import digest
 from ..model.pending_requests import clear_requests
 from ..runtime.backend import Backend
 from ..runtime.condition import Condition
@@ -18,6 +19,7 @@ from ..runtime.passes import Passes
 from ..runtime.step import OptimizerStep
 from ..runtime.window import GradientWindow
 from ..state.offloaded_state import OffloadedState, StateKind
+from ..state.placement import Placement
 from ..state.trainable_state import TrainableState
 from ..switching.reporter import Reporter
 from ..switching.sequence import SwitchSequence
@@ -25,6 +27,11 @@ from ..switching.startup import Startup
 from ..switching.switcher import Switcher
 from .auto_refresh import STEP, AutoRefresh
 from .optimizer_methods import OptimizerMethods
+
+_STATE_KEYS = (
+    "which tensors the optimizer has state for. Every rank steps all of them, so use a form of the optimizer that does "
+    "not share out its work among the ranks"
+)
 
 
 class TrainingJob:
@@ -96,11 +103,20 @@ class TrainingJob:
         with self.optimizer_methods.inside_a_call():
             has_updated = self.optimizer_step.run(anything_trains)
         if has_updated:
+            self._compare_fresh_state()
             self.index.history.count_step(self.state.active)
             self.switcher.source.observe(self.engine.global_steps, self.optimizer_step.norms)
         self.sequence.park_what_has_rested()
         self.reporter.after_step(self.state.active, self.optimizer_step.norms)
         self.auto_refresh.after_step()
+
+    def _compare_fresh_state(self) -> None:
+        """An optimizer that shares out its work by itself has state on some ranks only, which a save would lose."""
+        state = self.state
+        if state.rule.placement is Placement.EVERY_RANK and any(cohort.steps == 1 for cohort in state.store.active):
+            with self.coordinator.vote(STEP) as vote:
+                keys = [sorted(map(str, cohort.state.entries)) for cohort in state.store.active]
+                vote.must_match[_STATE_KEYS] = digest(keys)
 
     @torch.inference_mode(False)
     def offload_states(self, kinds: Collection[StateKind], pinned: bool) -> None:

@@ -8,29 +8,30 @@ not communicate, which matters because Trainer calls ``train`` before every micr
 from __future__ import annotations
 
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from ..errors import DeepSpeedExtError
+from ..errors import DeepSpeedExtError, UnsupportedError
 from ..runtime.context import Runtime
 from ..state.inner_optimizer import Method, hand_over, nested_optimizers
+from ..state.placement import added_methods, words_in
 
 
 class OptimizerMethods:
     """Takes over every public method that the optimizer's class adds to torch's. Call those on every rank."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._backend, self._state, self._offloaded, _, self._coordinator, self._condition = runtime
+        self._backend, self._state, self._offloaded, self._window, self._coordinator, self._condition = runtime
         self._is_inside = False
-        self.names = _added_methods(self._state.optimizer)
+        self.names = list(added_methods(self._state.optimizer))
         """The methods of the outermost optimizer."""
         for part in nested_optimizers(self._state.optimizer).values():
-            for name in _added_methods(part):
+            for name in added_methods(part):
                 hand_over(part, name, self, partial(_through, f"the optimizer's {name}()"))
 
     @property
@@ -49,16 +50,33 @@ class OptimizerMethods:
     def call(self, operation: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return method(*args, **kwargs)
-        groups, is_filled = list(self._state.optimizer.param_groups), False
-        waiting = [group["params"] for group in groups]  # what the script has added, and no vote has seen yet
+        result, _ = self._run(operation, method, partial(method, *args, **kwargs))
+        return self._around(operation, method, result) if isinstance(result, ContextDecorator) else result
 
-        tracks = torch.is_grad_enabled()
+    @contextmanager
+    def _around(self, operation: str, method: Method, manager: Any) -> Iterator[Any]:
+        """A method under ``contextmanager`` does its work later, in two halves."""
+        value, has_filled = self._run(operation, method, manager.__enter__)
+        with ExitStack() as stack:
+            stack.push(lambda *error: self._run(operation, method, partial(manager.__exit__, *error), has_filled)[0])
+            yield value
+
+    def _run(self, operation: str, method: Method, work: Callable[[], Any], fills: bool = False) -> tuple[Any, bool]:
+        """Returns the result, and whether the groups were filled. With ``fills`` they are from the start."""
+        optimizer, is_filled, tracks = self._state.optimizer, False, torch.is_grad_enabled()
+        waiting = [(group, group["params"]) for group in optimizer.param_groups]  # which the script may have added
+        state = vars(optimizer).get("state")
 
         def fill() -> None:
             nonlocal is_filled
             if not is_filled:
                 is_filled = True
-                stack.enter_context(self._editing(operation))
+                stop_watching()
+                stack.enter_context(self._editing(operation, method))
+
+        def stop_watching() -> None:
+            if isinstance(vars(optimizer).get("state"), _WatchedState):
+                vars(optimizer)["state"] = state
 
         try:
             # Evaluation may run in inference mode, whose tensors must not become state.
@@ -68,19 +86,29 @@ class OptimizerMethods:
                 torch.set_grad_enabled(tracks),
                 ExitStack() as stack,
             ):
-                for group in groups:
+                for group, _ in waiting:
                     group["params"] = _Unfilled(group, fill)
-                return method(*args, **kwargs)
+                if state is not None:
+                    vars(optimizer)["state"] = _WatchedState(state, fill)
+                if fills:
+                    fill()
+                return work(), is_filled
         finally:
-            for group, params in zip(groups, waiting, strict=True):
+            stop_watching()
+            for group, params in waiting:
                 if is_filled or isinstance(group["params"], _Unfilled):
                     group["params"] = params
 
     @contextmanager
-    def _editing(self, operation: str) -> Iterator[None]:
+    def _editing(self, operation: str, method: Method) -> Iterator[None]:
         coordinator, state = self._coordinator, self._state
         with coordinator.vote(operation):
             self._condition.require_sound()
+            if self._window.is_open and "grad" in words_in(inspect.unwrap(method).__code__):
+                raise UnsupportedError(
+                    f"{operation} reads gradients, which under ZeRO only the optimizer's step gets. Do that work "
+                    "inside step, or use safe_get_full_grad"
+                )
             self._offloaded.reload()
         try:
             with self._condition.damaged_until_done(f"{operation} failed"), coordinator.together(operation):
@@ -107,10 +135,19 @@ class _Unfilled(Sequence[torch.Tensor]):
         return self._group["params"][index]
 
 
+class _WatchedState(UserDict[Any, Any]):
+    """Stands for the optimizer's ``state``, whose keys are another way to the parameters."""
+
+    def __init__(self, state: dict[Any, Any], fill: Callable[[], None]) -> None:
+        self.data, self._fill = state, fill
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.data[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._fill()
+        return iter(list(self.data))
+
+
 def _through(operation: str, methods: OptimizerMethods, original: Method) -> Method:
     return partial(methods.call, operation, original)
-
-
-def _added_methods(optimizer: Optimizer) -> list[str]:
-    names = (name for name in dir(type(optimizer)) if not name.startswith("_") and not hasattr(Optimizer, name))
-    return [name for name in names if inspect.isfunction(inspect.getattr_static(type(optimizer), name))]

@@ -45,6 +45,8 @@ def test_schedule_free_evaluates_with_its_average(settings):
         before = twin.engine(twin.batch()).item()
         call_on_both(twin, "eval")
         assert twin.engine(twin.batch()).item() != before
+        with raises_everywhere(dsx.SwitchError, r"call optimizer.train\(\) before this switch"):
+            dsx.set_trainable(twin.engine, patterns, "keep")
         call_on_both(twin, "train")
         twin.select(patterns, "keep")
     with Traffic() as traffic:

@@ -311,6 +311,9 @@ def lora_fa(folder, stage, resumes):
             engine.save_checkpoint(folder)
             if dist.get_rank() == 0:
                 torch.save((plain.state_dict(), reference.state_dict()), folder / "plain")
+        for request in (dsx.reset_optimizer_state, dsx.set_trainable):
+            with raises_everywhere(dsx.UnsupportedError, "keeps state under other keys"):
+                request(engine, f"{second}[:2]")
         assert dsx.summary(engine).moment_bytes == 2 * 4 * (3 * 8 + 20)
         # The masters and gradients of what trains travel, and the three matrices A. The base model does not.
         sent = sum(collective.bytes for collective in traffic.collectives if "alltoall" in collective.name)

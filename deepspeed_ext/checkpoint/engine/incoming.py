@@ -84,7 +84,7 @@ class IncomingState:
                 flat.append(Sample(group, size, cohort.state))
                 continue
             name, part = cohort.only
-            sample = WholeSample(group, self._shards[name].param, part, cohort.state.other)
+            sample = WholeSample(group, self._shards[name].info, part, cohort.state.other)
             if cohort.record.owner is None:
                 self._convert(cohort, trial.fresh_shapes(sample))
             elif self._holds(cohort):

@@ -116,7 +116,8 @@ class _Load:
     def to_compare(self) -> ToCompare:
         """The ranks must compare, since each reads its own files of plain DeepSpeed, perhaps from different saves."""
         saved = f"step {self.manifest.counters.global_steps} of {self.manifest.world_size} ranks"
-        return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable")}
+        of_optimizer = self.optimizer.to_compare() if self.optimizer else {}
+        return {"the checkpoint": saved, **dict.fromkeys(self.manifest.trainable, "trainable"), **of_optimizer}
 
     def verify(self, fingerprints: list[int]) -> None:
         self.weights.verify(fingerprints, self.job.index.non_base)

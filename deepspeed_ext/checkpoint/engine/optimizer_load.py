@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from ... import compat
+from ...distributed.comparing import ToCompare
 from ...errors import name_some, warn
 from ...selection import Part, Selected
 from ...state.cohort import Cohort
@@ -36,9 +37,9 @@ class OptimizerLoad:
         """Raises unless the state fits. ``same_shards`` is true if each rank saved the elements that it has now."""
         self._job, self._source, self._shards = job, source, shards
         manifest, rule = source.manifest, job.state.rule
-        # An optimizer that had flat shards has learnt other values on each rank, and now all ranks must step alike.
-        becomes_common = rule.placement is Placement.EVERY_RANK and all(c.owner is None for c in manifest.cohorts)
-        self._engine_state = source.value(0 if becomes_common else saving_rank, "engine")
+        self._engine_state = source.value(saving_rank, "engine")
+        self._was_flat = rule.placement.is_whole and all(cohort.owner is None for cohort in manifest.cohorts)
+        self._becomes_common = self._was_flat and rule.placement is Placement.EVERY_RANK
         if not manifest.cohorts:
             raise misfit(source, f"it was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
         with_state = dict.fromkeys(name for cohort in manifest.cohorts for name in cohort.rows)
@@ -57,12 +58,17 @@ class OptimizerLoad:
                 job.engine.module,
                 job.state.memory.device,
             )
-        self._dropped_keys = self.fit.drop_own_arrays() if becomes_common else []
+        self._dropped_keys = self.fit.drop_own_arrays() if self._becomes_common else []
         self._incoming = IncomingState(source, shards, rule, self.fit, same_shards)
+
+    def to_compare(self) -> ToCompare:
+        return {"whether they can read all ranks' files": str(self._was_flat and self._source.lacks_other_ranks)}
 
     def try_step(self) -> None:
         """Raises unless the optimizer can step with the state. Call it on every rank."""
         state, model = self._job.state, self._job.engine.module
+        if self._becomes_common:  # with flat shards each rank has learnt other values, and now all must step alike
+            self.fit.share(self._job.backend.group)
         like = torch.empty(0, dtype=state.store.master_dtype, device=state.memory.device)
         shared = [self._job.engine, *model.modules(), *model.parameters()]
         trial = StepTrial(state.rule, shared, like, self.fit.restore_groups)

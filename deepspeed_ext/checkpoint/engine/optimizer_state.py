@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ...distributed.collectives import Group, broadcast_object
 from ...errors import CheckpointError, name_some
 from ...state.inner_optimizer import load_own_state, own_state
 from ...state.nested import arrays_in, map_arrays
@@ -40,6 +41,8 @@ class OptimizerFit:
     ) -> None:
         """``first_groups`` is how many param groups the engine began with. Its masters are on ``device``."""
         saved_groups = engine_state["param_groups"]
+        if source.manifest.version < 3:  # in those releases a schedule-free eval() left the weights in training mode
+            saved_groups = [group | {"train_mode": True} if "train_mode" in group else group for group in saved_groups]
         self._source, self._model, self._device = source, model, device
         self._on_host = engine_state.get("scalars_on_host", {})
         self._optimizer = optimizer
@@ -75,6 +78,10 @@ class OptimizerFit:
         own = self._optimizer.param_groups
         return (own[group] if group < len(own) else {}) | self._groups[group]
 
+    def share(self, group: Group) -> None:
+        """Takes rank 0's options and own state. Call it on every rank."""
+        self._groups, self._own_state = broadcast_object(group, (self._groups, self._own_state))
+
     def drop_own_arrays(self) -> list[str]:
         """Leaves out the arrays that the optimizer kept by other keys than its parameters, and returns those keys."""
         if not isinstance(self._own_state, dict) or not isinstance(by_key := self._own_state.get("state"), dict):
@@ -90,7 +97,7 @@ class OptimizerFit:
         while len(optimizer.param_groups) < len(self._groups):
             optimizer.add_param_group({"params": []})
         if self._own_state is not None:
-            before = list(optimizer.param_groups)
+            before = [dict(group) for group in optimizer.param_groups]
             saved = self._restored(self._own_state, "optimizer", own_state(optimizer), optimizer)
             if self._device is not None and isinstance(saved, dict) and "state" in saved:
                 # torch moves only the state that it finds under a parameter.
@@ -100,7 +107,7 @@ class OptimizerFit:
             except Exception as error:
                 raise self.refuse(f"makes this optimizer's load_state_dict raise {error!r}") from error
             for group, old in zip(optimizer.param_groups, before, strict=True):
-                # The load has replaced the groups. Put the old tensors back, since a scheduler may hold them.
+                # The load has replaced the options. Put the old tensors back, since a scheduler may hold them.
                 group.update(
                     {key: value for key, value in old.items() if key in _IMPLEMENTATION or torch.is_tensor(value)}
                 )
@@ -136,8 +143,9 @@ class OptimizerFit:
     def place(self, other: dict[str, Any], group: int, master: torch.Tensor, device: torch.device) -> dict[str, Any]:
         """Moves state other than moments to where the optimizer expects it. The cohort trains on ``device``."""
         placed = dict(map_arrays(other, lambda array: array.to(master.device, copy=True)))
-        in_torch = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
-        if "step" in other and type(self._optimizer).__name__ in _ADAMS and (in_torch or is_known(self._optimizer)):
+        stepper = getattr(self._optimizer, "aux_optimizer", None) or self._optimizer  # DeepSpeed's Muon has an Adam
+        in_torch = isinstance(stepper, torch.optim.Adam | torch.optim.AdamW)
+        if "step" in other and type(stepper).__name__ in _ADAMS and (in_torch or is_known(stepper)):
             placed["step"] = torch.as_tensor(other["step"], dtype=torch.float32) if in_torch else int(other["step"])
         for key, value in placed.items():
             if torch.is_tensor(value) and not value.dim():

@@ -114,7 +114,7 @@ class _StateDict(Source):
                 "load_state_dict takes what state_dict() returned on an engine with the deepspeed_ext block. To resume "
                 "from a checkpoint, also one of plain DeepSpeed, use engine.load_checkpoint"
             )
-        self._job, own, self.lacks_other_ranks = context.job, state[_KEY], context.world_size > 1
+        self._job, self._rank, own = context.job, context.rank, state[_KEY]
         self.shards = by_name(self._job.state.shards)
         self._arrays: dict[str, torch.Tensor] = {}
         with schema.decoding(_LABEL):
@@ -141,6 +141,9 @@ class _StateDict(Source):
                 "engine.save_checkpoint and engine.load_checkpoint, which can move state between ranks"
             )
         return state
+
+    def has_rank(self, rank: int) -> bool:
+        return rank == self._rank
 
     def has_state(self, rank: int, cohort: int) -> bool:
         return self._states[cohort] is not None

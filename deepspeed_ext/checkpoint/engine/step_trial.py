@@ -14,10 +14,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ...errors import name_some
-from ...selection import Part
+from ...selection import Part, TensorInfo
 from ...state.cohort import seen_shape
 from ...state.inner_optimizer import blank_copy, nested_optimizers, state_of
 from ...state.nested import map_arrays
+from ...state.one_process import as_one_process
 from ...state.optimizer_traits import is_known
 from ...state.placement import Placement, step_author
 from ...state.update_rule import UpdateRule
@@ -53,7 +54,7 @@ class WholeSample(NamedTuple):
     """The saved state of a tensor that the optimizer gets whole."""
 
     group: int
-    param: torch.Tensor
+    tensor: TensorInfo
     part: Part
     state: Mapping[str, Any]
 
@@ -105,9 +106,7 @@ class StepTrial:
         saved, own = _shapes(sample.state), self.fresh_shapes(sample)
         if own is None:  # the saved options may be another optimizer's
             own = self._step_whole(sample, self._initial_state(sample), restores=False)
-        elif own.items() <= saved.items():
-            return None
-        if own is None:
+        if own is None or own.items() <= saved.items():
             return None
         arrays = {key for key, shape in own.items() if shape}
         is_foreign = bool(arrays) and any(saved.values()) and arrays.isdisjoint(saved)
@@ -118,7 +117,11 @@ class StepTrial:
         return None
 
     def _initial_state(self, sample: WholeSample) -> dict[str, Any]:
-        return self._initial.of(sample.param, sample.part, self._like) if self._initial else {}
+        return (
+            self._initial.of(sample.tensor, sample.part, self._like.new_ones(seen_shape(sample.part)))
+            if self._initial
+            else {}
+        )
 
     def _step_whole(self, sample: WholeSample, state: Mapping[str, Any], restores: bool = True) -> _Shapes | None:
         param = nn.Parameter(self._like.new_ones(seen_shape(sample.part)))
@@ -169,7 +172,11 @@ class StepTrial:
                 param.grad = torch.ones_like(param)
                 trial.param_groups[group]["params"] = [param]
                 state_of(trial, param).update(state)
-            with torch.random.fork_rng([self._like.device] if self._like.is_cuda else []), torch.no_grad():
+            with (
+                torch.random.fork_rng([self._like.device] if self._like.is_cuda else []),
+                torch.no_grad(),
+                as_one_process(trial),
+            ):
                 trial.step()
         except Exception:
             return None

@@ -52,6 +52,9 @@ class DeepSpeedCheckpoint(Source):
         state = self._files(rank).sub_groups[self._sub_groups[cohort]].state
         return SavedState(state.moments, as_data(state.other))
 
+    def has_rank(self, rank: int) -> bool:
+        return self._whole is not None or stage3_model_file(self.path, rank).exists()
+
     def entry_point(self, rank: int) -> Path:
         return self._whole.path if self._whole else stage3_model_file(self.path, rank)
 

@@ -48,8 +48,6 @@ class Source(ABC):
 
     lacks_frozen = False
     """Whether it has no record at all of the weights that did not train."""
-    lacks_other_ranks = False
-    """Whether it holds only what the loading rank saved."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
@@ -93,6 +91,14 @@ class Source(ABC):
 
     @abstractmethod
     def cohort_state(self, rank: int, cohort: int) -> SavedState: ...
+
+    @cached_property
+    def lacks_other_ranks(self) -> bool:
+        """Whether some rank's data is out of reach, as with node-local storage."""
+        return not all(map(self.has_rank, range(self.manifest.world_size)))
+
+    @abstractmethod
+    def has_rank(self, rank: int) -> bool: ...
 
     def has_state(self, rank: int, cohort: int) -> bool:
         """Whether the rank has saved any state of this cohort."""
@@ -172,6 +178,9 @@ class Reader(Source):
         if state is None:
             raise damaged(self.index_path(rank), f"it lacks the state of cohort {cohort}")
         return SavedState(state.moments, self._decode(rank, state.other, f"the state of cohort {cohort}"))
+
+    def has_rank(self, rank: int) -> bool:
+        return not self.manifest.hosts or files.exists(self.index_path(rank))
 
     def has_state(self, rank: int, cohort: int) -> bool:
         return self.index(rank).cohorts[cohort] is not None

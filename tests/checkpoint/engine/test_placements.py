@@ -15,7 +15,7 @@ from deepspeed_ext.checkpoint.storage.audit import find_damage
 from deepspeed_ext.checkpoint.storage.reader import Reader
 from tests.checkpoint import flat_optimizers
 from tests.support import optimizers, ranks, runs
-from tests.support.engines import adamw, device, initialize, make_config, our_warnings, raises_everywhere
+from tests.support.engines import adamw, device, initialize, make_config, our_warnings, raises_everywhere, weights
 from tests.support.layers import assert_equals_unsharded, layers, train, train_unsharded
 from tests.support.whole_tensors import MATRICES, WholeTwin
 
@@ -173,3 +173,18 @@ def test_plain_deepspeeds_muon_brings_its_momentum(tmp_path):
             engines[1].load_checkpoint(tmp_path)
     assert warnings == []
     assert_close([safe_get_full_optimizer_state(param, "momentum_buffer") for param in params], own)
+
+
+@pytest.mark.ranks(2)
+def test_flat_state_on_node_local_storage_starts_fresh_with_the_first_ranks_options(tmp_path):
+    config, folder = make_config(checkpoint={"use_node_local_storage": True}), tmp_path / str(dist.get_rank())
+    train(engine := initialize(layers(), config))
+    engine.optimizer.param_groups[0]["learnt"] = dist.get_rank() + 1
+    engine.save_checkpoint(folder)
+    resumed = initialize(layers(1), config, partial(adam_declared, "every rank"))
+    with our_warnings() as warnings:
+        resumed.load_checkpoint(folder)
+    assert len(warnings) == 1 and warnings[0].endswith("starts fresh")
+    assert resumed.optimizer.param_groups[0]["learnt"] == 1
+    assert_close(weights(resumed.module), weights(engine.module), atol=0, rtol=0)
+    train(resumed)

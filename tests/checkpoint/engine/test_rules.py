@@ -41,7 +41,7 @@ def test_an_edit_that_leaves_no_trace_ends_the_base_weights_of_its_rank_only():
 
 def fit(saved_class, optimizer, groups=None):
     parameters = [SimpleNamespace(group=0)]
-    manifest = SimpleNamespace(optimizer=saved_class, cohorts=[], parameters=parameters, world_size=2)
+    manifest = SimpleNamespace(optimizer=saved_class, cohorts=[], parameters=parameters, world_size=2, version=3)
     groups = groups or [{"lr": 0.5, "fused": True, "amsgrad": True}]
     return OptimizerFit(SimpleNamespace(manifest=manifest, path="run"), {"param_groups": groups}, optimizer, 1)
 
