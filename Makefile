@@ -30,7 +30,8 @@ test-weekly: $(VENV)/.installed
 
 # CI runs the parity, offload and checkpoint tests on two ranks.
 SIMULATED ?= tests/backends/test_parity.py tests/state/test_rounding.py tests/checkpoint/engine/test_resume.py \
-	tests/api/test_trainable.py tests/checkpoint/test_released.py -k 'not 1ranks and not 3ranks and not 4ranks'
+	tests/api/test_trainable.py tests/checkpoint/test_released.py tests/state/test_whole_tensors.py::test_it_equals_pytorch_in_other_modes \
+	-k 'not 1ranks and not 3ranks and not 4ranks'
 
 test-simulated: $(VENV)/.installed
 	$(VENV)/bin/pytest --weekly --simulated-device $(SIMULATED) $(ARGS)
@@ -51,6 +52,7 @@ OLDEST_HF := transformers==5.6.0 peft==0.18.1 accelerate==1.11.0
 # Parity and checkpoints on two ranks, without the cases that would compile DeepSpeed's ops once for each release.
 SHORT ?= tests/test_compat.py tests/backends/test_parity.py tests/checkpoint/engine/test_resume.py \
 	tests/checkpoint/engine/test_deepspeed_format.py tests/checkpoint/test_released.py \
+	tests/state/test_whole_tensors.py::test_it_equals_pytorch_in_other_modes \
 	-k 'not 1ranks and not 3ranks and not 4ranks and not offload and not FusedAdam' \
 	--deselect tests/checkpoint/engine/test_resume.py::test_a_run_can_move_between_the_adams
 
@@ -105,6 +107,6 @@ examples: $(VENV)/.installed
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4 django==5.2 wagtail==7.0 polib
-	for name in columns whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
+	for name in columns muon whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

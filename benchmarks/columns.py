@@ -4,13 +4,10 @@ Each peer runs on plain DeepSpeed and on our optimizer, and a ratio takes whiche
 """
 
 import argparse
-import json
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -143,17 +140,12 @@ MEASURES = {"time": measure_time, "memory": measure_memory, "scale": measure_sca
 
 def compare(args: argparse.Namespace) -> None:
     runs = [(setting, measure) for setting in SETTINGS for measure in ("time", "memory")] + [("ten times", "scale")]
+    options = [f"--{key}={getattr(args, key)}" for key in ("tokens", "repeats", "fraction")]
     results: dict[str, Any] = defaultdict(dict)
-    with tempfile.TemporaryDirectory() as folder:
-        for setting, measure in runs:
-            options = [f"--{key}={getattr(args, key)}" for key in ("tokens", "repeats", "fraction")]
-            options += [f"--output={folder}/one", f"--setting={setting}", f"--measure={measure}"]
-            # With this threshold glibc returns large blocks at once, so that the resident size follows what is alive.
-            environment = {"MALLOC_MMAP_THRESHOLD_": "65536"} if measure == "memory" else {}
-            if status := harness.launch("columns", args.ranks, options, None, **environment):
-                raise SystemExit(status)
-            results[setting] |= json.loads(Path(folder, "one").read_text())
-            results["setup"] = results[setting].pop("setup")
+    for setting, measure in runs:
+        own = [*options, f"--setting={setting}", f"--measure={measure}"]
+        results[setting] |= harness.measure_apart("columns", args.ranks, own)
+        results["setup"] = results[setting].pop("setup")
     harness.write(args.output, results)
 
 

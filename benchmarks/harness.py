@@ -10,6 +10,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -61,6 +62,16 @@ def launch(name: str, ranks: int, options: list[str], link: str | None = None, *
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         environment |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
     return subprocess.call(command, env={"OMP_NUM_THREADS": "1", **os.environ, "PATH": path, **environment})
+
+
+def measure_apart(name: str, ranks: int, options: list[str], link: str | None = None) -> dict[str, Any]:
+    """Runs one measurement of a benchmark in new processes, and returns its results."""
+    # With this threshold glibc returns large blocks at once, so that the resident size follows what is alive.
+    environment = {"MALLOC_MMAP_THRESHOLD_": "65536"} if "--measure=memory" in options else {}
+    with tempfile.TemporaryDirectory() as folder:
+        if status := launch(name, ranks, [*options, f"--output={folder}/one"], link, **environment):
+            raise SystemExit(status)
+        return json.loads(Path(folder, "one").read_text())
 
 
 def join() -> None:

@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import statistics
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,8 @@ SEEDS = (0, 1, 2)
 RATES = [1e-4 * 2**power for power in range(-3, 9)]
 # Each job's methods, with the rate at which the search begins.
 FIRST_GUESS = {
-    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "full": 2e-4},
-    "pythia": {"columns": 8e-4, "LoRA": 8e-4, "full": 5e-5},
+    "smollm": {"columns": 3.2e-3, "LoRA": 1.6e-3, "columns, no QK": 3.2e-3, "LoRA, no QK": 1.6e-3, "full": 2e-4},
+    "pythia": {"columns": 8e-4, "LoRA": 8e-4, "columns, no QK": 1.6e-3, "LoRA, no QK": 8e-4},
     "blocks": {"importance": 1.6e-3, "LISA": 1.6e-3, "BAdam": 8e-4, "LoRA": 1.6e-3, "full": 2e-4},
 }
 METHODS = sorted({method for guesses in FIRST_GUESS.values() for method in guesses})
@@ -59,9 +60,15 @@ class Study:
             raise ValueError(f"the best rate for {method}, {best:g}, is at the end of those that are tried")
         return dict(sorted(losses.items()))
 
+    def mean_tuning_loss(self, method: str, rate: float) -> float:
+        return statistics.mean(self.result(method, rate, seed)["tuning_loss"] for seed in SEEDS)
+
     def tuned(self, method: str) -> Result:
         search = self.search(method)
         rate = min(search, key=search.__getitem__)
+        # The first seed may have been lucky at a rate that is too high for the others.
+        if self.mean_tuning_loss(method, rate) > search[rate / 2]:
+            rate = min(rate, rate / 2, key=partial(self.mean_tuning_loss, method))
         results = [self.result(method, rate, seed) for seed in SEEDS]
         losses = [result["held_out_loss"] for result in results]
         return {
@@ -83,7 +90,7 @@ class Study:
     def summary(self, names: list[str]) -> Result:
         with ThreadPoolExecutor(len(names)) as searches:
             methods = dict(zip(names, searches.map(self.tuned, names), strict=True))
-            tried = [name for name in VARIATIONS if name.partition(",")[0] in methods]
+            tried = [name for name in VARIATIONS if self._job == "smollm" and name.partition(",")[0] in methods]
             variations = dict(zip(tried, searches.map(self.change_by, tried), strict=True))
         start = self.result("full", 0.0, steps=0)
         for result in methods.values():

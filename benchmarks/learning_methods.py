@@ -9,7 +9,9 @@ from torch import nn
 
 EVERY, WARMUP = 10, 5  # steps, for the schedules over blocks
 
-# Each changes one thing in the method that its name begins with.
+SCORING = ("q_proj", "k_proj", "query_key_value")  # the matrices that make attention scores
+
+# Each changes one thing in the method that its name begins with. They are tried in the first job, with one seed.
 VARIATIONS = ["columns, norms", "columns, token rows", "LoRA, token rows", "columns, unequal", "columns, with rows"]
 
 
@@ -25,18 +27,22 @@ def set_up(method: str, model: Any, fraction: float, tokens: torch.Tensor, seed:
     elif variation == "token rows":
         always, spent = _frequent_rows(model, tokens, budget // 10)
         budget -= spent
+    elif variation == "no QK":
+        matrices = {key: matrix for key, matrix in matrices.items() if key.split(".")[-2] not in SCORING}
     if name == "full":
         return model, {}
     if name == "LoRA":
         rank = budget // sum(sum(matrix.shape) for matrix in matrices.values())
-        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+        targets = [key.removesuffix(".weight") for key in matrices]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
         return model, {"trainable": {"*.lora_*": None, **always}}
     if variation == "unequal":  # twice the share for the last matrix of each MLP
         return model, _drawn(matrices, budget, lambda _, inputs: (1, 2 if inputs > model.config.hidden_size else 1))
     if variation == "with rows":  # rows where the output is wider than the input
         return model, _drawn(matrices, budget, lambda rows, columns: (int(rows <= columns), 1))
     if name == "columns":
-        return model, {"schedule": {"type": "columns", "fraction": fraction, "always": always or None, "seed": seed}}
+        keys = {"fraction": fraction, "blocks": [list(matrices)], "always": always or None, "seed": seed}
+        return model, {"schedule": {"type": "columns", **keys}}
     count = max(budget // sum(param.numel() for param in model.get_submodule(layers[0]).parameters()), 1)
     schedule = {
         "BAdam": {"type": "badam", "blocks": [layers[first : first + count] for first in range(0, len(layers), count)]},

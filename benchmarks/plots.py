@@ -60,7 +60,7 @@ def learning(jobs: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, job in zip(figure.subplots(1, len(jobs), squeeze=False)[0], jobs.values(), strict=True):
         for name, run in sorted(job["methods"].items(), key=lambda item: -item[1]["held_out_loss"]):
-            label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name == "columns" else PEER
+            label, color = f"{name}, {run['state_mb']:,.0f} MB", OURS if name.startswith("columns") else PEER
             axes.scatter(run["by_seed"], [label] * len(run["by_seed"]), color=color, marker="|", s=120)
         title = f"{job['model'].rpartition('/')[2]}, {job['fraction']:.0%}, {job['steps']} steps"
         axes.set(title=title, xlabel="Held-out loss of each seed")

@@ -1,13 +1,10 @@
 """Measure whole training steps with one layer of eight trainable, at three budgets and beside the alternatives."""
 
 import argparse
-import json
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -124,22 +121,17 @@ def measure_memory(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def compare(args: argparse.Namespace) -> None:
-    # With this threshold glibc returns large blocks at once, so that the resident size follows what is alive.
     runs = {
-        "fast link": (["--measure=time"], None, {}),
-        "memory": (["--measure=memory"], None, {"MALLOC_MMAP_THRESHOLD_": "65536"}),
-        "slow link": (["--measure=time", "--repeats=7"], args.link, {}),
-        "slow link, 4 micro-batches": (["--measure=time", "--repeats=3", "--micro-batches=4"], args.link, {}),
+        "fast link": (["--measure=time"], None),
+        "memory": (["--measure=memory"], None),
+        "slow link": (["--measure=time", "--repeats=7"], args.link),
+        "slow link, 4 micro-batches": (["--measure=time", "--repeats=3", "--micro-batches=4"], args.link),
     }
     results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (options, link, environment) in runs.items():
-            if link == "none":
-                continue
-            options = [f"--tokens={args.tokens}", f"--repeats={args.repeats}", f"--output={folder}/one", *options]
-            if status := harness.launch("whole_step", args.ranks, options, link, **environment):
-                raise SystemExit(status)
-            results[name] = json.loads(Path(folder, "one").read_text())
+    for name, (options, link) in runs.items():
+        if link != "none":
+            options = [f"--tokens={args.tokens}", f"--repeats={args.repeats}", *options]
+            results[name] = harness.measure_apart("whole_step", args.ranks, options, link)
             results["setup"] = results[name].pop("setup")
     harness.write(args.output, results)
 
