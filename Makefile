@@ -107,6 +107,6 @@ examples: $(VENV)/.installed
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4 django==5.2 wagtail==7.0 polib
-	for name in columns muon whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
+	for name in columns muon experts whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

@@ -42,6 +42,8 @@ class Route:
         """``input_dim`` is None for an embedding."""
         self.weight, self.part, self.input_dim, self.deliver = weight, part, input_dim, deliver
         self.dim, self.picks_inputs, self.delivers = part.dim, part.dim == input_dim, deliver is not None
+        self.drops_inputs = self.picks_inputs or len(part.shape) == 3
+        """Whether a forward keeps too little for the whole gradient, as that of fused experts always does."""
         self.indices = torch.from_numpy(part.listed()).to(compat.current_device())
         self.is_current = True
         """False once a switch has changed the part. A graph from before the switch may still refer to this route."""
@@ -64,7 +66,7 @@ class Route:
         if torch.overrides.has_torch_function((inputs, weight)) or torch._C._are_functorch_transforms_active():
             return False
         is_dense = inputs.layout == torch.strided and not inputs.is_nested
-        return is_dense and not (self.picks_inputs and foreign_hooks(weight))
+        return is_dense and not (self.drops_inputs and foreign_hooks(weight))
 
     def takes(self, accumulator: torch.autograd.graph.Node) -> bool:
         """Whether the running backward may deliver the packed gradient, since nobody needs a whole one."""

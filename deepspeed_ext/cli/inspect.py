@@ -47,7 +47,20 @@ def run(args: argparse.Namespace) -> int:
         state.add_row(entry["name"] + (entry["rows"] or ""), entry["status"], str(entry["group"]), str(entry["steps"]))
     # Markup is off because parts are written in square brackets.
     Console(markup=False).print(overview, "", state, "", _chart(summary["history"]))
+    if summary["experts"]:
+        Console(markup=False).print("", _experts(summary["experts"]))
     return 0
+
+
+def _experts(layers: list[dict[str, Any]]) -> Table:
+    table = Table(
+        Column("layer", overflow="fold"), "experts that trained", Column("their tokens", justify="right"), box=None
+    )
+    for layer in layers:
+        trained = [index for index, steps in enumerate(layer["trained"]) if steps]
+        share = sum(layer["counted"][index] for index in trained) / max(sum(layer["counted"]), 1)
+        table.add_row(layer["name"], ", ".join(map(str, trained)) or "none yet", f"{share:.0%}" if trained else "")
+    return table
 
 
 def _chart(history: dict[str, Any] | None) -> Table | str:

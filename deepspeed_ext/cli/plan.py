@@ -1,49 +1,74 @@
-"""Show what a config will train, when, and at what cost. No weights are loaded and no GPU is needed."""
+"""Say whether a job fits, what to set if it does not, and what it will cost.
+
+No weights are loaded and no GPU is needed."""
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
 from deepspeed_ext.checkpoint.format.schema import MAX_RANKS
-from deepspeed_ext.config.block import parse_size
+from deepspeed_ext.cli.plan_details import show_details
+from deepspeed_ext.config.block import BLOCK_KEY, parse_block, parse_size
 from deepspeed_ext.config.files import read_config
-from deepspeed_ext.errors import DeepSpeedExtError, name_some
+from deepspeed_ext.config.given import given_content, read_block, refuse_other_block
+from deepspeed_ext.errors import DeepSpeedExtError
 
-_BAR_WIDTH = 50
-_MAX_STEPS = 10_000_000
+DOES_NOT_FIT = 3
+"""The exit status, which differs from those of an error and of wrong arguments."""
+
+_MAX_COUNT = _MAX_STEPS = 10_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the Hugging Face hub, a model's folder, or its config.json")
-    parser.add_argument("--config", type=Path, required=True, help="the DeepSpeed JSON file")
+    parser.add_argument("--config", type=Path, help="the DeepSpeed JSON file (default: stage 3, with --block)")
+    parser.add_argument("--block", type=Path, metavar="FILE", help="JSON or YAML: the block, as for the command run")
     parser.add_argument("--world-size", type=int, required=True, help="the number of ranks")
     parser.add_argument("--steps", type=int, help="the length of the run (default: about one pass of the schedule)")
     parser.add_argument(
         "--dtype",
+        dest="auto_dtype",
         type=str.lower,
         choices=("fp32", "bf16", "fp16"),
         default="bf16",
         help="what 'auto' will mean (default: bf16)",
     )
     parser.add_argument(
-        "--device-memory", type=_size, metavar="SIZE", help="such as 80GB: name the keep_gathered budget that fits"
+        "--device-memory", type=_size, metavar="SIZE", help="such as 80GB: say whether the job fits, or what would"
     )
+    parser.add_argument(
+        "--host-memory", type=_size, metavar="SIZE", help="of one machine; offloaded state must fit there"
+    )
+    parser.add_argument("--ranks-per-node", type=_count, default=8, metavar="N", help="at most (default: 8)")
+    parser.add_argument("--sequence-length", type=_count, metavar="N", help="tokens in a sequence, for the activations")
+    parser.add_argument(
+        "--micro-batch", type=_count, metavar="N", help="sequences on a rank (default: the config's, or 1)"
+    )
+    parser.add_argument("--gradient-checkpointing", action="store_true", help="the model recomputes its layers")
     parser.add_argument(
         "--activations",
         type=_size,
         metavar="SIZE",
-        help="memory to leave for activations (default: a third of the device)",
+        help="memory to leave for activations (default: by --sequence-length, or a third of the device)",
+    )
+    parser.add_argument(
+        "--details", action="store_true", help="add tables by block, a timeline, traffic and checkpoints"
     )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_COUNT:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number between 1 and {_MAX_COUNT:,}")
+    return int(text)
 
 
 def _size(text: str) -> int:
@@ -60,92 +85,92 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.activations is not None and args.device_memory is None:
         raise DeepSpeedExtError("--activations needs --device-memory")
-    config = read_config(args.config)
+    config = _config_with_block(args.config, args.block)
     # Only this subcommand needs DeepSpeed. DeepSpeed logs to standard output, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         from deepspeed_ext.config.refusals import check_version
 
         check_version()
+        from deepspeed_ext.forecast.needs import Given, Job
         from deepspeed_ext.forecast.report import report_on_model
 
-        plan, blocks = report_on_model(
-            args.model, config, args.world_size, args.dtype, args.steps, args.device_memory, args.activations
-        )
+        given = Given(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Given)})
+        plan, blocks = report_on_model(args.model, Job(config, args.world_size, args.gradient_checkpointing), given)
     if args.json:
         print(json.dumps(plan))
     else:
-        _show(plan, blocks)
-    return 0
+        print("\n".join(_verdict(plan, args)))
+        if args.details:
+            show_details(Console(), plan, blocks)
+    return DOES_NOT_FIT if plan["fits"] is False else 0
 
 
-def _show(plan: dict[str, Any], blocks: list[str]) -> None:
-    console = Console()
-    title = f"{plan['model']}: {plan['total_elements']:,} elements in {plan['dtype']} on {plan['world_size']} ranks"
-    selections = _table(title, "Pattern or block", "Elements", "Parameters")
-    for entry in plan["selections"]:
-        selections.add_row(Text(entry["name"]), f"{entry['elements']:,}", Text(name_some(entry["parameters"], limit=1)))
-    console.print(selections)
-
-    if blocks:
-        steps = plan["steps"]
-        width = min(_BAR_WIDTH, steps)
-        bars, totals = [["·"] * width for _ in blocks], [0] * len(blocks)
-        for entry in plan["timeline"]:
-            first, last = entry["start"] * width // steps, (entry["stop"] - 1) * width // steps
-            for index in entry["blocks"]:
-                bars[index][first : last + 1] = "█" * (last + 1 - first)
-                totals[index] += entry["stop"] - entry["start"]
-        title = "An example: the real draws depend on the gradients" if plan["depends_on_gradients"] else "Timeline"
-        timeline = _table(title, "Block", "Steps", f"0 to {steps:,}")
-        for block, bar, total in zip(blocks, bars, totals, strict=True):
-            timeline.add_row(Text(block), f"{total:,}", "".join(bar))
-        console.print(timeline)
-
-    title = "Peak bytes on a rank" + ", in the worst case" * plan["depends_on_gradients"]
-    memory = _table(title, "", "This config", "Full fine-tuning")
-    ours, full = plan["peak_bytes"], plan["full_fine_tuning_bytes"]
-    for kind in filter(ours.get, ours):
-        memory.add_row(kind, decimal(ours[kind]), decimal(full[kind]) if full[kind] else "")
-    if kept := plan["budgets"]["this config"]["kept"]:
-        memory.add_row("kept gathered", decimal(kept), "")
-    memory.add_row("total", decimal(sum(ours.values()) + kept), decimal(sum(full.values())))
-    memory.caption = "Activations and communication buffers are not included."
-    console.print(memory)
-    _show_budgets(console, plan)
-    _show_checkpoints(console, plan["checkpoints"])
+def _config_with_block(path: Path | None, block_file: Path | None) -> dict[str, Any]:
+    block = given_content() if block_file is None else read_block(block_file)
+    if path is None and block is None:
+        raise DeepSpeedExtError("give the job's DeepSpeed config with --config, or a block with --block")
+    config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}} if path is None else read_config(path)
+    zero = config.get("zero_optimization", {})
+    if block is None or not isinstance(zero, dict):
+        return config
+    if BLOCK_KEY in zero:
+        refuse_other_block(parse_block(zero[BLOCK_KEY]), parse_block(block))
+    return config | {"zero_optimization": zero | {BLOCK_KEY: block}}
 
 
-def _show_checkpoints(console: Console, cost: dict[str, int]) -> None:
-    table = _table(f"Checkpoints over {cost['saves']:,} saves, all ranks together", "", "", "")
-    table.show_header = False
-    table.add_row("files in a tag, at most", f"{cost['most_files']:,}", f"{cost['most_files_of_a_rank']} of a rank")
-    table.add_row("first save", decimal(cost["content_bytes"]), "and every save, without hard links")
-    table.add_row("repeat save, on average", decimal(cost["new_bytes"]), f"{decimal(cost['changed_bytes'])} changed")
-    table.add_row("a tag, at most", decimal(cost["most_bytes_of_a_tag"]), "mostly shared with other tags")
-    console.print(table)
-
-
-def _show_budgets(console: Console, plan: dict[str, Any]) -> None:
-    title = f"Traffic in a step of {plan['micro_batches']} micro-batch(es)"
-    table = _table(title, "keep_gathered", "Kept on a rank", "All-gathered", "Reduced")
-    for name, cost in plan["budgets"].items():
-        table.add_row(name, *map(decimal, cost.values()))
-    console.print(table)
-    if device := plan.get("device"):
-        needs = (
-            f"{decimal(device['needed'])} for state and buffers, and {decimal(device['activations'])} for activations"
+def _verdict(plan: dict[str, Any], args: argparse.Namespace) -> Iterator[str]:
+    device, host = decimal(plan["device_bytes"]), decimal(plan["host_bytes"])
+    device += f" of {decimal(args.device_memory)}" if args.device_memory is not None else ""
+    host += f" of {decimal(args.host_memory)}" if args.host_memory is not None else ""
+    answer = {True: "The job fits. It needs", False: "The job does not fit. It needs", None: "The job needs"}
+    yield f"{answer[plan['fits']]} {device} on each device, and {host} of host memory on each machine."
+    if plan["fits"] is False:
+        yield (
+            "\nIt fits with any of these, the cheapest first:"
+            if plan["advice"]
+            else "\nNo change that was tried helps."
         )
-        if device["budget"] is None:
-            console.print(f"The job does not fit in {decimal(device['memory'])}: it needs {needs}.")
-        elif plan["stage"] < 3:
-            console.print(f"The job fits in {decimal(device['memory'])}: it needs {needs}.")
-        else:
-            setting = f'"keep_gathered": {json.dumps(device["budget"])}'
-            console.print(f"{setting} fits in {decimal(device['memory'])}, beside {needs}.", highlight=False)
+    for number, advice in enumerate(plan["advice"], start=1):
+        on_host = f", {decimal(advice['host_bytes'])} on a host" * bool(advice["host_bytes"])
+        yield f"  {number}. {' and '.join(advice['changes'])}: {decimal(advice['device_bytes'])} on a device{on_host}"
+
+    best = plan["advice"][0] if plan["advice"] else plan
+    zero = dict(best["config"]["zero_optimization"])
+    if plan["fits"] and plan["stage"] == 3 and (budget := plan.get("device", {}).get("budget")):
+        # The forecast is not exact, and the allocator needs room too.
+        spare = args.device_memory * 9 // 10 - (plan["device_bytes"] - plan["budgets"]["this config"]["kept"])
+        if "keep_gathered" not in zero[BLOCK_KEY] and (fitting := _budget_within(spare, budget, plan)):
+            zero[BLOCK_KEY] = zero[BLOCK_KEY] | {"keep_gathered": fitting}
+    yield "\nFor the first, put this into the config:" if plan["advice"] else "\nFor the config:"
+    yield '  "zero_optimization": {'
+    yield ",\n".join(f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in zero.items())
+    yield "  }\n"
+    yield from _figures(plan, args)
 
 
-def _table(title: str, *columns: str) -> Table:
-    table = Table(*columns, title=Text(title), box=box.SIMPLE_HEAD, min_width=60)
-    table.columns[1].justify = "right"
-    table.columns[0].overflow = table.columns[2].overflow = "fold"
-    return table
+def _budget_within(spare: int, budget: int | str, plan: dict[str, Any]) -> str | None:
+    if budget == "all" and plan["budgets"]["all"]["kept"] <= spare:
+        return "all"
+    return f"{spare // 10**8 * 100}MB" if spare >= 10**8 else None
+
+
+def _figures(plan: dict[str, Any], args: argparse.Namespace) -> Iterator[str]:
+    most, total = max(entry["elements"] for entry in plan["timeline"]), plan["total_elements"]
+    if args.activations is not None:
+        activations = "as given"
+    elif args.sequence_length:
+        activations = f"for {plan['micro_batch']} x {args.sequence_length:,} tokens"
+        activations += f", {'with' if args.gradient_checkpointing else 'without'} gradient checkpointing"
+    else:
+        activations = f"{'a guess' if args.device_memory else 'not counted'}; give --sequence-length"
+    step, saves = plan["budgets"]["this config"], plan["checkpoints"]
+    state = ", ".join(f"{kind} {decimal(size)}" for kind, size in plan["peak_bytes"].items() if size)
+    rows = {
+        "As given": f"{total:,} elements in {plan['dtype']}, at stage {plan['stage']} on {plan['world_size']} ranks",
+        "Trains": f"up to {most:,} elements at a time, or {most / total:.2%}",
+        "A rank": f"{state}; full fine-tuning takes {decimal(sum(plan['full_fine_tuning_bytes'].values()))}",
+        "Activations": f"{decimal(plan['activation_bytes'])}, {activations}",
+        "A step": f"gathers {decimal(step['gathered'])} and reduces {decimal(step['reduced'])}",
+        "A save": f"writes {decimal(saves['content_bytes'])} at first, and then {decimal(saves['new_bytes'])}",
+    }
+    yield from (f"{title:<13}{text}" for title, text in rows.items())

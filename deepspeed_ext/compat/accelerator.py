@@ -32,3 +32,10 @@ def current_device() -> torch.device:
     from deepspeed.accelerator import get_accelerator
 
     return torch.device(get_accelerator().current_device_name())
+
+
+def skip_shared_memory_op() -> None:
+    """On CPUs DeepSpeed compiles an all-reduce at start-up, for which a job of one rank has no use."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -15,6 +15,7 @@ from .rebinding import rebound
 PARSE_ZERO_CONFIG = "deepspeed.runtime.config:get_zero_config"
 LOG_CONFIG = "deepspeed.runtime.config:DeepSpeedConfig.print_user_config"
 CONFIGURE_BATCH_SIZE = "deepspeed.runtime.config:DeepSpeedConfig._configure_train_batch_size"
+DISCOVER_RANKS = "deepspeed.comm.comm:mpi_discovery"
 READ_HOSTFILE = "deepspeed.launcher.runner:fetch_hostfile"
 
 
@@ -26,6 +27,7 @@ class Config(Protocol):
     hybrid_engine: Any
     tensor_parallel_config: Any
     gradient_accumulation_steps: int
+    train_micro_batch_size_per_gpu: int
     optimizer_name: str | None
     optimizer_params: dict[str, Any] | None
     load_universal_checkpoint: bool

@@ -131,6 +131,13 @@ def prepare_new_module(zero: Stage3Optimizer, module: nn.Module) -> None:
         module._parameters = watched
 
 
+def mark_leaf(module: nn.Module) -> None:
+    """Call it before DeepSpeed's optimizer is built, which passes the mark on to the parameters."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    set_z3_leaf_module(module, True)
+
+
 def mark_leaf_modules(model: nn.Module, config: Config) -> None:
     """Apply the config's ``leaf_module`` to the model."""
     from deepspeed.utils.z3_leaf_module import apply_zero_leaf_module_config

@@ -24,7 +24,17 @@ from pydantic import (
 from ..errors import ConfigError, SelectionError
 from ..messages import clip, quote
 from ..schedules import ScheduleConfig, ScheduleSpec
-from ..schedules.config import BAdamConfig, ImportanceConfig, LisaConfig, Stage, Step, Weight, keyword, selection
+from ..schedules.config import (
+    BAdamConfig,
+    ExpertsConfig,
+    ImportanceConfig,
+    LisaConfig,
+    Stage,
+    Step,
+    Weight,
+    keyword,
+    selection,
+)
 from ..selection.patterns import MAX_PATTERN_LENGTH, MAX_PATTERNS, parse_pattern, pattern_list
 
 BLOCK_KEY = "deepspeed_ext"
@@ -180,7 +190,7 @@ def _explain(problem: dict[str, Any]) -> str:
         location = location[:1] + location[2:]  # pydantic puts the schedule's type in between
     path = ".".join([BLOCK_PATH, *(clip(str(key), 80) for key in location)])
     if problem["type"] == "extra_forbidden":
-        models = (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, ImportanceConfig, Stage)
+        models = (ExtConfig, CheckpointConfig, BAdamConfig, LisaConfig, ImportanceConfig, ExpertsConfig, Stage)
         keys = {key for model in models for key in model.model_fields}
         near = [key for key in difflib.get_close_matches(str(problem["loc"][-1]), keys) if key != problem["loc"][-1]]
         return f"{path} is not a known key" + (f" (did you mean {near[0]!r}?)" if near else "")

@@ -14,7 +14,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """Parses the file with the parser that DeepSpeed uses, which allows comments and trailing commas."""
     try:
         text = yaml_file.read_bytes(path).decode("utf-8-sig")
-        config = hjson.loads(text, object_pairs_hook=_without_duplicates)
+        config = hjson.loads(text, object_pairs_hook=yaml_file.without_duplicates)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} has an encoding that DeepSpeed cannot read ({error}); save it as UTF-8") from None
     except IndexError:  # hjson runs past the end
@@ -24,8 +24,3 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not (config or "{" in text):  # hjson reads an empty file as an empty object
         raise ConfigError(f"{path} does not hold a JSON object")
     return config
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    yaml_file.refuse_duplicates(key for key, _ in pairs)
-    return dict(pairs)

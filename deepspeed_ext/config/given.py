@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, SelectionError
-from ..selection.axolotl import read_patterns
+from ..errors import ConfigError, SelectionError, name_some
+from ..selection.axolotl import read_source
 from ..selection.yaml_file import read_yaml
 from .block import BLOCK_KEY, SELECTION_KEYS, CheckpointConfig, ExtConfig, parse_block
 from .files import read_config
@@ -27,7 +27,7 @@ def is_given() -> bool:
 
 def given_block() -> ExtConfig | None:
     """The variable holds a file's path, or the block as JSON. A process reads the file once."""
-    return _parse(os.environ[BLOCK_VARIABLE]) if is_given() else None
+    return _parse(os.environ[BLOCK_VARIABLE])[1] if is_given() else None
 
 
 def read_block(path: Path) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def read_block(path: Path) -> dict[str, Any]:
     try:
         block = parse_block(content)
         if block.unfrozen_parameters is not None:
-            read_patterns(block.unfrozen_parameters)
+            read_source(block.unfrozen_parameters)
         # YAML reads a key whose items are commented out as null.
         if not block.selection_keys and (empty := [key for key in SELECTION_KEYS if key in content]):
             raise ConfigError(f"{empty[0]} has no value, so everything would train; give it one, or remove it")
@@ -64,10 +64,24 @@ def differing_keys(one: ExtConfig, other: ExtConfig) -> list[str]:
     return [key for key in ExtConfig.model_fields if repr(getattr(one, key)) != repr(getattr(other, key))]
 
 
+def refuse_other_block(own: ExtConfig, given: ExtConfig) -> None:
+    if keys := differing_keys(own, given):
+        raise ConfigError(
+            f"the config has a {BLOCK_KEY} block, and --block or {BLOCK_VARIABLE} gives one with a different "
+            f"{name_some(keys)}; keep one of the two"
+        )
+
+
+def given_content() -> dict[str, Any] | None:
+    """As ``given_block``, as the user has written it."""
+    return _parse(os.environ[BLOCK_VARIABLE])[0] if is_given() else None
+
+
 @functools.cache
-def _parse(value: str) -> ExtConfig:
+def _parse(value: str) -> tuple[dict[str, Any], ExtConfig]:
     try:
-        return parse_block(json.loads(value) if value.lstrip().startswith("{") else read_block(Path(value)))
+        content = json.loads(value) if value.lstrip().startswith("{") else read_block(Path(value))
+        return content, parse_block(content)
     except (ConfigError, json.JSONDecodeError) as error:
         raise ConfigError(f"{BLOCK_VARIABLE}: {error}") from None
 

@@ -23,7 +23,7 @@ from ..state.gradient_slots import is_packed, sent_part
 from ..state.tables import shares_of
 from ..state.update_rule import UpdateRule
 from ..switching.from_schedule import FromSchedule
-from ..switching.plan import check_trainable, make_plan
+from ..switching.plan import check_trainable, refuse_empty
 from ..switching.startup import checked_rates, configured_selection
 from .settings import read_settings, stand_in_optimizer, whole_moments
 
@@ -61,12 +61,13 @@ class Forecast:
         self.catalog, self.everything = index.catalog, index.flags.read()
         checked_rates(self.block, self.catalog, rule, index)
         self.schedule: Schedule | None = None
+        self._peaks: dict[int, Cost] = {}
         if (spec := self.block.schedule) is not None:
             self.schedule = FromSchedule(index, self.block, rule, spec, self.everything, ScheduleState()).schedule
         selected = configured_selection(self.block, self.catalog)
         self._fixed = self.everything if selected is None else selected
         check_trainable(rule, self._fixed)
-        make_plan(index, self._fixed, {}, {}, self.block.on_switch, None)  # refuses an empty selection
+        refuse_empty(self._fixed, {})
         self._weight_bytes = sum(
             (self._shard_size(tensor) if self.zero.stage == 3 else tensor.numel) * tensor.param.itemsize
             for tensor in self.catalog
@@ -81,6 +82,11 @@ class Forecast:
 
     def peak(self, steps: int) -> Cost:
         """Returns the peak of each kind of memory over the first ``steps`` steps."""
+        if steps not in self._peaks:
+            self._peaks[steps] = self._peak(steps)
+        return self._peaks[steps]
+
+    def _peak(self, steps: int) -> Cost:
         if isinstance(self.schedule, Importance):
             return self._worst_case(self.schedule)
         costs, trained = [], Selected()
@@ -103,6 +109,9 @@ class Forecast:
             optimizer=int((active if parks else active + frozen).max()),
             parked=int(frozen.max()) if parks else 0,
         )
+
+    def most_held(self, selected: Selected) -> int:
+        return int(self._held(selected).max())
 
     def moment_bytes(self, tensor: TensorInfo, part: Part) -> int:
         """Returns the size of a part's moments on all ranks together."""

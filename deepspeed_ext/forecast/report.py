@@ -15,42 +15,34 @@ from ..schedules import Importance
 from ..selection import Selected, elements, labels, resolve
 from ..selection.axolotl import axolotl_matches
 from ..selection.patterns import pattern_list
+from .advice import advise
 from .checkpoints import checkpoint_cost
 from .memory import Forecast
-from .traffic import ReplicatedTraffic, ShardedTraffic
+from .needs import Given, Job, Needs
 
 
-def report_on_model(
-    name: str,
-    settings: dict[str, Any],
-    world_size: int,
-    auto_dtype: str,
-    steps: int | None,
-    device_memory: int | None,
-    activations: int | None,
-) -> tuple[dict[str, Any], list[str]]:
+def report_on_model(name: str, job: Job, given: Given) -> tuple[dict[str, Any], list[str]]:
     """Returns the plan as JSON data, and the labels of the blocks that its timeline refers to by index."""
-    forecast = Forecast(build_on_meta(name), settings, world_size, auto_dtype)
+    needs = Needs(build_on_meta(name), job, given)
+    forecast, traffic, steps = needs.forecast, needs.traffic, needs.steps
     schedule, stage = forecast.schedule, int(forecast.zero.stage)
-    steps = steps or (schedule.typical_steps() if schedule else 1)
-    traffic = (ShardedTraffic if stage == 3 else ReplicatedTraffic)(forecast, steps)
     budgets: dict[str, float] = {"this config": forecast.block.budget}
     budgets |= {"none": 0, "half": traffic.keepable // 2, "all": math.inf} if stage == 3 else {}
-    device = None
-    if device_memory is not None:
-        activations = device_memory // 3 if activations is None else activations
-        needed = traffic.needed_on_device()
-        room = device_memory - activations - needed
-        fitting = None if room < 0 else "all" if room >= traffic.keepable else room
-        device = {"memory": device_memory, "activations": activations, "needed": needed, "budget": fitting}
+    device: dict[str, Any] | None = None
+    if given.device_memory is not None:
+        device = {"memory": given.device_memory, "activations": needs.activations, "needed": needs.state_and_buffers}
+        device["budget"] = needs.largest_budget
+        room = given.device_memory - needs.without_kept
         budgets |= {"fits the device": room} if room >= 0 and stage == 3 else {}
     costs = {budget: asdict(traffic.cost(budget)) for budget in set(budgets.values())}
     plan = {
         "model": name,
-        "world_size": world_size,
         "stage": stage,
         "dtype": next(word for word, dtype in FLOAT_NAMES.items() if dtype == forecast.precision.weights),
         "steps": steps,
+        **_verdict(needs),
+        "fits": needs.fits if (given.device_memory, given.host_memory) != (None, None) else None,
+        "advice": [] if needs.fits else [{"changes": own.changes, **_verdict(own.needs)} for own in advise(needs)],
         "total_elements": elements(forecast.everything),
         "selections": [
             {"name": label, "parameters": labels(selected), "elements": elements(selected)}
@@ -62,7 +54,7 @@ def report_on_model(
             for span, phase in forecast.timeline(steps)
         ],
         "depends_on_gradients": isinstance(schedule, Importance),
-        "peak_bytes": asdict(forecast.peak(steps)),
+        "peak_bytes": asdict(needs.peak),
         "full_fine_tuning_bytes": asdict(forecast.cost(forecast.everything, {})),
         "micro_batches": forecast.micro_batches,
         "checkpoints": asdict(checkpoint_cost(forecast, steps)),
@@ -70,6 +62,18 @@ def report_on_model(
         **({"device": device} if device else {}),
     }
     return plan, [part.label for part in schedule.parts() if part.indices] if schedule else []
+
+
+def _verdict(needs: Needs) -> dict[str, Any]:
+    return {
+        "config": needs.job.settings,
+        "world_size": needs.job.world_size,
+        "gradient_checkpointing": needs.job.checkpointing,
+        "micro_batch": needs.micro_batch,
+        "activation_bytes": needs.activations,
+        "device_bytes": needs.device,
+        "host_bytes": needs.host,
+    }
 
 
 def build_on_meta(name: str) -> torch.nn.Module:

@@ -14,7 +14,7 @@ from .. import compat
 from ..backends.buckets import Entry, capped, fill_buckets
 from ..backends.replicated.shard import WholeShard
 from ..backends.sharded.gathering.budget import DryRun
-from ..backends.sharded.gathering.units import find_units
+from ..backends.sharded.gathering.units import find_units, mark_mixtures_as_leaves
 from ..backends.sharded.reduction import bucket_sizes
 from ..distributed.shard_math import Partition
 from ..selection import Selected, subtract
@@ -65,7 +65,7 @@ class ReplicatedTraffic:
 
         def largest(size: int, dtype_of: Callable[[nn.Parameter], torch.dtype], by_rank: bool) -> int:
             buckets = fill_buckets(entries, capped(size), dtype_of, by_rank)
-            return max(math.prod(bucket.shape) * bucket.dtype.itemsize for bucket in buckets)
+            return max((math.prod(bucket.shape) * bucket.dtype.itemsize for bucket in buckets), default=0)
 
         sent_dtype, scatters = self._forecast.precision.communication.__getitem__, zero.stage and zero.reduce_scatter
         gradients = largest(zero.reduce_bucket_size, sent_dtype, scatters)
@@ -81,6 +81,7 @@ class ShardedTraffic:
         sizes = {tensor.param: tensor.param.nbytes for tensor in forecast.catalog}
         zero, limits = forecast.zero, compat.gather_limits(forecast.config)
         compat.mark_leaf_modules(forecast.model, forecast.config)
+        mark_mixtures_as_leaves(forecast.model, forecast.catalog)
         persistent = compat.choose_persistent(sizes, zero.param_persistence_threshold, zero.model_persistence_threshold)
         units = find_units(forecast.model, limits, sizes.keys(), persistent)
         self._dry_run = DryRun(units, limits, persistent, sizes, forecast.micro_batches)

@@ -10,9 +10,9 @@ from typing import Any
 
 from .. import compat
 from ..config.block import BLOCK_KEY, ExtConfig, parse_block
-from ..config.given import BLOCK_VARIABLE, differing_keys, given_block, is_given
+from ..config.given import BLOCK_VARIABLE, given_block, is_given, refuse_other_block
 from ..config.refusals import check_version
-from ..errors import ConfigError, name_some
+from ..errors import ConfigError
 from .table import wrap_imported
 
 
@@ -30,11 +30,8 @@ def add_given_block(config: compat.Config) -> None:
         return
     if (own := block_of(config)) is None:
         vars(config)[BLOCK_KEY] = given
-    elif keys := differing_keys(own, given):
-        raise ConfigError(
-            f"the config has a {BLOCK_KEY} block, and --block or {BLOCK_VARIABLE} gives one with a different "
-            f"{name_some(keys)}; keep one of the two"
-        )
+    else:
+        refuse_other_block(own, given)
 
 
 def parse_zero_config(original: Callable, config: dict[str, Any]) -> Any:

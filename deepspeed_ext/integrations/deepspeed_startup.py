@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import compat
 from ..backends.replicated.optimizer import DynamicZeroOptimizer
+from ..backends.sharded.gathering.units import mark_mixtures_as_leaves
 from ..backends.sharded.optimizer import DynamicStage3Optimizer
 from ..config.block import BLOCK_KEY, BLOCK_PATH, ExtConfig
 from ..config.refusals import check_engine, check_whole_weights
@@ -121,6 +122,8 @@ def _configure_dynamic_optimizer(
         if whole:
             check_whole_weights(engine)
         startup = plan_startup(engine, optimizer, block, compat.offloads_optimizer(engine))
+        if not whole:
+            mark_mixtures_as_leaves(engine.module, startup.index.catalog)
         zero = cls(engine, optimizer) if whole else compat.build_stage3_optimizer(engine, optimizer, cls)
         zero._start(engine, startup)
         return zero

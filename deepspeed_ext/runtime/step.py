@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from .. import compat
 from ..errors import DeepSpeedExtError, OutOfMemoryError
+from ..schedules import PartOf
 from ..selection import TensorInfo
 from .context import Runtime
 
@@ -21,12 +23,16 @@ class OptimizerStep:
         self.count = 0
         """How many steps have completed, skipped ones too. It tells whether an error came before a step or after."""
         self.norms: dict[TensorInfo, float] = {}
+        self.norms_of_parts: dict[PartOf, float] = {}
 
     def forget_norms(self) -> None:
         self.norms = {}
 
-    def run(self, anything_trains: bool) -> bool:
-        """Call it on every rank, once all gradients are reduced. Returns whether the weights were updated."""
+    def run(self, anything_trains: bool, watched: Sequence[PartOf]) -> bool:
+        """Call it on every rank, once all gradients are reduced. Returns whether the weights were updated.
+
+        ``watched`` are the parts of trainable tensors that are to have norms of their own.
+        """
         backend, coordinator = self._backend, self._coordinator
         try:
             with (
@@ -34,8 +40,9 @@ class OptimizerStep:
                 coordinator.together("step()"),
             ):
                 # One reduction serves all cohorts.
-                *squared_norms, stale = coordinator.add_up(len(self._state.active) + 1, self._measure)
-                scale, overflow = self._scale(squared_norms)
+                coordinator.reserve(count := len(self._state.active) + len(watched) + 1)
+                *squared_norms, stale = coordinator.add_up(count, partial(self._measure, watched))
+                scale, overflow = self._scale(squared_norms, watched)
                 updates = anything_trains and not overflow
                 backend.drop_copies(stale=bool(stale), trainable=updates)
                 publish = self._update(scale) if updates else None
@@ -51,19 +58,20 @@ class OptimizerStep:
             publish()
         return updates
 
-    def _measure(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def _measure(self, watched: Sequence[PartOf]) -> tuple[torch.Tensor, torch.Tensor]:
         self._offloaded.reload()
         stale = self._backend.begin_step()
-        return self._state.squared_norms(), torch.tensor([stale], device="cpu")
+        return self._state.squared_norms(watched), torch.tensor([stale], device="cpu")
 
-    def _scale(self, squared_norms: list[float]) -> tuple[float, bool]:
+    def _scale(self, squared_norms: list[float], watched: Sequence[PartOf]) -> tuple[float, bool]:
         """Returns the factor that unscales and clips, and whether a gradient has overflowed, as its norm shows."""
         zero = self._backend.zero
         # The loss scale is read before it is updated, since these gradients were made with the old one.
         loss_scale = zero.loss_scale
-        norms = (math.sqrt(square) / float(loss_scale) for square in squared_norms)
-        self.norms = dict(zip(self._state.active, norms, strict=True))
-        scaled_norm = torch.tensor(sum(squared_norms), dtype=compat.norm_dtype(), device="cpu").sqrt()
+        norms, count = [math.sqrt(square) / float(loss_scale) for square in squared_norms], len(self._state.active)
+        self.norms = dict(zip(self._state.active, norms[:count], strict=True))
+        self.norms_of_parts = dict(zip(watched, norms[count:], strict=True))
+        scaled_norm = torch.tensor(sum(squared_norms[:count]), dtype=compat.norm_dtype(), device="cpu").sqrt()
         norm, overflow = scaled_norm / loss_scale, not scaled_norm.isfinite().item()
         compat.record_step(zero, overflow, math.inf if overflow else norm.to(compat.current_device()))
         clipping = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad > 0 else 1

@@ -9,7 +9,8 @@ from torch import nn
 from ..selection import Catalog, Selected, Selection
 from .blocks import Subject
 from .columns import Columns
-from .config import BAdamConfig, BlocksConfig, ColumnsConfig, ImportanceConfig, LisaConfig, StagesConfig
+from .config import BAdamConfig, BlocksConfig, ColumnsConfig, ExpertsConfig, ImportanceConfig, LisaConfig, StagesConfig
+from .experts import Experts, RoutingState
 from .importance import Importance, ScheduleState
 from .rotation import BAdam, Lisa
 from .schedule import Function, Schedule, Stages
@@ -28,7 +29,7 @@ def bind(
 ) -> Schedule:
     """Checks the whole schedule against the model. ``auto`` covers only ``baseline``, which is what trained before.
 
-    An ``importance`` schedule goes on from ``state``, and updates it. ``restrictions`` are the rows that are singled
+    ``importance`` and ``experts`` go on from ``state``, and update it. ``restrictions`` are the rows that are singled
     out on the model now, as a load leaves them. Without ``can_split``, ``importance`` cuts no tensor into blocks.
     """
     subject = Subject(model, catalog, baseline, restrictions or {}, can_split)
@@ -36,6 +37,8 @@ def bind(
         return Stages(spec, catalog)
     if isinstance(spec, ColumnsConfig):
         return Columns(spec, subject)
+    if isinstance(spec, ExpertsConfig):
+        return Experts(spec, subject, state.routing if state else RoutingState())
     if isinstance(spec, BAdamConfig):
         return BAdam(spec, subject)
     if isinstance(spec, LisaConfig):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
@@ -51,7 +51,7 @@ def _has_type(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     if not isinstance(value.get("type"), str):
-        raise ValueError("it needs a 'type': 'columns', 'badam', 'lisa', 'stages' or 'importance'")
+        raise ValueError("it needs a 'type': 'columns', 'experts', 'badam', 'lisa', 'stages' or 'importance'")
     return {**value, "type": keyword(value["type"])}
 
 
@@ -116,6 +116,17 @@ class ColumnsConfig(_Strict):
     seed: Seed = 0
 
 
+class ExpertsConfig(_Strict):
+    """The keys of an ``experts`` schedule, which trains the experts that receive the most tokens."""
+
+    type: Literal["experts"]
+    share: Annotated[Weight, Field(gt=0, le=1)] = 0.2
+    probe_steps: Count = 10
+    every: Count | None = None
+    always: Always = None
+    blocks: ClassVar[str] = "auto"
+
+
 class Stage(_Strict):
     """One stage: the step at which it begins, and what it trains."""
 
@@ -140,5 +151,5 @@ class StagesConfig(_Strict):
         return stages
 
 
-BlocksConfig = ColumnsConfig | BAdamConfig | LisaConfig | ImportanceConfig
+BlocksConfig = ColumnsConfig | ExpertsConfig | BAdamConfig | LisaConfig | ImportanceConfig
 ScheduleConfig = Annotated[BlocksConfig | StagesConfig, Field(discriminator="type"), BeforeValidator(_has_type)]

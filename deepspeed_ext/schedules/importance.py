@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ConfigError, name_some, warn
-from ..selection import Catalog, Selected, TensorInfo, describe, elements, subtract, union
+from ..selection import Catalog, Selected, TensorInfo, describe, elements, intersect, subtract, union
+from ..selection.experts import find_experts
 from .blocks import Subject, elements_allowed
 from .config import ImportanceConfig
+from .experts import RoutingState
 from .rotation import Rotation
-from .schedule import Phase
+from .schedule import Norms, PartOf, Phase
 
 # A running average remembers about the last ten steps in which its block trained.
 _DECAY = 0.9
@@ -36,6 +38,8 @@ class ScheduleState:
     drawn: list[BlockKey] = field(default_factory=list)
     drawn_at: int | None = None
     """The first step of the interval for which those blocks were drawn."""
+    routing: RoutingState = field(default_factory=RoutingState)
+    """The state of the ``experts`` schedule, which has a record of its own."""
 
     def observe(self, gradients: Mapping[BlockKey, float], drawn_at: int) -> None:
         self.drawn, self.drawn_at = list(gradients), drawn_at
@@ -112,12 +116,20 @@ class Importance(Rotation):
             self._latest = interval, super().at(step)
         return self._latest[1]
 
-    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
+    def watched(self, step: int) -> list[PartOf]:
+        """Several blocks may be parts of one tensor, as fused experts are."""
+        phase = self.at(step)
+        parts = (entry for index in phase.indices for entry in self._blocks[index].selected.items())
+        return [(tensor, part) for tensor, part in parts if part != phase.selected[tensor]]
+
+    def observe(self, step: int, norms: Norms) -> None:
         phase, gradients = self.at(step), {}
         for index in phase.indices:
-            # A tensor has one norm. Where another part of it trains too, the block is given its share of that norm.
             block = self._blocks[index].selected
-            squares = (norms[tensor] ** 2 * part.numel / phase.selected[tensor].numel for tensor, part in block.items())
+            squares = (
+                norms[tensor if part == phase.selected[tensor] else (tensor, part)] ** 2
+                for tensor, part in block.items()
+            )
             gradients[self._keys[index]] = math.sqrt(math.fsum(squares) / elements(block))
         # The draw is recorded only now. Until the averages change, it can be made again from them.
         self._state.observe(gradients, step - step % self._every)
@@ -138,9 +150,18 @@ class Importance(Rotation):
 
     def _auto_blocks(self, layers: list[tuple[str, Selected]]) -> list[tuple[str, Selected]]:
         matrices: dict[str, Selected] = defaultdict(dict)
-        for tensor, part in (entry for _, layer in layers for entry in layer.items()):
-            if matrix := matrix_of(tensor.name, tensor.shape):
+        trainable = {tensor: part for _, layer in layers for tensor, part in layer.items()}
+        mixtures = {tensor: mixture for mixture in find_experts(self._catalog) for tensor in mixture.tensors}
+        seen = set()
+        for tensor, part in trainable.items():
+            # Adapters on experts, and columns of them, stay blocks of their own.
+            mixture = None if ".lora_" in tensor.name or part.dim else mixtures.get(tensor)
+            if mixture is None and (matrix := matrix_of(tensor.name, tensor.shape)):
                 matrices[matrix][tensor] = part
+            elif mixture is not None and mixture not in seen:
+                seen.add(mixture)
+                experts = ((index, intersect(mixture.select([index]), trainable)) for index in range(mixture.count))
+                matrices |= {mixture.label(index): expert for index, expert in experts if expert}
         if not matrices:
             raise ConfigError(
                 "schedule.blocks is 'auto', and no matrix in a layer requires a gradient; list the blocks"
@@ -148,7 +169,7 @@ class Importance(Rotation):
         return list(matrices.items())
 
     def _cut_to_fit(self, block: Phase) -> list[tuple[str, Selected]]:
-        """Cuts a matrix that is larger than the budget, such as a fused tensor of experts, into equal parts."""
+        """Cuts a matrix that is larger than the budget into equal parts."""
         (tensor, part), *others = subtract(block.selected, self.always).items() or block.selected.items()
         if others or len(pieces := part.cut(self.room)) == 1:
             return [(block.label, block.selected)]

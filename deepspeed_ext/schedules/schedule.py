@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..errors import SelectionError
-from ..selection import Catalog, Selected, Selection, TensorInfo, describe, resolve, union, whole
+from ..selection import Catalog, Part, Selected, Selection, TensorInfo, describe, resolve, union, whole
 from .config import StagesConfig
+
+PartOf = tuple[TensorInfo, Part]
+Norms = Mapping[TensorInfo | PartOf, float]
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,12 @@ class Schedule(ABC):
     def parts(self) -> list[Phase]:
         """Returns the blocks or stages that phases are made of, as far as they are known in advance."""
 
-    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:  # noqa: B027
-        """Is told each trainable tensor's gradient norm in a step that was applied."""
+    def watched(self, step: int) -> list[PartOf]:
+        """Returns the parts of trainable tensors whose own gradient norms ``observe`` needs."""
+        return []
+
+    def observe(self, step: int, norms: Norms) -> None:  # noqa: B027
+        """Is told the gradient norm of each trainable tensor and each watched part, in a step that was applied."""
 
     def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
         """Yields the phases of the first ``steps`` steps."""

@@ -1,4 +1,4 @@
-"""Resolves axolotl's ``unfrozen_parameters``, given as a list or in an axolotl or Spectrum YAML file."""
+"""Resolves axolotl's ``unfrozen_parameters``, given as a list, or in a file of axolotl, Spectrum or ESFT."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ..errors import ConfigError, SelectionError, name_some, warn
 from ..messages import quote
 from .catalog import Catalog, Selected, TensorInfo, describe
 from .edits import Edits
+from .esft import ExpertFile, read_expert_file
+from .experts import pattern_for_name_on_disk
 from .patterns import MAX_NAME_LENGTH, pattern_list, pick_parts
 from .timed_regex import TimeLimit, matching_names
 from .yaml_file import read_yaml
@@ -27,7 +29,7 @@ _HINTED = 3
 
 
 def resolve_axolotl(source: str | list[str], catalog: Catalog) -> Selected:
-    """Selects what axolotl would. A string is the path of a YAML file, or else a single pattern."""
+    """Selects what axolotl would. A string is the path of a file, or else a single pattern."""
     whole: Selected = {}
     edits = Edits()
     unmatched = []
@@ -66,24 +68,38 @@ def _with_hints(patterns: list[str], catalog: Catalog) -> str:
 
 def axolotl_matches(source: str | list[str], catalog: Catalog) -> Iterator[tuple[str, Selected]]:
     """Yields each pattern with what it matches by itself."""
+    if isinstance(patterns := read_source(source), ExpertFile):
+        for label, selected in patterns.matches(catalog):
+            yield label, {tensor: part for tensor, part in selected.items() if tensor.can_train}
+        return
     # An alias of one tensor may be another's name.
     tensors: dict[str, list[TensorInfo]] = {}
     for name, tensor in catalog.spellings():
         if tensor.can_train:
             tensors.setdefault(name, []).append(tensor)
     limit = TimeLimit()
-    for pattern in read_patterns(source):
+    for pattern in patterns:
         try:
             expression, rows = _split(pattern)
             found = (tensor for name in matching_names(expression, tensors, limit) for tensor in tensors[name])
             matched = dict(pick_parts(found, rows))
+            if not matched and (ours := pattern_for_name_on_disk(pattern, catalog)):
+                raise SelectionError(
+                    f"the model's experts are rows of fused tensors; select that expert with {ours!r} under the key "
+                    "'trainable'"
+                )
         except SelectionError as error:
             raise SelectionError(f"{KEY} pattern {quote(pattern)}: {error}") from None
         yield pattern, matched
 
 
+def read_source(source: str | list[str]) -> list[str] | ExpertFile:
+    is_json = isinstance(source, str) and source.lower().endswith(".json")
+    return (read_expert_file(Path(os.path.expanduser(str(source)))) if is_json else None) or read_patterns(source)
+
+
 def read_patterns(source: str | list[str]) -> list[str]:
-    is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml")) or "/" in source)
+    is_file = isinstance(source, str) and (source.lower().endswith((".yaml", ".yml", ".json")) or "/" in source)
     return pattern_list(_read_file(Path(os.path.expanduser(str(source)))) if is_file else source)
 
 

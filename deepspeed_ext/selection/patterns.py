@@ -9,6 +9,7 @@ from ..errors import SelectionError
 from ..messages import quote
 from .catalog import Catalog, Selected, TensorInfo
 from .edits import Edits
+from .experts import pattern_for_name_on_disk
 from .indexing import parse_indices, part_from
 from .part import Part
 
@@ -109,6 +110,8 @@ def parse_pattern(pattern: str, indices: object = None) -> tuple[bool, str, obje
 
 def _match(name: str, catalog: Catalog) -> list[TensorInfo]:
     found = catalog.match(name)
+    if not found and (pattern := pattern_for_name_on_disk(name, catalog)):
+        raise SelectionError(f"the model's experts are rows of fused tensors; select that expert with {pattern!r}")
     if not found:
         near = catalog.near(name)
         hint = f"did you mean {' or '.join(map(repr, near))}?" if near else "names are those of named_parameters()"

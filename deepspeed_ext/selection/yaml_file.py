@@ -37,6 +37,11 @@ def refuse_duplicates(keys: Iterable[str]) -> None:
             raise ValueError(f"it has the key {quote(key)} twice")
 
 
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    refuse_duplicates(key for key, _ in pairs)
+    return dict(pairs)
+
+
 def read_yaml(path: Path, only: str | None = None) -> Any:
     """Returns the document, or with ``only`` the value of that top-level key, in which every scalar stays text.
 

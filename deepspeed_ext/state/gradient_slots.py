@@ -93,6 +93,12 @@ class GradientSlots:
             ops.mask(gradient, shard.table(part))
         return gradient
 
+    def norm_of(self, shard: Shard, part: Part) -> torch.Tensor:
+        """The norm of this rank's share of the gradient of some trainable rows or columns."""
+        table = self.packed[shard].locate(part) if shard in self.packed else shard.table(part)
+        ops.gather(self[shard], table, values := self[shard].new_empty(table.numel))
+        return norm(values)
+
     def add(self, shard: Shard, gradient: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
         """Add a reduced gradient, laid out like the slot, to the window's. Returns the sum on the gradient's device."""
         slot, adds = self[shard][: len(gradient)], shard in self.written

@@ -64,9 +64,9 @@ class TrainableState:
             p.shard: p.of(c.master) for c, p in pieces if not p.part.is_whole and p.part == self.active[p.shard.info]
         }
 
-    def squared_norms(self) -> torch.Tensor:
-        """This rank's part of each trainable tensor's squared gradient norm, in the order of ``active``."""
-        return self.updater.squared_norms(self.by_shard(self.active))
+    def squared_norms(self, parts: Iterable[tuple[TensorInfo, Part]] = ()) -> torch.Tensor:
+        """This rank's share of the squared gradient norms of the tensors in ``active``, and then of ``parts``."""
+        return self.updater.squared_norms(self.by_shard(self.active), ((self.shards[t], part) for t, part in parts))
 
     def would_lose_bits(self, leaving: Selected) -> bool:
         """Whether dropping these masters loses precision."""

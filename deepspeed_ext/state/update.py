@@ -9,6 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from .. import compat, ops
+from ..selection import Part
 from .assembly import assembled
 from .cohort import Cohort, Gradients, WholeCohort
 from .cohort_store import CohortStore
@@ -27,13 +28,14 @@ class Updater:
         self._slots = slots
         self._on_host = on_host
 
-    def squared_norms(self, shards: Collection[Shard]) -> torch.Tensor:
-        """The squared norm of this rank's share of each gradient. A norm is not finite if any element is not."""
+    def squared_norms(self, shards: Collection[Shard], parts: Iterable[tuple[Shard, Part]]) -> torch.Tensor:
+        """The squared norm of this rank's share of each gradient, and then of each part of one."""
         if self._on_host:
             norms = list(map(self._on_host.norms().__getitem__, shards))
         else:
             self._slots.mask()
             norms = [norm(self._slots[shard]) for shard in shards]
+        norms += [self._slots.norm_of(shard, part) for shard, part in parts]
         device = compat.current_device()
         total = torch.zeros(len(norms), dtype=compat.norm_dtype(), device=device)
         for place in {value.device for value in norms}:  # one copy from each, since a copy waits

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import cast
 
 from ..config.block import ExtConfig
 from ..distributed.comparing import ToCompare, digest
@@ -10,7 +11,8 @@ from ..errors import SwitchError
 from ..model.index import ModelIndex
 from ..model.pending_requests import leave_schedule
 from ..runtime.window import GradientWindow
-from ..schedules import Phase, Schedule, ScheduleSpec, ScheduleState, bind
+from ..schedules import Experts, Norms, PartOf, Phase, Schedule, ScheduleSpec, ScheduleState, bind
+from ..schedules.config import ExpertsConfig
 from ..selection import Selected, TensorInfo, by_name, subtract
 from ..state.update_rule import UpdateRule
 from .plan import check_trainable
@@ -90,8 +92,15 @@ class FromSchedule(SelectionSource):
     def follow_load(self, baseline: Selected, trainable: Selected) -> None:
         """A running schedule keeps its own baseline."""
 
-    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
+    def observe(self, step: int, norms: Norms) -> None:
         self.schedule.observe(step, norms)
+
+    def watched(self, step: int) -> list[PartOf]:
+        return self.schedule.watched(step)
+
+    @property
+    def experts(self) -> Experts | None:
+        return cast(Experts, self.schedule) if isinstance(self._spec, ExpertsConfig) else None
 
     def enforce(self, active: Selected) -> None:
         self._index.flags.write(active)

@@ -73,9 +73,6 @@ def make_plan(
     redivided: Collection[TensorInfo] = (),
 ) -> Plan:
     """``with_state`` is what is frozen and still has optimizer state."""
-    if not target:
-        frozen = f", since it freezes {describe(active)}" if active else ""
-        raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
     staying = {tensor: part for tensor, part in target.items() if tensor not in redivided}
     thawing = subtract(target, intersect(active, staying))
     with_state = {tensor: part for tensor, part in with_state.items() if tensor not in redivided}
@@ -84,6 +81,12 @@ def make_plan(
     return Plan(
         target, on_freeze, subtract(active, staying), intersect(thawing, with_state), joining, groups, redivided
     )
+
+
+def refuse_empty(target: Selected, active: Selected) -> None:
+    if not target:
+        frozen = f", since it freezes {describe(active)}" if active else ""
+        raise SwitchError(f"the trainable set would be empty{frozen}; at least one parameter must train")
 
 
 def check_trainable(rule: UpdateRule, selected: Selected) -> None:

@@ -7,7 +7,7 @@ A choice that depends on the step or on gradient norms belongs in ``schedules/``
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ..config.block import ExtConfig
@@ -16,7 +16,7 @@ from ..errors import SwitchError
 from ..model.index import ModelIndex
 from ..model.param_groups import GroupOf
 from ..runtime.window import GradientWindow
-from ..schedules import Phase
+from ..schedules import Experts, Norms, PartOf, Phase
 from ..selection import Selected, TensorInfo, describe, subtract, unite
 from ..state.cohort_store import Fate
 from .plan import describe_difference, parts_to_compare
@@ -82,8 +82,17 @@ class SelectionSource(ABC):
         """A load has replaced the trainable set. ``baseline`` is that of the saved run's schedule, if it had one."""
 
     @abstractmethod
-    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
+    def observe(self, step: int, norms: Norms) -> None:
         """A step has been applied, with gradients of these norms."""
+
+    def watched(self, step: int) -> list[PartOf]:
+        """The parts of tensors whose own gradient norms ``observe`` needs."""
+        return []
+
+    @property
+    def experts(self) -> Experts | None:
+        """The schedule, if it chooses by what the routers do. It trains nothing at first."""
+        return None
 
     def enforce(self, active: Selected) -> None:  # noqa: B027
         """Undoes changes to the flags, if the source owns them."""
@@ -143,7 +152,7 @@ class FromFlags(SelectionSource):
     def follow_load(self, baseline: Selected, trainable: Selected) -> None:
         self._baseline, self._loaded = baseline, trainable if baseline else {}
 
-    def observe(self, step: int, norms: Mapping[TensorInfo, float]) -> None:
+    def observe(self, step: int, norms: Norms) -> None:
         self._baseline, self._loaded = {}, {}
 
 

@@ -20,7 +20,7 @@ from ..state.inner_optimizer import has_own_state, own_state
 from ..state.rates import Rates
 from ..state.update_rule import UpdateRule
 from .from_schedule import FromSchedule
-from .plan import Plan, check_trainable, make_plan
+from .plan import Plan, check_trainable, make_plan, refuse_empty
 from .sequence import prepare_kernels
 from .sources import ExplicitChoice, FromFlags, SelectionSource
 
@@ -74,9 +74,13 @@ def plan_startup(
         check_trainable(rule, target := subtract(source.wanted(0), unlisted))
         for selected in (target, *selections):
             rates.factors.check(selected)
+        if not source.experts:
+            refuse_empty(target, {})
         plan = make_plan(index, target, {}, {}, config.on_switch, request.group_of)
-        if rates.factors.part_patterns or not all(
-            part.is_whole for own in (target, *selections) for part in own.values()
+        if (
+            source.experts
+            or rates.factors.part_patterns
+            or not all(part.is_whole for own in (target, *selections) for part in own.values())
         ):
             prepare_kernels(torch.device("cpu") if offloaded else None)
         settings = config.model_dump_json(include=_SAME_ON_ALL_RANKS)

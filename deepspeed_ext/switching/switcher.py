@@ -10,8 +10,8 @@ from ..compat import Engine
 from ..model.changes import ModelChanges
 from ..model.param_groups import GroupChanges
 from ..runtime.context import Runtime
-from ..selection import subtract
-from .plan import Plan, check_trainable, describe_difference, make_plan
+from ..selection import Selected, subtract
+from .plan import Plan, check_trainable, describe_difference, make_plan, refuse_empty
 from .replacement import NewState, StateReplacement
 from .reporter import Reporter
 from .sequence import SwitchSequence
@@ -39,6 +39,8 @@ class Switcher:
 
     def start(self, plan: Plan, note: str) -> None:
         """Applies the first plan, on which the ranks have agreed already."""
+        if not plan:  # the backend must still learn that there are no slots
+            self._sequence.replace(Selected)
         seconds = self._apply(plan, Proposal(source=self.source), step := self._engine.global_steps)
         self._reporter.note_placement(self._state.rule, plan.target)
         self._reporter.after_start(self.source.phase(step, plan.target), seconds, note)
@@ -107,7 +109,9 @@ class Switcher:
     def _plan(self, proposal: Proposal, occasion: Occasion) -> Plan:
         state, target, on_freeze = self._state, proposal.target, proposal.on_freeze or self._config.on_switch
         check_trainable(state.rule, state.active if target is None else target)  # a hook may have been added
-        if target is None or (target and target == state.active):
+        if target is not None and not (proposal.source and proposal.source.experts):
+            refuse_empty(target, state.active)
+        if target is None or target == state.active:
             return Plan(state.active)
         if on_freeze == "rest" and not self._has_trained():  # there is no state worth keeping
             on_freeze = "drop"

@@ -75,6 +75,7 @@ class AutoRefresh:
         torch.autograd.Variable._execution_engine.queue_callback(self._job.passes.end)
         if torch.autograd._is_checkpoint_valid():  # otherwise it is torch.autograd.grad, which adds nothing
             self._window.begin_backward()
+            self._job.routing.keep()
             torch.autograd.Variable._execution_engine.queue_callback(self._window.end_backward)
 
     def before_save(self) -> None:
@@ -147,7 +148,7 @@ class AutoRefresh:
             wanted = self._switcher.source.wanted(self._engine.global_steps)
         except Exception:  # it is raised again inside the vote
             return False
-        return wanted == job.state.active if wanted else all_may_be_frozen
+        return wanted == job.state.active if wanted or self._switcher.source.is_schedule else all_may_be_frozen
 
     def _follow_before_forward(self) -> None:
         if not self._job.backend.forward_communicates and self._is_up_to_date(all_may_be_frozen=True):

@@ -31,12 +31,14 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
         vote.graph = job.backend.describe_backward(loss)
     alike = not vote.graphs_differ
     if loss.grad_fn is None and (not alike or _could_have_had_a_graph(job)):
-        phase = job.switcher.source.phase(job.engine.global_steps, job.state.active)
-        job.reporter.advisor.on_unused(phase.label, (tensor.name for tensor in job.state.active))
+        if job.state.active:
+            phase = job.switcher.source.phase(job.engine.global_steps, job.state.active)
+            job.reporter.advisor.on_unused(phase.label, (tensor.name for tensor in job.state.active))
         loss = _with_empty_graph(job.engine, loss)
     elif loss.grad_fn is None:
         return backward(loss)
     job.window.begin_engine_backward(divides)
+    job.routing.keep()
     job.passes.begin()
     with job.backend.around_backward(loss, alike):
         result = backward(loss)
@@ -47,7 +49,8 @@ def run_backward(job: TrainingJob, loss: Any, backward: Callable[[Any], Any], di
 
 def _could_have_had_a_graph(job: TrainingJob) -> bool:
     """A forward under ``no_grad``, or with everything frozen, is a mistake and stays an error."""
-    return job.window.forward_seen and any(tensor.param.requires_grad for tensor in job.state.active)
+    is_probing = job.switcher.source.experts is not None and not job.state.active
+    return is_probing or (job.window.forward_seen and any(tensor.param.requires_grad for tensor in job.state.active))
 
 
 @torch.enable_grad()

@@ -44,7 +44,9 @@ def set_schedule(job: TrainingJob, parse: Callable[[], ScheduleSpec | None]) -> 
         source = FromSchedule(index, job.config, job.state.rule, spec, baseline, job.schedule_state)
         return Proposal(source.wanted(job.engine.global_steps), source, to_compare=source.to_compare())
 
-    return job.switcher.switch("set_schedule", propose).change()
+    change = job.switcher.switch("set_schedule", propose).change()
+    job.routing.follow_schedule()
+    return change
 
 
 def reset(job: TrainingJob, choose: Choose) -> None:

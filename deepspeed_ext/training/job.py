@@ -27,6 +27,7 @@ from ..switching.startup import Startup
 from ..switching.switcher import Switcher
 from .auto_refresh import STEP, AutoRefresh
 from .optimizer_methods import OptimizerMethods
+from .routing import Routing
 
 _STATE_KEYS = (
     "which tensors the optimizer has state for. Every rank steps all of them, so use a form of the optimizer that does "
@@ -57,11 +58,13 @@ class TrainingJob:
         self.sequence = SwitchSequence(runtime)
         self.switcher = Switcher(engine, runtime, self.sequence, self.reporter, startup)
         self.auto_refresh = AutoRefresh(self)
+        self.routing = Routing(engine.module, lambda: self.switcher.source.experts, state, self.coordinator)
         self.optimizer_methods = OptimizerMethods(runtime)
 
     def start(self, startup: Startup) -> None:
         """Allocates the first trainable set, so call it on every rank."""
         self.switcher.start(startup.plan, startup.note)
+        self.routing.follow_schedule()
         clear_requests(self.engine.module)
 
     def stop(self) -> None:
@@ -70,6 +73,7 @@ class TrainingJob:
         if not self.condition.stopped:
             self.condition.stop()
             self.auto_refresh.stop()
+            self.routing.stop()
             self.window.close()
             active = self.state.active
             self.sequence.free_everything()
@@ -100,12 +104,16 @@ class TrainingJob:
         """In the usual step, one vote shows that there is nothing left to reduce and nothing to switch."""
         vote = self.reduce_gradients(STEP)
         anything_trains = self.auto_refresh.before_step() if vote.local_gradients or vote.must_replan else True
+        source, step = self.switcher.source, self.optimizer_step
         with self.optimizer_methods.inside_a_call():
-            has_updated = self.optimizer_step.run(anything_trains)
+            has_updated = step.run(
+                anything_trains and bool(self.state.active), source.watched(self.engine.global_steps)
+            )
+        self.routing.after_step(has_updated)
         if has_updated:
             self._compare_fresh_state()
             self.index.history.count_step(self.state.active)
-            self.switcher.source.observe(self.engine.global_steps, self.optimizer_step.norms)
+            source.observe(self.engine.global_steps, step.norms | step.norms_of_parts)
         self.sequence.park_what_has_rested()
         self.reporter.after_step(self.state.active, self.optimizer_step.norms)
         self.auto_refresh.after_step()

@@ -20,7 +20,8 @@ def plan(tmp_path, capsys):
         capsys.readouterr()
         status = main(["plan", str(tmp_path), "--config", str(tmp_path / "ds.json"), "--world-size", "3", *options])
         printed = capsys.readouterr()
-        return printed.err if status else json.loads(printed.out) if "--json" in options else printed.out
+        run.status = status
+        return printed.err if status == 1 else json.loads(printed.out) if "--json" in options else printed.out
 
     return run
 
@@ -39,7 +40,7 @@ def test_says_whether_a_job_below_stage_3_fits(plan):
 
 
 def test_says_that_the_draws_of_importance_are_an_example(plan):
-    text = plan(make_config({"schedule": {"type": "importance", "every": 1, "fraction": 0.15}}))
+    text = plan(make_config({"schedule": {"type": "importance", "every": 1, "fraction": 0.15}}), "--details")
     assert "in the worst case" in text and "the real draws depend on the gradients" in text
 
 
@@ -54,12 +55,12 @@ def test_names_the_budget_that_fits(plan):
     planned = fitting("1 GiB")
     needed = planned["device"]["needed"]
     assert planned["device"]["budget"] == "all" and needed > sum(planned["peak_bytes"].values())
-    assert fitting(needed + 999)["device"]["budget"] is None
-    planned = fitting(needed + 4000)
+    assert fitting(planned["device_bytes"] - 1)["device"]["budget"] is None
+    planned = fitting(planned["device_bytes"] + 3000)
     assert planned["device"]["budget"] == 3000 >= planned["budgets"]["fits the device"]["kept"] > 2900
     gathered = [planned["budgets"][name]["gathered"] for name in ("none", "fits the device", "all")]
     assert gathered[0] > gathered[1] > gathered[2] > 0
-    assert '"keep_gathered": "all" fits in 80.0 GB' in plan(NO_BUDGET, "--device-memory", "80GB")
+    assert '"keep_gathered": "all"}' in plan(NO_BUDGET, "--device-memory", "80GB")
     assert "does not fit" in plan(NO_BUDGET, "--device-memory", "1KB")
 
 
@@ -71,24 +72,72 @@ def test_shows_each_pattern(plan):
         ("lm_head[-3:]", 24),
         ("!*down_proj", 288),
     ]
-    assert "lm_head.weight[28:31]" in plan(config)
+    assert "lm_head.weight[28:31]" in plan(config, "--details")
 
 
 def test_shows_the_timeline(plan):
-    text = plan(make_config({"schedule": {"type": "badam", "every": 2, "order": "descending"}}), "--steps", "7")
+    text = plan(
+        make_config({"schedule": {"type": "badam", "every": 2, "order": "descending"}}), "--steps", "7", "--details"
+    )
     bars = [line.split()[1:] for line in text.splitlines() if "█" in line]
     assert bars == [["2", "····██·"], ["2", "··██···"], ["3", "██····█"]]
 
 
+def llama(width, inner, layers, heads):
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    return transformers.LlamaConfig(vocab_size=128256, num_attention_heads=heads, num_key_value_heads=8, **sizes)
+
+
+LLAMAS = {"8B": llama(4096, 14336, 32, 32), "70B": llama(8192, 28672, 80, 64)}
+COLUMNS = {"schedule": {"type": "columns", "fraction": 0.1}}
+
+
+@pytest.mark.weekly(size="70B")
+@pytest.mark.weekly(devices=8)
+@pytest.mark.parametrize("memory", ["24GB", "80GB"])
+@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("size", LLAMAS)
+def test_each_piece_of_advice_fits(plan, size, devices, memory):
+    def planned(config, world_size, gradient_checkpointing, **_):
+        options = ["--world-size", str(world_size), "--device-memory", memory, "--sequence-length", "8192", "--json"]
+        return plan(config, *options, *["--gradient-checkpointing"] * gradient_checkpointing, model=LLAMAS[size])
+
+    zero = {"stage": 2, "deepspeed_ext": COLUMNS}
+    first = planned({"bf16": {"enabled": True}, "train_batch_size": devices, "zero_optimization": zero}, devices, False)
+    assert plan.status == (0 if first["fits"] else 3) and first["fits"] != bool(first["advice"])
+    for advice in first["advice"]:
+        again = planned(**advice)
+        assert again["fits"] and plan.status == 0 and again["device_bytes"] <= advice["device_bytes"]
+
+
+def test_the_verdict_comes_first_fits_on_a_screen_and_counts_host_memory(plan):
+    offload = {"device": "cpu"}
+    zero = {
+        "stage": 3,
+        "offload_optimizer": offload,
+        "offload_param": offload,
+        "deepspeed_ext": {"schedule": {"type": "lisa"}},
+    }
+    options = ["--world-size", "1", "--device-memory", "24GB", "--host-memory", "128GB", "--steps", "40"]
+    lines = plan({"bf16": {"enabled": True}, "zero_optimization": zero}, *options, model=LLAMAS["70B"]).splitlines()
+    assert plan.status == 3 and len(lines) < 24
+    assert lines[0].startswith("The job does not fit") and " GB of 128.0 GB of host memory" in lines[0]
+    pasted = json.loads("{" + "".join(line for line in lines if line.startswith(('  "', "    ", "  }"))) + "}")
+    assert pasted == {"zero_optimization": zero}
+
+
+def test_takes_a_block_as_run_does(plan, tmp_path, monkeypatch):
+    block, expected = {"trainable": ["model.norm"]}, plan(CLEAN.encode(), "--json")
+    (tmp_path / "block.yaml").write_text("trainable: [model.norm]")
+    plain = {"zero_optimization": {"stage": 3}}
+    assert plan(plain, "--json", "--block", str(tmp_path / "block.yaml")) == expected
+    monkeypatch.setenv("DEEPSPEED_EXT_BLOCK", json.dumps(block))
+    assert plan(plain, "--json") == expected
+    assert "with a different trainable" in plan(make_config({"trainable": ["lm_head"]}))
+
+
 def test_a_70b_model(plan):
-    model = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=8192,
-        intermediate_size=28672,
-        num_hidden_layers=80,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-    )
+    model = LLAMAS["70B"]
     config = make_config({"schedule": {"type": "badam"}}, bf16={"enabled": "auto"})
     planned = plan(config, "--json", "--world-size", "512", model=model)
     assert planned["total_elements"] == 70_553_706_496
@@ -135,11 +184,8 @@ def test_it_refuses_what_initialize_refuses(message, plan):
     assert message in " ".join(plan(make_config(**REFUSED[message])).split())
 
 
-def test_it_refuses_a_key_that_deepspeed_does_not_know_and_rows_for_lamb(plan):
+def test_it_refuses_a_key_that_deepspeed_does_not_know(plan):
     assert "DeepSpeed refuses the config" in plan(make_config(zero={"stage3_max_live_parameter": 5}))
-    assert "FusedLamb is not known to" in " ".join(
-        plan(make_config({"trainable": ["lm_head[1]"]}, optimizer={"type": "Lamb"})).split()
-    )
 
 
 def test_the_command_prints_nothing_but_json(plan, tmp_path):

@@ -113,10 +113,7 @@ class GradientHooks:
 
     def _reduce_together(self, params: Iterable[nn.Parameter]) -> None:
         for param in params:
-            if param.grad is None:
-                # A partitioned parameter accepts only an empty gradient, which can then be pointed anywhere.
-                param.grad = torch.empty_like(param)
-                param.grad.data = param.new_zeros(compat.full_shape(param))
+            self._reduction.make_up_gradient(param)
             compat.queue_for_reduction(self._zero, param)
         # The module may have run twice, and its next gradient must not be added to one that waits in a bucket.
         compat.reduce_buckets(self._zero)

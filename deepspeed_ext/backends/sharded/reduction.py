@@ -50,6 +50,16 @@ class ShardedReduction:
         """Whether a gradient of the parameter is waiting to be queued."""
         return param.grad is not None or param in self.packed.computed
 
+    def make_up_gradient(self, param: nn.Parameter) -> None:
+        """Gives the parameter a gradient of zeros, unless it has one. Other ranks may have used it."""
+        if self.has_gradient(param):
+            return
+        if entry := self.packed.entries.get(param):
+            self.packed.add_computed(param, param.new_zeros(entry.numel, device=compat.current_device()))
+        else:  # a partitioned parameter accepts only an empty gradient, which can then be pointed anywhere
+            param.grad = torch.empty_like(param)
+            param.grad.data = param.new_zeros(compat.full_shape(param))
+
     def queue(self, param: nn.Parameter) -> None:
         if not self.has_gradient(param) or not compat.is_gradient_complete(param):
             return

@@ -169,9 +169,12 @@ class _Load:
             history, tensors = self.manifest.history, self._match.tensors
             job.index.history.restore(history.model_dump() if history else None, tensors)
             job.schedule_state.restore(self.manifest.importance.model_dump(), tensors)
+            job.schedule_state.routing.restore(self.manifest.routing.model_dump())
             job.switcher.source.restart()
+            job.routing.stop()  # what this rank has counted belongs to the steps before the load
             if self.optimizer is None:
                 job.state.store.warm_up_unstepped(late=job.engine.global_steps > 0)
+        job.routing.follow_schedule()
         job.optimizer_step.forget_norms()
         compat.record_loaded_world_size(job.engine, self.manifest.world_size)
         if isinstance(self.source, Reader) and self._same_shards:

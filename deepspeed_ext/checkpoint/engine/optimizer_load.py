@@ -38,9 +38,9 @@ class OptimizerLoad:
         self._job, self._source, self._shards = job, source, shards
         manifest, rule = source.manifest, job.state.rule
         self._engine_state = source.value(saving_rank, "engine")
-        self._was_flat = rule.placement.is_whole and all(cohort.owner is None for cohort in manifest.cohorts)
+        self._was_flat = rule.placement.is_whole and {cohort.owner for cohort in manifest.cohorts} == {None}
         self._becomes_common = self._was_flat and rule.placement is Placement.EVERY_RANK
-        if not manifest.cohorts:
+        if not manifest.cohorts and manifest.optimizer is None:
             raise misfit(source, f"it was saved by an engine with no optimizer; {WEIGHTS_ONLY}")
         with_state = dict.fromkeys(name for cohort in manifest.cohorts for name in cohort.rows)
         if absent := [name for name in with_state if name not in shards]:

@@ -48,6 +48,7 @@ def save(context: CheckpointContext, options: SaveOptions) -> None:
     job = context.job
     with not_nested(), in_step_with_other_ranks(job, _OPERATION):
         job.auto_refresh.before_save()
+        job.routing.add_up()
         window = open_window.capture(job, _OPERATION)
         with job.backend.first_ranks_weights():
             write(job.engine, context, options, lambda: Snapshot(context, options, window))

@@ -219,6 +219,7 @@ class Snapshot:
             "schedule_baseline": by_name(job.switcher.source.baseline),
             "history": index.history.record(),
             "importance": job.schedule_state.record(),
+            "routing": job.schedule_state.routing.record(),
         }
 
     def _edited_shards(self) -> set[Shard]:

@@ -241,6 +241,29 @@ class ImportanceRecord(BaseModel):
     drawn_at: Count | None = None
 
 
+class LayerRoutingRecord(BaseModel):
+    """The tokens and the trained steps of each expert of one layer."""
+
+    name: Name
+    counting: list[Count]
+    counted: list[Count]
+    trained: list[Count]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> LayerRoutingRecord:
+        if not len(self.counting) == len(self.counted) == len(self.trained):
+            raise ValueError(f"the lists of {self.name} have different numbers of experts")
+        return self
+
+
+class RoutingRecord(BaseModel):
+    """The state of the ``experts`` schedule."""
+
+    layers: list[LayerRoutingRecord] = []
+    steps: Count = 0
+    choices: Count = 0
+
+
 class Counters(BaseModel):
     """The engine's step and sample counters."""
 
@@ -324,6 +347,7 @@ class Manifest(BaseModel):
     schedule_baseline: dict[str, SomePart] = {}
     history: HistoryRecord | None = None
     importance: ImportanceRecord = ImportanceRecord()
+    routing: RoutingRecord = RoutingRecord()
     window: Window | None = None
 
     @model_validator(mode="after")

@@ -89,6 +89,7 @@ def summarize(reader: Reader) -> dict[str, Any]:
             for parameter in manifest.parameters
         ],
         "history": None if manifest.history is None else manifest.history.model_dump(),
+        "experts": [layer.model_dump() for layer in manifest.routing.layers],
         "state": [
             {
                 "name": name,

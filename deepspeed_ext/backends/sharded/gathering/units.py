@@ -10,7 +10,8 @@ from torch import nn
 
 from .... import compat
 from ....schedules.layers import find_layers
-from ....selection.catalog import has_parameters
+from ....selection.catalog import Catalog, has_parameters
+from ....selection.experts import find_experts
 
 Params = tuple[nn.Parameter, ...]
 
@@ -33,6 +34,12 @@ class Unit:
         if not any(self.borrowed):
             return self.own
         return tuple(dict.fromkeys([*self.own, *(param for params in self.borrowed for param in params.values())]))
+
+
+def mark_mixtures_as_leaves(model: nn.Module, catalog: Catalog) -> None:
+    """Ranks route differently, so the module that calls a layer's experts must be gathered and reduced as one."""
+    for layer in find_experts(catalog):
+        compat.mark_leaf(model.get_submodule(layer.path.rpartition(".")[0]))
 
 
 def find_units(
