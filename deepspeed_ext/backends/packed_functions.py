@@ -82,7 +82,7 @@ def packed_linear(inputs: torch.Tensor, weight: Any, bias: torch.Tensor | None, 
     kept = inputs.reshape(-1, inputs.shape[-1])
     if route.picks_inputs:
         kept = kept.index_select(1, route.indices)
-    if torch.is_autocast_enabled(kind := inputs.device.type) and kept.dtype != torch.float64:
+    if not inputs.is_meta and torch.is_autocast_enabled(kind := inputs.device.type) and kept.dtype != torch.float64:
         kept = kept.to(torch.get_autocast_dtype(kind))
     anchor = route.anchor if route.delivers and torch.compiler.is_compiling() else None
     # The indices of kept features are saved with them, in case a checkpoint recomputes both after a switch.

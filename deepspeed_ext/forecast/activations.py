@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -24,7 +25,8 @@ def activation_bytes(model: Any, selected: Selected, batch: int, length: int, ch
     """Returns the most memory that a forward and a backward take, beside the weights and the finished gradients."""
     model, parts = _trainable_copy(model, selected)
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False, "preserve_rng_state": False})
     # The routing has no values, so fused experts cannot have their packed backward. Its gradient is small.
     if fused := [param for param, part in parts.items() if is_packed(part) and param.dim() == 3]:
         model.enable_input_require_grads()
@@ -36,7 +38,7 @@ def activation_bytes(model: Any, selected: Selected, batch: int, length: int, ch
     PackedBackward(model, lambda *_: None, cast(Any, _NoWindow())).follow(packed)
     tokens = torch.zeros(batch, length, dtype=torch.int64, device="meta")
     try:
-        with _AsOnGpu(), _LiveBytes(model) as live:
+        with _as_on_gpu(), _LiveBytes(model) as live:
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
             if loss.requires_grad:
                 loss.backward()
@@ -63,16 +65,19 @@ class _NoWindow:
         return gradient
 
 
-class _AsOnGpu(TorchFunctionMode):
-    """Replaces the operations whose meta versions need other memory than their kernels, or refuse some dtypes."""
+@contextmanager
+def _as_on_gpu() -> Iterator[None]:
+    """Replaces the functions whose meta versions need other memory than their kernels, or refuse some dtypes.
 
-    def __torch_function__(self, function: Callable, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is nn.functional.scaled_dot_product_attention:  # a fused kernel keeps no matrix of scores
-            query, key, value = args[:3]
-            return _Attention.apply(query, key, value)
-        if getattr(function, "__name__", "") in ("grouped_mm", "_grouped_mm"):
-            return args[0] @ args[1][0]
-        return function(*args, **kwargs or {})
+    A ``TorchFunctionMode`` would turn the packed backward off, and would miss a checkpoint's recomputation.
+    """
+    replacements = {
+        # A fused kernel keeps no matrix of scores.
+        "scaled_dot_product_attention": lambda query, key, value, *_, **__: _Attention.apply(query, key, value),
+        "grouped_mm": lambda inputs, weights, **_: inputs @ weights[0],
+    }
+    with patch.multiple(nn.functional, create=True, **replacements):  # type: ignore[call-overload]
+        yield
 
 
 class _Attention(torch.autograd.Function):

@@ -13,7 +13,7 @@ from ..errors import DeepSpeedExtError
 from .needs import Job, Needs
 
 _SMALLEST_SHARE = 16  # a fraction below this part of the user's would be another job
-_MOST_RANKS = 1024
+_MOST_RANKS, _FEWEST_TOKENS = 1024, 512
 
 
 class Change(NamedTuple):
@@ -29,7 +29,24 @@ class Advice:
 
 def advise(needs: Needs) -> list[Advice]:
     """Each piece of advice has been checked by a forecast of its own, and has no change that it could do without."""
-    search, found = _Search(needs), list[Advice]()
+    shorter: list[str] = []
+    while True:
+        search = _Search(needs)
+        if found := _advise(needs, search) if search.has_room_for_activations() else []:
+            return [Advice(shorter + advice.changes, advice.needs) for advice in found]
+        # Nothing else makes the activations smaller, so fewer tokens are the very last resort.
+        given, batch, length = needs.given, needs.micro_batch, needs.given.sequence_length or 0
+        if given.activations is not None or batch * length < 2 * _FEWEST_TOKENS or given.device_memory is None:
+            return []
+        given = replace(given, micro_batch=batch // 2) if batch > 1 else replace(given, sequence_length=length // 2)
+        needs = Needs(needs.forecast.model, needs.job, given)
+        shorter = [f"{needs.micro_batch} x {given.sequence_length} tokens in a micro-batch"]
+        if needs.fits:
+            return [Advice(shorter, needs)]
+
+
+def _advise(needs: Needs, search: _Search) -> list[Advice]:
+    found: list[Advice] = []
     free = [*_smaller_budget(needs), *_higher_stages(needs), *_checkpointing(needs)]
     offloads = [*_offloads(needs)]
     fractions, ranks = [*_smaller_fractions(needs)], [*_more_ranks(needs)]
@@ -55,6 +72,13 @@ class _Search:
         self._start = needs
         self._tried: dict[tuple[str, ...], Needs | None] = {}
 
+    def has_room_for_activations(self) -> bool:
+        """The jobs that are tried share this measurement, so it comes first, with all that the user's job trains."""
+        start = least = self._start
+        for change in _checkpointing(start):
+            least = Needs(start.forecast.model, change.apply(start.job), start.given, start.measured)
+        return start.given.device_memory is None or least.activations < start.given.device_memory
+
     def first_that_fits(self, ladder: list[list[Change]]) -> Advice | None:
         for changes in ladder:
             if self._fitting(changes):
@@ -72,10 +96,6 @@ class _Search:
             for change in changes:
                 job = change.apply(job)
             try:
-                if job.checkpointing not in start.measured and start.given.sequence_length:
-                    _ = Needs(
-                        start.forecast.model, replace(start.job, checkpointing=True), start.given, start.measured
-                    ).activations
                 needs = Needs(start.forecast.model, job, start.given, start.measured)
                 self._tried[key] = needs if needs.fits else None
             except DeepSpeedExtError:  # such as a fraction that is too small for the schedule
@@ -102,7 +122,12 @@ def _higher_stages(needs: Needs) -> Iterator[Change]:
 
 
 def _checkpointing(needs: Needs) -> Iterator[Change]:
-    if not needs.job.checkpointing and needs.given.sequence_length and needs.given.activations is None:
+    is_measured = needs.given.sequence_length and needs.given.activations is None
+    if (
+        is_measured
+        and not needs.job.checkpointing
+        and getattr(needs.forecast.model, "supports_gradient_checkpointing", 0)
+    ):
         yield Change("gradient checkpointing", lambda job: replace(job, checkpointing=True))
 
 

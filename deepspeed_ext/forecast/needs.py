@@ -75,7 +75,7 @@ class Needs:
     @cached_property
     def without_kept(self) -> int:
         """A step's temporaries come when the activations are gone."""
-        return self.state_and_buffers + max(self.activations, self._for_update())
+        return self.state_and_buffers + max(self.activations - self.traffic.free_in_backward(), self._for_update())
 
     @property
     def kept(self) -> int:

@@ -70,6 +70,7 @@ def _verdict(needs: Needs) -> dict[str, Any]:
         "world_size": needs.job.world_size,
         "gradient_checkpointing": needs.job.checkpointing,
         "micro_batch": needs.micro_batch,
+        "sequence_length": needs.given.sequence_length,
         "activation_bytes": needs.activations,
         "device_bytes": needs.device,
         "host_bytes": needs.host,

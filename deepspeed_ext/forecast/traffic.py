@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import compat
 from ..backends.buckets import Entry, capped, fill_buckets
+from ..backends.replicated.backend import reduces_during_backward
 from ..backends.replicated.shard import WholeShard
 from ..backends.sharded.gathering.budget import DryRun
 from ..backends.sharded.gathering.units import find_units, mark_mixtures_as_leaves
@@ -57,6 +58,11 @@ class ReplicatedTraffic:
         offloaded = compat.is_offloaded(forecast.zero.offload_optimizer)
         state = max(map(forecast.unreduced_bytes, phases)) if offloaded else peak.gradients + peak.optimizer
         return peak.weights + state + max(map(self._bucket_bytes, phases))
+
+    def free_in_backward(self) -> int:
+        """Returns the bytes of the buckets, if they are only filled when the activations are gone."""
+        phases = (phase.selected for _, phase in self._forecast.timeline(self._steps))
+        return 0 if reduces_during_backward(self._forecast.zero) else max(map(self._bucket_bytes, phases))
 
     def _bucket_bytes(self, selected: Selected) -> int:
         """One bucket of gradients fills while another is in flight. Later the step gathers one bucket of weights."""
@@ -110,6 +116,9 @@ class ShardedTraffic:
         weights = 0 if compat.is_offloaded(zero.offload_param) else peak.weights
         state = 0 if compat.is_offloaded(zero.offload_optimizer) else peak.gradients + peak.optimizer
         return weights + state + max(self._buffer_bytes(selected) for _, selected in self._phases)
+
+    def free_in_backward(self) -> int:
+        return 0
 
     def _buffer_bytes(self, selected: Selected) -> int:
         size, packed = self._forecast.zero.reduce_bucket_size, {t: p for t, p in selected.items() if is_packed(p)}

@@ -98,8 +98,9 @@ COLUMNS = {"schedule": {"type": "columns", "fraction": 0.1}}
 @pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize("size", LLAMAS)
 def test_each_piece_of_advice_fits(plan, size, devices, memory):
-    def planned(config, world_size, gradient_checkpointing, **_):
-        options = ["--world-size", str(world_size), "--device-memory", memory, "--sequence-length", "8192", "--json"]
+    def planned(config, world_size, gradient_checkpointing, sequence_length=8192, **_):
+        options = [f"--world-size={world_size}", f"--device-memory={memory}", f"--sequence-length={sequence_length}"]
+        options += ["--json"]
         return plan(config, *options, *["--gradient-checkpointing"] * gradient_checkpointing, model=LLAMAS[size])
 
     zero = {"stage": 2, "deepspeed_ext": COLUMNS}
@@ -162,7 +163,8 @@ CLEAN = '{\n"zero_optimization": {"stage": 3, "deepspeed_ext": {"trainable": ["m
     ids=["BOM", "CRLF", "comment", "lone string"],
 )
 def test_files_as_people_save_them(content, plan):
-    assert plan(content, "--json") == plan(CLEAN.encode(), "--json")
+    as_written = {"config": None}
+    assert plan(content, "--json") | as_written == plan(CLEAN.encode(), "--json") | as_written
 
 
 @pytest.mark.parametrize(

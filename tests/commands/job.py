@@ -14,6 +14,7 @@ from tests.frameworks.support import assert_same_weights, moved
 from tests.support.models import seeded
 
 STEPS, STOP, LAYERS, VOCABULARY = 6, 3, 4, 40
+COLUMNS = {"schedule": {"type": "columns", "fraction": 0.25}}
 BADAM = {"schedule": {"type": "badam", "every": 2, "order": "descending"}}
 """The stop falls into the middle of its second interval."""
 
@@ -23,6 +24,7 @@ _AUTO = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumul
 class Job:
     def __init__(self, folder):
         self.folder = folder
+        self.tag = "checkpoint-"  # what comes before the step in a checkpoint's name
         self._save_model()
         words = torch.randint(4, VOCABULARY, (64, 8), generator=seeded(1)).tolist()
         lines = (json.dumps({"text": " ".join(f"w{word}" for word in sample)}) for sample in words)
@@ -42,7 +44,7 @@ class Job:
     def weights(self, step, run="unbroken"):
         if step == 0:
             return load_file(self.folder / "model/model.safetensors")
-        return read_state_dict(self.folder / run / f"checkpoint-{step}")
+        return read_state_dict(self.folder / run / f"{self.tag}{step}")
 
     def parts_trained(self):
         """For each step, the numbers of the layers that it changed, and the names of the other tensors."""
@@ -50,16 +52,22 @@ class Job:
         changes = map(moved, states[1:], states)
         return [{int(name.split(".")[2]) if ".layers." in name else name for name in names} for names in changes]
 
-    def train_stop_and_resume(self, train):
-        """``train(output, checkpoint)`` runs the framework's command."""
+    def shares_of_columns(self):
+        """For each matrix of the layers, the share of its columns that the run changed."""
+        first, last = self.weights(0), self.weights(STEPS)
+        matrices = [name for name in last if name.endswith("proj.weight")]
+        return {(first[name] != last[name]).any(0).float().mean().item() for name in matrices}
+
+    def train_stop_and_resume(self, train, final=""):
+        """``train(output, checkpoint)`` runs the framework's command, which saves the model to ``output / final``."""
         train("unbroken", None)
-        checkpoint = f"resumed/checkpoint-{STOP}"  # all that a job that was killed after this save would have left
-        shutil.copytree(self.folder / f"unbroken/checkpoint-{STOP}", self.folder / checkpoint)
+        checkpoint = f"resumed/{self.tag}{STOP}"  # all that a job that was killed after this save would have left
+        shutil.copytree(self.folder / f"unbroken/{self.tag}{STOP}", self.folder / checkpoint)
         train("resumed", checkpoint)
-        saved = {int(path.name.partition("-")[2]) for path in (self.folder / "resumed").glob("checkpoint-*")}
+        saved = {int(path.name.removeprefix(self.tag)) for path in (self.folder / "resumed").glob(f"{self.tag}*")}
         assert saved == set(range(STOP, STEPS + 1))
         assert_same_weights(self.weights(STEPS, "resumed"), self.weights(STEPS))
-        assert_same_weights(load_file(self.folder / "resumed/model.safetensors"), self.weights(STEPS))
+        assert_same_weights(load_file(self.folder / "resumed" / final / "model.safetensors"), self.weights(STEPS))
 
     def _save_model(self):
         torch.manual_seed(0)
@@ -72,7 +80,9 @@ class Job:
             num_attention_heads=2,
             pad_token_id=0,
         )
-        transformers.LlamaForCausalLM(config).save_pretrained(self.folder / "model")
+        model = transformers.LlamaForCausalLM(config)
+        # A framework that trains in bf16 then leaves the frozen weights as they are.
+        model.bfloat16().float().save_pretrained(self.folder / "model")
         words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(VOCABULARY)}, "w3"))
         words.pre_tokenizer = pre_tokenizers.Whitespace()
         transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(self.folder / "model")

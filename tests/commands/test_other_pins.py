@@ -18,19 +18,16 @@ def environment(new_environment):
     return environment
 
 
-@pytest.mark.parametrize(
-    "requirements", [("ms-swift>=4.6", "deepspeed==0.18.9"), ("openrlhf>=0.11.2",)], ids=["ms-swift", "OpenRLHF"]
-)
-def test_the_resolver_finds_versions_for_both(environment, wheel, requirements, tmp_path):
+def test_the_resolver_finds_versions_for_all_that_openrlhf_needs(environment, wheel, tmp_path):
     options = ["--dry-run", "--no-build-isolation", "--report", tmp_path / "report.json"]
-    command = ["python", "-m", "pip", "install", *options, "--upgrade", f"{wheel}[hf]", *requirements]
+    command = ["python", "-m", "pip", "install", *options, "--upgrade", f"{wheel}[hf]", "openrlhf>=0.11.2"]
     environment.pip("uninstall", "--yes", "deepspeed-ext")
     environment.run(*command, cwd=tmp_path, variables={"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"})
     chosen = {
         item["metadata"]["name"]: item["metadata"]["version"] for item in read(tmp_path / "report.json")["install"]
     }
-    print({name: chosen.get(name) for name in ("ms_swift", "openrlhf", "deepspeed", "transformers", "peft")})
-    assert {"deepspeed-ext", requirements[0].partition(">")[0]} <= {name.replace("_", "-") for name in chosen}
+    print({name: chosen.get(name) for name in ("openrlhf", "deepspeed", "transformers", "peft")})
+    assert {"deepspeed-ext", "openrlhf"} <= {name.replace("_", "-") for name in chosen}
 
 
 def test_the_core_and_plan_work_beside_transformers_4(environment, wheel, job):

@@ -40,7 +40,7 @@ JOBS = {
 @pytest.mark.stages(1, 2, 3)
 @pytest.mark.ranks(2, simulated=True)
 @pytest.mark.parametrize("name", JOBS)
-def test_it_is_within_a_fifth(name):
+def test_it_is_within_a_fifth(name, monkeypatch):
     make, block, checkpointing = JOBS[name]
     limits = {"reduce_bucket_size": 128**2, "stage3_prefetch_bucket_size": 128**2, "stage3_max_reuse_distance": 0}
     zero = {"stage": ranks.stage, **limits, "stage3_param_persistence_threshold": 0, "deepspeed_ext": block}
@@ -50,6 +50,8 @@ def test_it_is_within_a_fifth(name):
     needs = Needs(shapes, Job(config, 2, checkpointing), Given(auto_dtype="fp32", sequence_length=LENGTH))
     forecast = needs.device
 
+    # Off the CPU, transformers counts the experts' tokens in integers, which the device's CPU kernel refuses.
+    monkeypatch.setattr(torch, "histc", lambda values, histc=torch.histc, **options: histc(values.float(), **options))
     gc.collect()
     accelerator, model = get_accelerator(), make().train()
     before = accelerator.memory_allocated()

@@ -48,9 +48,9 @@ class DryRun:
         return sum(in_place.get(param, self.sizes[param]) * count for param, count in gathers)
 
     def peak_bytes(self, trainable: Set[nn.Parameter]) -> int:
-        """What is whole at one time with nothing kept, and room for the largest unit's gradient and a copy of that."""
+        """What is whole at one time with nothing kept, and room for the buffer that gathers the largest unit."""
         largest = max(sum(self.sizes[param] for param in unit.own) for unit in self.units.values())
-        return self._run(trainable, self.persistent).peak + 2 * largest
+        return self._run(trainable, self.persistent).peak + largest
 
     def _forward(self) -> list[Unit]:
         inner = {module for unit in self.units.values() for module in unit.inside}
