@@ -34,14 +34,16 @@ def engine_for(way: str, stage: int) -> Any:
 
 
 def measure(stage: int, args: argparse.Namespace) -> dict[str, Any]:
-    engines = {way: engine_for(way, stage) for way in WAYS}
+    # Plain ZeRO-3 raises in the backward of PEFT's LoRA on fused experts.
+    ways = WAYS[:-1] if stage == 3 else WAYS
+    engines = {way: engine_for(way, stage) for way in ways}
     samples = defaultdict(list)
     for _ in range(2 + args.repeats):
         for way, engine in engines.items():
             samples[way].append(harness.timed(partial(harness.train_step, engine, args.tokens)))
     times = {way: own[2:] for way, own in samples.items()}
     paired = {
-        way: statistics.median(a / b for a, b in zip(times[WAYS[0]], times[way], strict=True)) for way in WAYS[1:]
+        way: statistics.median(a / b for a, b in zip(times[WAYS[0]], times[way], strict=True)) for way in ways[1:]
     }
     summaries = {way: dsx.summary(engines[way]) for way in WAYS[:3]}
     state = {way: harness.across_ranks(summary.state_bytes) for way, summary in summaries.items()}

@@ -32,16 +32,16 @@ def trainer(environment, job, block, stage):
         command = ["deepspeed-ext", "run", "--block", job.write("block.yaml", block), "torchrun", "--nproc-per-node=2"]
         command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         command += [Path(__file__).with_name("openrlhf_on_cpus.py"), *OPTIONS, "--ds.zero_stage", stage]
-        environment.job(job.folder, *command, "--ckpt.path", output, "--ckpt.output_dir", output)
+        environment.job(job.folder, *command, "--ckpt.path", output, "--ckpt.output_dir", f"{output}-model")
 
     return train
 
 
 def test_a_schedule_stops_and_resumes(environment, job):
-    job.train_stop_and_resume(trainer(environment, job, BADAM, stage=2))
+    job.train_stop_and_resume(trainer(environment, job, BADAM, stage=2), final="../resumed-model")
     assert job.parts_trained() == [{3}, {3}, {2}, {2}, {1}, {1}]
 
 
 def test_columns_stop_and_resume(environment, job):
-    job.train_stop_and_resume(trainer(environment, job, COLUMNS, stage=3))
+    job.train_stop_and_resume(trainer(environment, job, COLUMNS, stage=3), final="../resumed-model")
     assert job.shares_of_columns() == {0.25}
