@@ -144,23 +144,19 @@ def _smaller_fractions(needs: Needs) -> Iterator[Change]:
 def _offloads(needs: Needs) -> Iterator[Change]:
     for key in ("offload_optimizer", "offload_param"):
         if not compat.is_offloaded(getattr(needs.forecast.zero, key)):
-            yield _set(key, key, "device", to="cpu")
+            # DeepSpeed refuses to offload any other optimizer that a script passes.
+            is_passed = key == "offload_optimizer" and not needs.forecast.config.optimizer_name
+            yield _set(f"{key} with DeepSpeedCPUAdam" if is_passed else key, key, "device", to="cpu")
 
 
 def _more_ranks(needs: Needs) -> Iterator[Change]:
-    config, ranks = needs.forecast.config, needs.job.world_size
-    # Each rank keeps its batch, so a total that the config names would no longer fit.
-    batches = {key: getattr(config, key) for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")}
+    ranks, total = needs.job.world_size, needs.job.settings.get("train_batch_size")
 
     def on(ranks: int) -> Change:
-        def apply(job: Job) -> Job:
-            settings = dict(job.settings)
-            if isinstance(settings.get("train_batch_size"), int):
-                del settings["train_batch_size"]
-                settings |= batches
-            return replace(job, settings=settings, world_size=ranks)
-
-        return Change(f"{ranks} devices", apply)
+        # Each rank keeps its batch, so a total that the config names must grow.
+        batch = {"train_batch_size": total * ranks // needs.job.world_size} if isinstance(total, int) else {}
+        text = " with ".join([f"{ranks} devices", *(f"{key} {size}" for key, size in batch.items())])
+        return Change(text, lambda job: replace(job, settings=job.settings | batch, world_size=ranks))
 
     while (ranks := 2 * ranks) <= _MOST_RANKS:
         yield on(ranks)

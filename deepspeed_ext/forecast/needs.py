@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import compat
 from ..schedules import Importance
-from ..selection import Selected, subtract
+from ..selection import Selected, elements, subtract
 from .activations import activation_bytes
 from .memory import Forecast
 from .traffic import ReplicatedTraffic, ShardedTraffic
@@ -120,4 +120,8 @@ class Needs:
             return schedule.reach()
         places, always = {tensor: n for n, tensor in enumerate(forecast.catalog)}, getattr(schedule, "always", {})
         phases = (phase.selected for _, phase in forecast.timeline(self.steps))
-        return min(phases, key=lambda own: min(map(places.__getitem__, subtract(own, always)), default=math.inf))
+
+        def first_then_largest(own: Selected) -> tuple[float, int]:
+            return min(map(places.__getitem__, subtract(own, always)), default=math.inf), -elements(own)
+
+        return min(phases, key=first_then_largest)

@@ -111,13 +111,12 @@ class Experts(Schedule):
         return [Phase("always", self.always)] if self.always else []
 
     def preview(self, steps: int) -> Iterator[tuple[range, Phase]]:
-        """An example, in which all experts get as many tokens. No routing makes more of them train."""
+        """The worst case: even routing trains the most, and the same experts in each layer load the same ranks."""
         probe = self._config.probe_steps
         yield range(min(probe, steps)), self._phase([[] for _ in self.layers])
         if steps > probe:
-            sizes = [(layer.count, len(most_used([1] * layer.count, self._config.share))) for layer in self.layers]
-            spread = [[(n + i * count // size) % count for i in range(size)] for n, (count, size) in enumerate(sizes)]
-            yield range(probe, steps), self._phase(spread)
+            chosen = [most_used([1] * layer.count, self._config.share) for layer in self.layers]
+            yield range(probe, steps), self._phase(chosen)
 
     def typical_steps(self) -> int:
         return 10 * self._config.probe_steps

@@ -76,6 +76,7 @@ class Importance(Rotation):
     """
 
     def __init__(self, config: ImportanceConfig, subject: Subject, state: ScheduleState) -> None:
+        self._can_split = subject.can_split
         super().__init__(config, subject)
         catalog = subject.catalog
         self._temperature, self._state = config.temperature, state
@@ -151,7 +152,8 @@ class Importance(Rotation):
     def _auto_blocks(self, layers: list[tuple[str, Selected]]) -> list[tuple[str, Selected]]:
         matrices: dict[str, Selected] = defaultdict(dict)
         trainable = {tensor: part for _, layer in layers for tensor, part in layer.items()}
-        mixtures = {tensor: mixture for mixture in find_experts(self._catalog) for tensor in mixture.tensors}
+        found = [mixture for mixture in find_experts(self._catalog) if mixture.members or self._can_split]
+        mixtures = {tensor: mixture for mixture in found for tensor in mixture.tensors}
         seen = set()
         for tensor, part in trainable.items():
             # Adapters on experts, and columns of them, stay blocks of their own.

@@ -18,7 +18,7 @@ from ..state.trainable_state import TrainableState
 
 
 class Routing:
-    """Owns this rank's counts. A forward's tokens count once a backward has followed it."""
+    """Owns this rank's counts. A forward's tokens wait for the next backward, and an evaluation's are dropped."""
 
     def __init__(
         self, model: nn.Module, schedule: Callable[[], Experts | None], state: TrainableState, coordinator: Coordinator
