@@ -15,6 +15,8 @@ from tests.support.models import seeded
 
 STEPS, STOP, LAYERS, VOCABULARY = 6, 3, 4, 40
 COLUMNS = {"schedule": {"type": "columns", "fraction": 0.25}}
+SHARES = {4 / 16, 9 / 32}
+"""A quarter of the whole model is 28.5% of the layers' matrices, rounded down to columns."""
 BADAM = {"schedule": {"type": "badam", "every": 2, "order": "descending"}}
 """The stop falls into the middle of its second interval."""
 
@@ -48,7 +50,7 @@ class Job:
 
     def parts_trained(self):
         """For each step, the numbers of the layers that it changed, and the names of the other tensors."""
-        states = list(map(self.weights, range(STEPS + 1)))
+        states = [{name: own.float() for name, own in self.weights(step).items()} for step in range(STEPS + 1)]
         changes = map(moved, states[1:], states)
         return [{int(name.split(".")[2]) if ".layers." in name else name for name in names} for names in changes]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.commands.job import BADAM, COLUMNS, STEPS
+from tests.commands.job import BADAM, COLUMNS, SHARES, STEPS
 from tests.support.ranks import free_port
 
 OPTIONS = f"""
@@ -39,4 +39,4 @@ def test_a_schedule_stops_and_resumes(environment, job):
 def test_columns_stop_and_resume(environment, job):
     job.write_deepspeed_config(stage=2)
     job.train_stop_and_resume(trainer(environment, job, COLUMNS), final=f"checkpoint-{STEPS}")
-    assert job.shares_of_columns() == {0.25}
+    assert job.shares_of_columns() == SHARES

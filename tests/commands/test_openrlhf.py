@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands.job import BADAM, COLUMNS, STEPS
+from tests.commands.job import BADAM, COLUMNS, SHARES, STEPS
 from tests.support.ranks import free_port
 
 # flash-attn cannot be built without CUDA, so these are the requirements that train_sft imports, at OpenRLHF's pins.
@@ -38,10 +38,11 @@ def trainer(environment, job, block, stage):
 
 
 def test_a_schedule_stops_and_resumes(environment, job):
-    job.train_stop_and_resume(trainer(environment, job, BADAM, stage=2), final="../resumed-model")
+    block = BADAM | {"drop_rounding": "nearest"}  # or a block would change once more as it leaves
+    job.train_stop_and_resume(trainer(environment, job, block, stage=2), final="../resumed-model")
     assert job.parts_trained() == [{3}, {3}, {2}, {2}, {1}, {1}]
 
 
 def test_columns_stop_and_resume(environment, job):
     job.train_stop_and_resume(trainer(environment, job, COLUMNS, stage=3), final="../resumed-model")
-    assert job.shares_of_columns() == {0.25}
+    assert job.shares_of_columns() == SHARES
