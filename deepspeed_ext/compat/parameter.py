@@ -44,6 +44,11 @@ def is_sharded(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_id")
 
 
+def public_attributes(param: torch.Tensor) -> dict[str, Any]:
+    """The attributes that have been set on a parameter, without private ones and those of ZeRO-3."""
+    return {name: value for name, value in vars(param).items() if not name.startswith(("_", "ds_"))}
+
+
 def id_of(param: torch.Tensor) -> int:
     """A number that is the same on every rank."""
     return as_zero_parameter(param).ds_id

@@ -24,13 +24,15 @@ class TokenCounts:
     @torch.inference_mode(False)
     def __init__(self, model: nn.Module, layers: Sequence[ExpertLayer], before: TokenCounts | None) -> None:
         """It takes over the counts of ``before``, if that had as many experts."""
-        self._sizes = [layer.count for layer in layers]
-        self._pending = torch.zeros(sum(self._sizes), dtype=torch.int64, device=current_device())
-        self._kept: torch.Tensor = before._kept if before and before._sizes == self._sizes else self._pending.clone()
+        self._experts = [layer.count for layer in layers]
+        self._pending = torch.zeros(sum(self._experts), dtype=torch.int64, device=current_device())
+        self._kept: torch.Tensor = (
+            before._kept if before and before._experts == self._experts else self._pending.clone()
+        )
         self.is_paused = False
         self._masks: dict[nn.Module, Any] = {}
         self._handles: list[RemovableHandle] = []
-        for layer, counts in zip(layers, self._pending.split(self._sizes), strict=True):
+        for layer, counts in zip(layers, self._pending.split(self._experts), strict=True):
             if (holder := _mask_holder(model, layer.path)) not in self._masks:
                 self._masks[holder] = None
                 self._hook(holder, self._note_mask)
@@ -56,7 +58,7 @@ class TokenCounts:
 
     def take(self) -> list[list[int]]:
         """Returns the counts that were kept, by layer, and begins again."""
-        counts = [own.tolist() for own in self._kept.cpu().split(self._sizes)]
+        counts = [own.tolist() for own in self._kept.cpu().split(self._experts)]
         self._kept.zero_()
         return counts
 

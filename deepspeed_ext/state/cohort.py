@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import ops
+from .. import compat, ops
 from ..ops.functional import newest_values
 from ..selection import Part
 from .placement import Placement
@@ -173,11 +173,8 @@ def seen_shape(part: Part) -> tuple[int, ...]:
 
 def _options_of(param: torch.Tensor, part: Part) -> dict[str, Any]:
     """Some optimizers read options from a parameter's attributes, as Muon does."""
-    options = {
-        name: value
-        for name, value in vars(param).items()
-        if isinstance(value, bool | int | float | str) and not name.startswith(("_", "ds_"))
-    }
+    attributes = compat.public_attributes(param)
+    options = {name: value for name, value in attributes.items() if isinstance(value, bool | int | float | str)}
     if not part.is_whole and not part.dim:
         options.pop("muon_num_heads", None)  # some rows do not make up the heads
     return options

@@ -206,7 +206,7 @@ def test_going_from_rows_to_columns_starts_afresh_and_says_so_if_state_was_to_be
     with our_warnings() as later:
         change = twin.select(["first.weight[:2]"], "keep")
     assert (change.joined, change.left) == (("first.weight[0:2]",), ("first.weight[:, 2:4,17]",))
-    assert not messages and "start fresh" in later[0] and not dsx.summary(twin.engine).kept_bytes
+    assert not messages and "fresh optimizer state" in later[0] and not dsx.summary(twin.engine).kept_bytes
     twin.train()
 
 

@@ -385,6 +385,8 @@ def test_an_open_window_is_not_loaded_into(tmp_path):
 class Blockwise(torch.optim.Optimizer):
     """Keeps a scale for each block of a shard, as 8-bit optimizers do."""
 
+    elementwise_update = True
+
     def __init__(self, params):
         super().__init__(params, {"lr": 0.01})
 

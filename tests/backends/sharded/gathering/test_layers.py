@@ -389,10 +389,12 @@ def test_experts_inside_a_layer(leaves):
 @pytest.mark.parametrize("inside", [True, False], ids=["gradients", "weights"])
 def test_ranks_that_have_exchanged_different_tensors_of_one_size_are_stopped(inside):
     model = build(partial(Routed, inside))
-    if not inside:
-        model.moe.experts = nn.ModuleDict({str(index): expert for index, expert in enumerate(model.moe.experts)})
-        model.moe.forward = lambda hidden, choice: model.moe.experts[str(choice)](hidden)
-    engine = initialize(model, make_config({"trainable": ["layers.2.moe.experts" if inside else "head"]}))
+    for moe in [layer.moe for layer in model.layers] if inside else [model.moe]:
+        # Under the name "experts" they would become a leaf, and be gathered together.
+        moe.branches = nn.ModuleDict({str(index): expert for index, expert in enumerate(moe.experts)})
+        del moe.experts
+        moe.forward = lambda hidden, choice, moe=moe: moe.branches[str(choice)](hidden)
+    engine = initialize(model, make_config({"trainable": ["layers.2.moe.branches" if inside else "head"]}))
     engine(own_batch(model)).backward()
     with raises_everywhere(dsx.RankMismatchError, "must run the same modules"):
         engine.step()
