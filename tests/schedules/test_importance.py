@@ -39,7 +39,8 @@ def draws(schedule, steps, norms):
     for step in range(steps):
         selected = schedule.at(step).selected
         yield list(by_name(selected))
-        schedule.observe(step, {tensor: norms[tensor.name] for tensor in selected})
+        of_parts = {(tensor, part): norms[tensor.name] for tensor, part in schedule.watched(step)}
+        schedule.observe(step, {tensor: norms[tensor.name] for tensor in selected} | of_parts)
 
 
 @pytest.mark.parametrize(("temperature", "odds"), [(1, [1, 2, 5]), (0.5, [1, 4, 25]), (1e9, [1, 1, 1])])

@@ -151,7 +151,7 @@ def test_auto_rotates_a_peft_model_s_adapters():
         ({"type": "badam", "blocks": ["layers.0", "layers.3"]}, r"blocks\[1\]: pattern 'layers.3'"),
         ({"type": "badam", "blocks": [["head", "!head"]]}, r"blocks\[0\] selects nothing"),
         ({"type": "badam", "always": ["heads"]}, "always: pattern 'heads'"),
-        ({"type": "blockwise"}, "'columns', 'badam', 'lisa'"),
+        ({"type": "blockwise"}, "'columns', 'experts', 'badam', 'lisa'"),
         ({"every": 3}, "type"),
         ({"type": "lisa", "layers": 4}, "only 3 blocks"),
         ({"type": "lisa", "weights": [1, 0, 0]}, "only 1 blocks"),
