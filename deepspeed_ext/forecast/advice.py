@@ -16,7 +16,7 @@ _SMALLEST_SHARE = 16  # a fraction below this part of the user's would be anothe
 _MOST_RANKS, _FEWEST_TOKENS = 1024, 512
 
 
-class Change(NamedTuple):
+class Remedy(NamedTuple):
     text: str
     apply: Callable[[Job], Job]
 
@@ -79,7 +79,7 @@ class _Search:
             least = Needs(start.forecast.model, change.apply(start.job), start.given, start.measured)
         return start.given.device_memory is None or least.activations < start.given.device_memory
 
-    def first_that_fits(self, ladder: list[list[Change]]) -> Advice | None:
+    def first_that_fits(self, ladder: list[list[Remedy]]) -> Advice | None:
         for changes in ladder:
             if self._fitting(changes):
                 for change in changes[-2::-1]:
@@ -90,7 +90,7 @@ class _Search:
                 return Advice([change.text for change in changes], needs)
         return None
 
-    def _fitting(self, changes: list[Change]) -> Needs | None:
+    def _fitting(self, changes: list[Remedy]) -> Needs | None:
         if (key := tuple(change.text for change in changes)) not in self._tried:
             start, job = self._start, self._start.job
             for change in changes:
@@ -103,35 +103,35 @@ class _Search:
         return self._tried[key]
 
 
-def _set(text: str, *path: str, to: Any) -> Change:
+def _set(text: str, *path: str, to: Any) -> Remedy:
     def updated(section: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
         return section | {keys[0]: updated(section.get(keys[0]) or {}, keys[1:]) if keys[1:] else to}
 
-    return Change(text, lambda job: replace(job, settings=updated(job.settings, ("zero_optimization", *path))))
+    return Remedy(text, lambda job: replace(job, settings=updated(job.settings, ("zero_optimization", *path))))
 
 
-def _smaller_budget(needs: Needs) -> Iterator[Change]:
+def _smaller_budget(needs: Needs) -> Iterator[Remedy]:
     if needs.forecast.block.budget:
         if needs.given.device_memory is not None and isinstance(room := needs.largest_budget, int) and room:
             yield _set(f"keep_gathered {room}", BLOCK_KEY, "keep_gathered", to=room)
         yield _set("keep_gathered 0", BLOCK_KEY, "keep_gathered", to=0)
 
 
-def _higher_stages(needs: Needs) -> Iterator[Change]:
+def _higher_stages(needs: Needs) -> Iterator[Remedy]:
     yield from (_set(f"stage {stage}", "stage", to=stage) for stage in (2, 3) if stage > needs.forecast.zero.stage)
 
 
-def _checkpointing(needs: Needs) -> Iterator[Change]:
+def _checkpointing(needs: Needs) -> Iterator[Remedy]:
     is_measured = needs.given.sequence_length and needs.given.activations is None
     if (
         is_measured
         and not needs.job.checkpointing
         and getattr(needs.forecast.model, "supports_gradient_checkpointing", 0)
     ):
-        yield Change("gradient checkpointing", lambda job: replace(job, checkpointing=True))
+        yield Remedy("gradient checkpointing", lambda job: replace(job, checkpointing=True))
 
 
-def _smaller_fractions(needs: Needs) -> Iterator[Change]:
+def _smaller_fractions(needs: Needs) -> Iterator[Remedy]:
     schedule = needs.forecast.block.schedule
     for key in ("fraction", "share"):
         divisor = 2
@@ -141,7 +141,7 @@ def _smaller_fractions(needs: Needs) -> Iterator[Change]:
             divisor *= 2
 
 
-def _offloads(needs: Needs) -> Iterator[Change]:
+def _offloads(needs: Needs) -> Iterator[Remedy]:
     for key in ("offload_optimizer", "offload_param"):
         if not compat.is_offloaded(getattr(needs.forecast.zero, key)):
             # DeepSpeed refuses to offload any other optimizer that a script passes.
@@ -149,14 +149,14 @@ def _offloads(needs: Needs) -> Iterator[Change]:
             yield _set(f"{key} with DeepSpeedCPUAdam" if is_passed else key, key, "device", to="cpu")
 
 
-def _more_ranks(needs: Needs) -> Iterator[Change]:
+def _more_ranks(needs: Needs) -> Iterator[Remedy]:
     ranks, total = needs.job.world_size, needs.job.settings.get("train_batch_size")
 
-    def on(ranks: int) -> Change:
+    def on(ranks: int) -> Remedy:
         # Each rank keeps its batch, so a total that the config names must grow.
         batch = {"train_batch_size": total * ranks // needs.job.world_size} if isinstance(total, int) else {}
         text = " with ".join([f"{ranks} devices", *(f"{key} {size}" for key, size in batch.items())])
-        return Change(text, lambda job: replace(job, settings=job.settings | batch, world_size=ranks))
+        return Remedy(text, lambda job: replace(job, settings=job.settings | batch, world_size=ranks))
 
     while (ranks := 2 * ranks) <= _MOST_RANKS:
         yield on(ranks)

@@ -37,13 +37,13 @@ class Listing(Protocol):
     """The names under which tensors were given, which torch keeps as ``param_names``."""
 
 
-class _StandIn(torch.Tensor):
+class _FrozenMember(torch.Tensor):
     """A frozen parameter that has a shape and no gradient, and fetches its values for any operation."""
 
     fetch: Callable[[], torch.Tensor]
 
     @staticmethod
-    def __new__(cls, shape: tuple[int, ...], like: torch.Tensor, fetch: Callable[[], torch.Tensor]) -> _StandIn:
+    def __new__(cls, shape: tuple[int, ...], like: torch.Tensor, fetch: Callable[[], torch.Tensor]) -> _FrozenMember:
         stand_in = cls._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
         stand_in.fetch = fetch
         return stand_in
@@ -61,7 +61,7 @@ class Lineup:
 
     def __init__(self, store: CohortStore, listing: Listing, shard_of: Callable[[TensorInfo], Shard]) -> None:
         self._store, self._listing, self._shard_of = store, listing, shard_of
-        self._stand_ins: dict[Shard, _StandIn] = {}
+        self._stand_ins: dict[Shard, _FrozenMember] = {}
         self._values: dict[Shard, torch.Tensor] = {}
         self._read: dict[Shard, None] = {}
         """The frozen members that the optimizer has read in its last call. They are gathered together for the next."""
@@ -98,9 +98,9 @@ class Lineup:
         if "param_names" in group and whole:
             group["param_names"] = [self._listing.given_names.get(tensor, tensor.name) for tensor in tensors]
 
-    def _stand_in(self, tensor: TensorInfo) -> _StandIn:
+    def _stand_in(self, tensor: TensorInfo) -> _FrozenMember:
         if (shard := self._shard_of(tensor)) not in self._stand_ins:
-            self._stand_ins[shard] = _StandIn(shard.shape, self._like(), partial(self._fetch, shard))
+            self._stand_ins[shard] = _FrozenMember(shard.shape, self._like(), partial(self._fetch, shard))
         return self._stand_ins[shard]
 
     def _fetch(self, shard: Shard) -> torch.Tensor:

@@ -94,6 +94,7 @@ COLUMNS = {"schedule": {"type": "columns", "fraction": 0.1}}
 
 @pytest.mark.weekly(size="70B")
 @pytest.mark.weekly(devices=8)
+@pytest.mark.weekly(memory="80GB")
 @pytest.mark.parametrize("memory", ["24GB", "80GB"])
 @pytest.mark.parametrize("devices", [1, 8])
 @pytest.mark.parametrize("size", LLAMAS)
