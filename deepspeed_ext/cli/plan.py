@@ -24,7 +24,7 @@ from deepspeed_ext.errors import DeepSpeedExtError
 DOES_NOT_FIT = 3
 """The exit status, which differs from those of an error and of wrong arguments."""
 
-_MAX_COUNT = _MAX_STEPS = 10_000_000
+_MAX_COUNT = 10_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,9 +79,9 @@ def _size(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 1 <= args.world_size <= MAX_RANKS or (args.steps is not None and not 1 <= args.steps <= _MAX_STEPS):
+    if not 1 <= args.world_size <= MAX_RANKS or (args.steps is not None and not 1 <= args.steps <= _MAX_COUNT):
         raise DeepSpeedExtError(
-            f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_STEPS:,}"
+            f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_COUNT:,}"
         )
     if args.activations is not None and args.device_memory is None:
         raise DeepSpeedExtError("--activations needs --device-memory")

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..backends.packed_backward import PackedBackward
+from ..compat import rebound
 from ..errors import DeepSpeedExtError
 from ..messages import clip
 from ..selection import Selected
@@ -71,12 +71,11 @@ def _as_on_gpu() -> Iterator[None]:
 
     A ``TorchFunctionMode`` would turn the packed backward off, and would miss a checkpoint's recomputation.
     """
-    replacements = {
+    with (
         # A fused kernel keeps no matrix of scores.
-        "scaled_dot_product_attention": lambda query, key, value, *_, **__: _Attention.apply(query, key, value),
-        "grouped_mm": lambda inputs, weights, **_: inputs @ weights[0],
-    }
-    with patch.multiple(nn.functional, create=True, **replacements):  # type: ignore[call-overload]
+        rebound(nn.functional, "scaled_dot_product_attention", lambda q, k, v, *_, **__: _Attention.apply(q, k, v)),
+        rebound(nn.functional, "grouped_mm", lambda inputs, weights, **_: inputs @ weights[0]),
+    ):
         yield
 
 

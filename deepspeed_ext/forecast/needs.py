@@ -98,11 +98,15 @@ class Needs:
         return self.host <= limits[1] and self.device <= limits[0]
 
     @property
-    def largest_budget(self) -> int | str | None:
-        """The ``keep_gathered`` that the device has room for, or None if the job does not fit without any."""
+    def room(self) -> int:
+        """What is left of the device for kept weights. It is negative if the job does not fit without any."""
         assert self.given.device_memory is not None
-        room = self.given.device_memory - self.without_kept
-        return None if room < 0 else "all" if room >= self.traffic.keepable else room
+        return self.given.device_memory - self.without_kept
+
+    @property
+    def largest_budget(self) -> int | str | None:
+        """That room as a value of ``keep_gathered``, or None if there is none."""
+        return None if self.room < 0 else "all" if self.room >= self.traffic.keepable else self.room
 
     def _for_update(self) -> int:
         """One cohort's gradient in the masters' dtype, and about as much again in torch's AdamW."""

@@ -32,8 +32,7 @@ def report_on_model(name: str, job: Job, given: Given) -> tuple[dict[str, Any], 
     if given.device_memory is not None:
         device = {"memory": given.device_memory, "activations": needs.activations, "needed": needs.state_and_buffers}
         device["budget"] = needs.largest_budget
-        room = given.device_memory - needs.without_kept
-        budgets |= {"fits the device": room} if room >= 0 and stage == 3 else {}
+        budgets |= {"fits the device": needs.room} if needs.room >= 0 and stage == 3 else {}
     costs = {budget: asdict(traffic.cost(budget)) for budget in set(budgets.values())}
     plan = {
         "model": name,

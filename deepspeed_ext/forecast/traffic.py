@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import nn
@@ -57,12 +58,15 @@ class ReplicatedTraffic:
         phases = [phase.selected for _, phase in forecast.timeline(self._steps)]
         offloaded = compat.is_offloaded(forecast.zero.offload_optimizer)
         state = max(map(forecast.unreduced_bytes, phases)) if offloaded else peak.gradients + peak.optimizer
-        return peak.weights + state + max(map(self._bucket_bytes, phases))
+        return peak.weights + state + self._most_bucket_bytes
 
     def free_in_backward(self) -> int:
         """Returns the bytes of the buckets, if they are only filled when the activations are gone."""
-        phases = (phase.selected for _, phase in self._forecast.timeline(self._steps))
-        return 0 if reduces_during_backward(self._forecast.zero) else max(map(self._bucket_bytes, phases))
+        return 0 if reduces_during_backward(self._forecast.zero) else self._most_bucket_bytes
+
+    @cached_property
+    def _most_bucket_bytes(self) -> int:
+        return max(self._bucket_bytes(phase.selected) for _, phase in self._forecast.timeline(self._steps))
 
     def _bucket_bytes(self, selected: Selected) -> int:
         """One bucket of gradients fills while another is in flight. Later the step gathers one bucket of weights."""
