@@ -61,6 +61,10 @@ struct Ops {
     run_copy(Op::Scatter, buffer, totals, table_of(totals), packed);
   }
 
+  static void round(const Tensor& packed, const Tensor& totals, const Tensor& buffer, int64_t key) {
+    run_copy(Op::Round, buffer, totals, table_of(totals), packed, key);
+  }
+
   static void mask_strided(const Tensor& buffer, const Tensor& flags, int64_t units, int64_t width, int64_t first) {
     run_mask(buffer, flags, period_of(flags, units, width, first));
   }
@@ -75,14 +79,21 @@ struct Ops {
     run_copy(Op::Scatter, buffer, chosen, period_of(chosen, units, width, first), packed);
   }
 
+  static void round_strided(const Tensor& packed, const Tensor& chosen, int64_t units, int64_t width, int64_t first,
+                            const Tensor& buffer, int64_t key) {
+    run_copy(Op::Round, buffer, chosen, period_of(chosen, units, width, first), packed, key);
+  }
+
   template <class Library>
   static void register_in(Library& library) {
     library.impl("mask", TORCH_BOX(&mask));
     library.impl("gather", TORCH_BOX(&gather));
     library.impl("scatter", TORCH_BOX(&scatter));
+    library.impl("round", TORCH_BOX(&round));
     library.impl("mask_strided", TORCH_BOX(&mask_strided));
     library.impl("gather_strided", TORCH_BOX(&gather_strided));
     library.impl("scatter_strided", TORCH_BOX(&scatter_strided));
+    library.impl("round_strided", TORCH_BOX(&round_strided));
   }
 
  private:
@@ -95,8 +106,11 @@ struct Ops {
   }
 
   template <class T>
-  static void run_copy(Op op, const Tensor& buffer, const Tensor& stored, const T& table, const Tensor& packed) {
-    const Job<T> job{op, table, flat_of(buffer, stored, op == Op::Scatter), flat_of(packed, stored, op == Op::Gather)};
+  static void run_copy(Op op, const Tensor& buffer, const Tensor& stored, const T& table, const Tensor& packed,
+                       uint64_t key = 0) {
+    const Job<T> job{op, table, flat_of(buffer, stored, op != Op::Gather), flat_of(packed, stored, op == Op::Gather), key};
+    STD_TORCH_CHECK(op != Op::Round || (job.packed.dtype == Dtype::Float32 && job.buffer.dtype != Dtype::Float32),
+                    "the compiled kernels round from float32 to float16 or bfloat16");
     check_apart(packed, buffer);
     check_apart(op == Op::Gather ? packed : buffer, stored);
     Backend::run(job, buffer);

@@ -5,6 +5,7 @@
 // buffer and a block on the stack, and whole vectors convert that block. Mask needs no branch for them.
 #pragma once
 
+#include "cpu_rounding.h"
 #include "cpu_span.h"
 #include "job.h"
 
@@ -93,7 +94,11 @@ DSX_INLINE void write_columns(const StridedJob<op, To, From>& job, int64_t posit
     copy_span(job.to + position, block, count);
   } else {
     To block[kBlockElements];
-    copy_span(block, job.from + position, count);
+    if constexpr (op == Op::Round) {
+      round_span(block, job.from + position, count, job.key, shift, entries);
+    } else {
+      copy_span(block, job.from + position, count);
+    }
     put(job.to, block, shift, entries, count, ahead);
   }
 }
@@ -116,6 +121,9 @@ void run_thread(const StridedJob<op, To, From> job, int64_t begin, int64_t end) 
     } else if constexpr (op == Op::Gather) {
       prefetch_ahead<0>(job.from + (element_at(table, place) - origin), ahead);
       copy_span(job.to + begin, job.from + (element_at(table, place) - origin), count);
+    } else if constexpr (op == Op::Round) {
+      const int64_t element = element_at(table, place) - origin;
+      round_span(job.to + element, job.from + begin, count, job.key, element);
     } else {
       prefetch_ahead<1>(job.to + (element_at(table, place) - origin), ahead);
       copy_span(job.to + (element_at(table, place) - origin), job.from + begin, count);

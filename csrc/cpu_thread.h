@@ -1,6 +1,7 @@
 // What one CPU thread does. Includes no torch header, so that the tests can run it under sanitizers.
 #pragma once
 
+#include "cpu_rounding.h"
 #include "cpu_span.h"
 #include "job.h"
 
@@ -27,6 +28,9 @@ DSX_INLINE void write_cached(const J& job, const Segment& span) {
   if (span.begin == span.end) return;
   if constexpr (J::op == Op::Mask) {
     zero_span(job.target(span.begin, span.shift), span.end - span.begin);
+  } else if constexpr (J::op == Op::Round) {
+    round_span(job.target(span.begin, span.shift), job.source(span.begin, span.shift), span.end - span.begin, job.key,
+               span.begin + span.shift);
   } else {
     copy_span(job.target(span.begin, span.shift), job.source(span.begin, span.shift), span.end - span.begin);
   }
@@ -76,7 +80,7 @@ void run_thread(const J job, int64_t begin, int64_t end, bool streaming) {
   for (int64_t i = segments.find(begin, 0); begin < end; ++i) {
     if (i + kPrefetchSegments < segments.count) prefetch(job, segments[i + kPrefetchSegments], streaming);
     const Segment span{begin, lesser(segments[i].end, end), segments[i].shift};
-    if (streaming) {
+    if (streaming && J::op != Op::Round) {  // rounding is bound by its arithmetic
       write_streaming(job, span);
     } else {
       write_cached(job, span);

@@ -34,7 +34,8 @@ DSX_INLINE bool run_thread(const StridedJob<op, To, From>& job, const Thread& th
       if (!job.is_unit(table.entries[place.entry])) return false;
       const int64_t element = element_at(table, place) - origin;
       if (element < 0 || element >= job.buffer_size) return false;
-      job.to[op == Op::Gather ? position : element] = convert<To>(job.from[op == Op::Gather ? element : position]);
+      To* target = job.to + (op == Op::Gather ? position : element);
+      *target = converted(job, job.from[op == Op::Gather ? element : position], target);
     }
   }
   return true;

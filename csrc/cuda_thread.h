@@ -45,7 +45,7 @@ DSX_INLINE void write_element(const J& job, int64_t position, int64_t shift) {
   if constexpr (J::op == Op::Mask) {
     *job.target(position, shift) = {};
   } else {
-    *job.target(position, shift) = convert<typename J::To>(*job.source(position, shift));
+    *job.target(position, shift) = converted(job, *job.source(position, shift), job.target(position, shift));
   }
 }
 
@@ -61,7 +61,9 @@ DSX_INLINE void write_vector(const J& job, int64_t position, int64_t shift) {
     } else {
       for (int lane = 0; lane < width; ++lane) in.lanes[lane] = source[lane];
     }
-    for (int lane = 0; lane < width; ++lane) out.lanes[lane] = convert<typename J::To>(in.lanes[lane]);
+    for (int lane = 0; lane < width; ++lane) {
+      out.lanes[lane] = converted(job, in.lanes[lane], job.target(position, shift) + lane);
+    }
   }
   *reinterpret_cast<decltype(out)*>(job.target(position, shift)) = out;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dtype.h"
+#include "rounding.h"
 #include "strided.h"
 #include "table.h"
 
@@ -19,7 +20,8 @@ struct Job {
   Op op;
   T table;
   Flat buffer;
-  Flat packed;  // unused by mask
+  Flat packed;       // unused by mask
+  uint64_t key = 0;  // of the noise, for round
 };
 
 // A job with its operation and element types known to the compiler.
@@ -34,6 +36,7 @@ struct RunsJob {
   const From* from;  // null for mask
   int64_t buffer_size;
   int64_t packed_size;
+  uint64_t key;
 
   DSX_INLINE bool fits() const {
     return table.fits(buffer_size) && (op == Op::Mask || table.kept[table.runs] == packed_size);
@@ -50,13 +53,17 @@ struct RunsJob {
   }
 };
 
-template <Op op, class To, class From>
+template <Op kOp, class ToType, class From>
 struct StridedJob {
+  static constexpr Op op = kOp;
+  using To = ToType;
+
   Period table;
   To* to;
   const From* from;  // null for mask
   int64_t buffer_size;
   int64_t packed_size;
+  uint64_t key;
 
   DSX_INLINE int64_t positions() const { return op == Op::Mask ? buffer_size : packed_size; }
   DSX_INLINE bool is_unit(int64_t number) const { return number >= 0 && number < table.units; }
@@ -74,6 +81,16 @@ struct StridedJob {
   }
 };
 
+// The value that a job writes to `target`.
+template <class J, class From>
+DSX_INLINE typename J::To converted(const J& job, From value, const typename J::To* target) {
+  if constexpr (J::op == Op::Round) {
+    return round_stochastically<typename J::To>(value, noise_state(job.key, target - job.to));
+  } else {
+    return convert<typename J::To>(value);
+  }
+}
+
 namespace detail {
 
 template <class T, Op op, class To, class From>
@@ -83,10 +100,12 @@ template <Op op, class T, class F>
 void with_typed_copy(const Job<T>& job, const Flat& to, const Flat& from, const F& f) {
   with_type(to.dtype, [&](auto to_value) {
     with_type(from.dtype, [&](auto from_value) {
-      using To = decltype(to_value);
+      using To = std::decay_t<decltype(to_value)>;  // GCC would make it a reference
       using From = decltype(from_value);
-      f(Typed<T, op, To, From>{job.table, static_cast<To*>(to.data), static_cast<const From*>(from.data),
-                               job.buffer.size, job.packed.size});
+      if constexpr (op != Op::Round || sizeof(To) < sizeof(From)) {
+        f(Typed<T, op, To, From>{job.table, static_cast<To*>(to.data), static_cast<const From*>(from.data),
+                                 job.buffer.size, job.packed.size, job.key});
+      }
     });
   });
 }
@@ -100,12 +119,15 @@ void with_typed_job(const Job<T>& job, const F& f) {
     case Op::Mask:
       return with_type(job.buffer.dtype, [&](auto value) {
         using V = decltype(value);
-        f(detail::Typed<T, Op::Mask, V, V>{job.table, static_cast<V*>(job.buffer.data), nullptr, job.buffer.size, 0});
+        f(detail::Typed<T, Op::Mask, V, V>{job.table, static_cast<V*>(job.buffer.data), nullptr, job.buffer.size, 0,
+                                           0});
       });
     case Op::Gather:
       return detail::with_typed_copy<Op::Gather>(job, job.packed, job.buffer, f);
     case Op::Scatter:
       return detail::with_typed_copy<Op::Scatter>(job, job.buffer, job.packed, f);
+    case Op::Round:
+      return detail::with_typed_copy<Op::Round>(job, job.buffer, job.packed, f);
   }
 }
 

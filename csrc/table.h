@@ -17,7 +17,8 @@
 
 namespace dsx {
 
-enum class Op { Mask, Gather, Scatter };
+// Round is a scatter from float to a narrower type that rounds stochastically.
+enum class Op { Mask, Gather, Scatter, Round };
 
 DSX_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 

@@ -86,11 +86,7 @@ MUTATIONS = {
         "map(bool, flags)", "[getattr(vote, name) for name in _FLAGS]", STALENESS
     ),
     "an index tensor is left on the host": Mutation(
-        "in_shard.offsets(master.device)",
-        "in_shard.offsets(torch.device('cpu'))",
-        "state/test_rounding.py",
-        "round_into_weights",
-        simulated=True,
+        "totals.to(buffer.device)", "totals", "state/test_rounding.py", "round", simulated=True
     ),
     "a host tensor goes into a collective": Mutation(
         "device=device", "device='cpu'", "api/test_trainable.py", "_ballot", simulated=True

@@ -73,12 +73,34 @@ def test_collectives_refuse_what_nccl_refuses():
 
 
 @simulated
-def test_synchronizations_and_pinned_buffers_are_recorded():
+def test_launches_and_waits_are_recorded():
+    accelerator, here = get_accelerator(), torch.ones(3, device=device())
+    waiting = [
+        accelerator.synchronize,
+        accelerator.current_stream().synchronize,
+        here.tolist,
+        here[0].item,
+        here.nonzero,
+        lambda: here[torch.tensor([1])],
+        lambda: here.copy_(torch.ones(3)),
+        dist.barrier,
+    ]
+    for action in [*waiting, lambda: here.to("cpu", non_blocking=True), accelerator.Stream().synchronize]:
+        with simulated_device.recording() as record:
+            here.view(3, 1).add_(1)
+            action()
+        assert record.launches[0][:2] == ("aten::add", f"{__name__}.test_launches_and_waits_are_recorded")
+        assert len(record.waits) == (action in waiting), (action, record.waits)
+    with simulated_device.recording() as record:
+        accelerator.synchronize()
+        accelerator.synchronize()
+    assert len(record.waits) == 1
+
+
+@simulated
+def test_pinned_buffers_are_recorded():
     accelerator = get_accelerator()
     with simulated_device.recording() as record:
-        accelerator.Stream().synchronize()
-        accelerator.current_stream().synchronize()
-        accelerator.synchronize()
         buffer = accelerator.pin_empty(4, dtype=torch.bfloat16)
         assert buffer.is_cpu and buffer.isnan().all()
         assert record.pinned == {buffer.untyped_storage()}
@@ -86,8 +108,6 @@ def test_synchronizations_and_pinned_buffers_are_recorded():
         assert not record.pinned
         with pytest.raises(AssertionError, match="not pinned"):
             accelerator.unpin_memory(buffer)
-    accelerator.synchronize()
-    assert record.log == ["sync side", "sync compute", "sync device"]
 
 
 @simulated

@@ -39,3 +39,11 @@ def skip_shared_memory_op() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def keep_for_present_stream(tensor: torch.Tensor) -> None:
+    """Memory that another stream has allocated is then not used again before the present one is done with it."""
+    from deepspeed.accelerator import get_accelerator
+
+    if not get_accelerator().is_synchronized_device():
+        tensor.record_stream(get_accelerator().current_stream())

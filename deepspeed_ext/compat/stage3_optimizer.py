@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .accelerator import current_device
+from .accelerator import current_device, keep_for_present_stream
 from .optimizer import STEP_TIMER, ZeroOptimizer, communication_dtype, is_kept_in_fp32
 from .parameter import as_zero_parameter, full_shape
 from .releases import is_before
@@ -158,8 +158,7 @@ def on_reduce_stream(zero: Stage3Optimizer, operand: torch.Tensor) -> Iterator[N
         stream.wait_stream(accelerator.current_stream())
     with accelerator.stream(stream):
         yield
-        if not accelerator.is_synchronized_device():
-            operand.record_stream(accelerator.current_stream())
+        keep_for_present_stream(operand)
 
 
 def reduce_buckets(zero: Stage3Optimizer) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import deepspeed.comm
@@ -19,6 +20,26 @@ Group = dist.ProcessGroup | None
 
 def is_alone(group: Group) -> bool:
     return not dist.is_initialized() or dist.get_world_size(group) == 1
+
+
+def follow_job_timeout(group: Group) -> None:
+    """Gives a group the time-out that the job was started with, unless it was made with one of its own.
+
+    DeepSpeed makes its groups with the backend's default, which for NCCL is ten minutes. Our votes wait there for the
+    slowest rank's save or load.
+    """
+    if group is None or is_alone(group):
+        return
+    own, of_job = _timeout_of(group), _timeout_of(dist.distributed_c10d._get_default_group())
+    if own and of_job and own in (dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout):
+        dist.distributed_c10d._set_pg_timeout(of_job, group)
+
+
+def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    """None for a backend that does not tell, such as MPI."""
+    device = current_device() if current_device().type in {own.type for own in group._device_types} else "cpu"
+    options = getattr(group._get_backend(torch.device(device)), "options", None)
+    return getattr(options, "_timeout", None)
 
 
 def gather_objects(group: Group, value: T) -> list[T]:
@@ -48,8 +69,9 @@ def sum_unsigned(group: Group, numbers: list[int]) -> list[int]:
 
 def highest(group: Group, numbers: Sequence[Any], dtype: torch.dtype = torch.int32) -> list[Any]:
     """The maximum over the ranks of each integer in a list, or in a list of lists."""
-    if is_alone(group) or not (values := torch.tensor(numbers, dtype=dtype, device=current_device())).numel():
+    if is_alone(group) or not (values := torch.tensor(numbers, dtype=dtype, device="cpu")).numel():
         return list(numbers)
+    values = values.to(current_device(), non_blocking=True)
     dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
     return values.tolist()
 

@@ -20,6 +20,7 @@ from ..backends.sharded.gathering.units import find_units, mark_mixtures_as_leav
 from ..backends.sharded.reduction import bucket_sizes
 from ..distributed.shard_math import Partition
 from ..selection import Selected, subtract
+from ..state.checksums import Checksums
 from ..state.gradient_slots import is_packed, sent_part
 from .memory import Forecast
 
@@ -71,7 +72,10 @@ class ReplicatedTraffic:
     def _bucket_bytes(self, selected: Selected) -> int:
         """One bucket of gradients fills while another is in flight. Later the step gathers one bucket of weights."""
         zero, partition = self._forecast.zero, Partition(0, self._forecast.world_size)
-        entries = [Entry(WholeShard(tensor, partition, None), part) for tensor, part in reversed(selected.items())]
+        entries = [
+            Entry(WholeShard(tensor, partition, Checksums(), is_watched=False), part)
+            for tensor, part in reversed(selected.items())
+        ]
 
         def largest(size: int, dtype_of: Callable[[nn.Parameter], torch.dtype], by_rank: bool) -> int:
             buckets = fill_buckets(entries, capped(size), dtype_of, by_rank)

@@ -1,7 +1,7 @@
 """Kernels that apply a table of elements to a flat buffer. They are internal, and an import compiles nothing."""
 
 from deepspeed_ext.ops.backend import prepare
-from deepspeed_ext.ops.functional import OperandError, Table, gather, is_contiguous, mask, scatter
+from deepspeed_ext.ops.functional import OperandError, Table, gather, is_contiguous, mask, scatter, scatter_rounded
 from deepspeed_ext.ops.strided import Period, StridedTable
 from deepspeed_ext.ops.table import RunTable, RunTableError
 
@@ -17,4 +17,5 @@ __all__ = [
     "mask",
     "prepare",
     "scatter",
+    "scatter_rounded",
 ]

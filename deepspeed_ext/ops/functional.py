@@ -5,7 +5,7 @@ offset. A bad table raises ``RunTableError``, and a bad tensor ``OperandError``,
 does not record these calls, but notices that a tensor was written. Conversions are bit-equal to ``Tensor.to``, except
 for the payload of a NaN.
 
-A contiguous table is applied by slicing, so training whole tensors needs no compiler. Any other call is one
+A contiguous table is applied by slicing, so a step on whole tensors needs no compiler. Any other call is one
 kernel launch, however many runs or rows there are. On CUDA the kernel runs on the current stream and the call does not
 wait, except that the first use of a table on a device uploads the table with a blocking copy.
 
@@ -81,6 +81,24 @@ def scatter(packed: torch.Tensor, table: Table, buffer: torch.Tensor, *, compile
         kernels.scatter(packed, _totals(table, buffer, kernels), buffer)
     else:
         kernels.scatter_strided(packed, *_period(table, buffer), buffer[table.begin :])
+    increment_version(buffer)
+
+
+def scatter_rounded(packed: torch.Tensor, table: Table, buffer: torch.Tensor, key: int, origin: int = 0) -> None:
+    """``scatter`` to a narrower dtype, in which each value becomes one of its two neighbours at random.
+
+    The noise for ``buffer[i]`` depends only on ``key`` and ``origin + i``. Even a contiguous table takes a kernel.
+    """
+    buffer = _checked_buffer(buffer, table)
+    packed = _checked_packed(packed, table, buffer)
+    if buffer.itemsize >= packed.itemsize:
+        raise OperandError(f"There is nothing to round from {packed.dtype} to {buffer.dtype}.")
+    kernels = library if _is_compiled(buffer, packed) else reference
+    if isinstance(table, RunTable):
+        kernels.round(packed, _totals(table, buffer, kernels), buffer, reference.shifted_key(key, origin))
+    else:
+        key = reference.shifted_key(key, origin + table.begin)
+        kernels.round_strided(packed, *_period(table, buffer), buffer[table.begin :], key)
     increment_version(buffer)
 
 

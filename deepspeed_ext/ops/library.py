@@ -18,9 +18,11 @@ _SCHEMAS = {
     "mask": "(Tensor(a!) buffer, Tensor totals) -> ()",
     "gather": "(Tensor buffer, Tensor totals, Tensor(a!) packed) -> ()",
     "scatter": "(Tensor packed, Tensor totals, Tensor(a!) buffer) -> ()",
+    "round": "(Tensor packed, Tensor totals, Tensor(a!) buffer, int key) -> ()",
     "mask_strided": f"(Tensor(a!) buffer, {_PERIOD}) -> ()",
     "gather_strided": f"(Tensor buffer, {_PERIOD}, Tensor(a!) packed) -> ()",
     "scatter_strided": f"(Tensor packed, {_PERIOD}, Tensor(a!) buffer) -> ()",
+    "round_strided": f"(Tensor packed, {_PERIOD}, Tensor(a!) buffer, int key) -> ()",
 }
 
 for _name, _schema in _SCHEMAS.items():
@@ -31,6 +33,8 @@ for _name, _schema in _SCHEMAS.items():
 mask = torch.ops.deepspeed_ext.mask.default
 gather = torch.ops.deepspeed_ext.gather.default
 scatter = torch.ops.deepspeed_ext.scatter.default
+round = torch.ops.deepspeed_ext.round.default
 mask_strided = torch.ops.deepspeed_ext.mask_strided.default
 gather_strided = torch.ops.deepspeed_ext.gather_strided.default
 scatter_strided = torch.ops.deepspeed_ext.scatter_strided.default
+round_strided = torch.ops.deepspeed_ext.round_strided.default

@@ -4,14 +4,19 @@ The functions take the arguments of the torch ops, and trust ``functional.py`` t
 the host, where they read it. They work on views, since an index or a mask can be larger than the buffer itself.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from deepspeed_ext.ops.strided import offsets_at
 
-_CHUNK = 1 << 20  # bounds the indices for a partial period
+_CHUNK = 1 << 20  # bounds the indices
+_ROUNDING_CHUNK_HOST = 1 << 16  # its temporaries stay in the cache
+
+# SplitMix64's constants, written as signed. Products of int64 wrap around.
+_INCREMENT, _FIRST_FACTOR, _SECOND_FACTOR = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def mask(buffer: torch.Tensor, totals: torch.Tensor) -> None:
@@ -27,6 +32,16 @@ def gather(buffer: torch.Tensor, totals: torch.Tensor, packed: torch.Tensor) -> 
 def scatter(packed: torch.Tensor, totals: torch.Tensor, buffer: torch.Tensor) -> None:
     if runs := _split(buffer, totals)[1]:
         torch._foreach_copy_(runs, packed.split_with_sizes([run.numel() for run in runs]))
+
+
+def round(packed: torch.Tensor, totals: torch.Tensor, buffer: torch.Tensor, key: int) -> None:
+    kept, skipped = totals.to(buffer.device)[:, 1:]
+
+    def offsets(start: int, stop: int) -> torch.Tensor:
+        positions = torch.arange(start, stop, device=buffer.device)
+        return positions + skipped[torch.searchsorted(kept, positions, right=True)]
+
+    _round_at(offsets, packed, buffer, key)
 
 
 def mask_strided(buffer: torch.Tensor, entries: torch.Tensor, units: int, width: int, first: int) -> None:
@@ -53,21 +68,73 @@ def scatter_strided(
         target.index_copy_(1, indices, source.to(target.dtype))
 
 
+def round_strided(
+    packed: torch.Tensor, entries: torch.Tensor, units: int, width: int, first: int, buffer: torch.Tensor, key: int
+) -> None:
+    origin = offsets_at(entries, units, width, first, 1)
+
+    def offsets(start: int, stop: int) -> torch.Tensor:
+        return offsets_at(entries, units, width, first + start, stop - start) - origin
+
+    _round_at(offsets, packed, buffer, key)
+
+
+def _round_at(
+    offsets: Callable[[int, int], torch.Tensor], packed: torch.Tensor, buffer: torch.Tensor, key: int
+) -> None:
+    size = _ROUNDING_CHUNK_HOST if buffer.is_cpu else _CHUNK
+    for start in range(0, len(packed), size):
+        values = packed[start : start + size]
+        places = offsets(start, start + len(values))
+        buffer.index_copy_(0, places, round_stochastically(values, buffer.dtype, uniform_noise(key, places)))
+
+
+def round_stochastically(values: torch.Tensor, dtype: torch.dtype, noise: torch.Tensor) -> torch.Tensor:
+    """Each value becomes one of its two neighbours in ``dtype``, so that its expectation is the value itself."""
+    nearest = values.to(dtype)
+    error = values - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, float("inf")).copysign(error.to(dtype)))
+    # Where either is not finite the comparison is false, and the nearest stays.
+    return torch.where(noise < error / (other.float() - nearest.float()), other, nearest)
+
+
+def uniform_noise(key: int, places: torch.Tensor) -> torch.Tensor:
+    """In [0, 1), by SplitMix64's mixing."""
+    mixed = places * _INCREMENT + key
+    mixed = (mixed ^ _shift_right(mixed, 30)) * _FIRST_FACTOR
+    mixed = (mixed ^ _shift_right(mixed, 27)) * _SECOND_FACTOR
+    return _shift_right(mixed, 40).float() / (1 << 24)
+
+
+def shifted_key(key: int, places: int) -> int:
+    """The key that gives place 0 the noise that ``key`` gives this many places further on."""
+    return (key + places * _INCREMENT + 2**63) % 2**64 - 2**63
+
+
+def _shift_right(values: torch.Tensor, bits: int) -> torch.Tensor:
+    return (values >> bits) & ((1 << 64 - bits) - 1)
+
+
 def _pieces(
     buffer: torch.Tensor, chosen: torch.Tensor, units: int, width: int, first: int, packed: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Yields a view of the buffer, indices along its dimension 1, and the view of ``packed`` that they stand for."""
+    """Yields a view of the buffer, indices along its dimension 1, and the view of ``packed`` that they stand for.
+
+    Periods are counted from the buffer's first element, wherever in its own that lies. So the host need not read the
+    table, for which it would have to wait.
+    """
+    grain = math.gcd(width, first, len(packed))  # the elements that always move together
+    width, first = width // grain, first // grain
+    buffer, packed = (flat[: len(flat) // grain * grain].view(-1, grain) for flat in (buffer, packed))
     size, origin = len(chosen) * width, offsets_at(chosen, units, width, first, 1)
-    # The buffer lacks the start of its first period, and may lack the end of its last.
-    head = min(size - first, len(packed))
-    periods = max((len(packed) - head - 1) // size, 0)
-    tail = head + periods * size
+    periods = max(len(packed) - 1, 0) // size  # the buffer may lack the end of its last
+    end = periods * units * width
+    views = [(buffer[None, end:], packed[None, periods * size :])]
     if periods:
-        whole = buffer[units * width - int(origin) :][: periods * units * width].view(periods, units, width)
-        yield whole, chosen.long(), packed[head:tail].view(periods, len(chosen), width)
-    for start, stop in _chunks((0, head), (tail, len(packed))):
-        offsets = offsets_at(chosen, units, width, first + start, stop - start) - origin
-        yield buffer[None], offsets, packed[None, start:stop]
+        views.append((buffer[:end].view(periods, -1, grain), packed[: periods * size].view(periods, size, grain)))
+    for whole, part in views:
+        for start, stop in _chunks((0, part.shape[1])):
+            yield whole, offsets_at(chosen, units, width, first + start, stop - start) - origin, part[:, start:stop]
 
 
 def _chunks(*ranges: tuple[int, int]) -> Iterator[tuple[int, int]]:

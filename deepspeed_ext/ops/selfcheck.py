@@ -37,10 +37,12 @@ def first_difference(device: torch.device) -> str | None:
 
 
 def _difference(check: _Check, device: torch.device) -> str | None:
-    def run(name: str, before: list[torch.Tensor], table: tuple[Any, ...], after: list[torch.Tensor]) -> None:
+    def run(
+        name: str, before: list[torch.Tensor], table: tuple[Any, ...], after: list[torch.Tensor], *key: int
+    ) -> None:
         on_device = (table[0].to(device), *table[1:])
-        getattr(reference, name + check.suffix)(*before[:1], *table, *after[:1])
-        getattr(library, name + check.suffix)(*before[1:], *on_device, *after[1:])
+        getattr(reference, name + check.suffix)(*before[:1], *table, *after[:1], *key)
+        getattr(library, name + check.suffix)(*before[1:], *on_device, *after[1:], *key)
 
     # A private generator and explicit dtypes and devices keep the caller's random state and defaults out of the check.
     values = torch.randn(_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=_HOST)
@@ -55,12 +57,14 @@ def _difference(check: _Check, device: torch.device) -> str | None:
         if not same_bits(actual.cpu(), expected):
             return f"mask{check.suffix} of {buffer_dtype}"
 
-    for name, from_dtype, to_dtype in itertools.product(("gather", "scatter"), dtypes, dtypes):
+    copies = itertools.product(("gather", "scatter"), dtypes, dtypes)
+    for name, from_dtype, to_dtype in [*copies, *(("round", torch.float32, narrow) for narrow in dtypes[1:])]:
         from_size, to_size = (_SIZE, check.numel) if name == "gather" else (check.numel, _SIZE)
         source = values[:from_size].to(from_dtype)
         expected = torch.full((to_size + 2,), 7.0, dtype=to_dtype, device=_HOST)
         actual = expected.to(device, copy=True)
-        run(name, [source, source.to(device)], check.for_copies, [expected[1:-1], actual[1:-1]])
+        key = [-(3**39)] if name == "round" else []
+        run(name, [source, source.to(device)], check.for_copies, [expected[1:-1], actual[1:-1]], *key)
         if not same_bits(actual.cpu(), expected):
             return f"{name}{check.suffix} from {from_dtype} to {to_dtype}"
     return None

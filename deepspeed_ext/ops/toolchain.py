@@ -22,7 +22,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 _STABLE_ABI_2_10 = "-DTORCH_TARGET_VERSION=0x020a000000000000"
-_CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", _STABLE_ABI_2_10]
+# Nothing reads the floating-point status, and a loop that must preserve it cannot be vectorized. No value changes.
+_CXX_FLAGS = ["-std=c++17", "-O3", "-fno-trapping-math", "-fPIC", "-fvisibility=hidden", _STABLE_ABI_2_10]
 _NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 _DEFAULT_ARCHITECTURES = ("8.0", "9.0+PTX")
 

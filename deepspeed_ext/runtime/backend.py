@@ -13,6 +13,7 @@ from torch import nn
 from ..compat import ZeroOptimizer
 from ..distributed.collectives import Group
 from ..distributed.comparing import ToCompare
+from ..distributed.flags import Flag
 from ..model.changes import ModelChanges
 from ..selection import TensorInfo
 from ..state.cohort import PartsByShard
@@ -130,7 +131,7 @@ class Backend(Protocol):
     def reduce_local_gradients(self) -> None:
         """Some rank has unreduced gradients."""
 
-    def begin_step(self) -> bool:
+    def begin_step(self) -> Flag:
         """Leaves the window's gradient only in the slots. Returns whether a frozen copy is stale. It is local."""
 
     def drop_copies(self, stale: bool, trainable: bool) -> None:
@@ -150,7 +151,7 @@ class Backend(Protocol):
 
     # Weights
 
-    def has_stale_weights(self) -> bool:
+    def has_stale_weights(self) -> Flag:
         """Whether a kept copy may no longer match its shards. It is local."""
 
     def trust_weights(self) -> None:

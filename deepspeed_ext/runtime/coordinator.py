@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from ..compat import current_device, norm_dtype
-from ..distributed.collectives import Group, gather_objects, is_alone
+from ..distributed.collectives import Group, follow_job_timeout, gather_objects, is_alone
 from ..distributed.comparing import ToCompare, differences, digest, name_ranks, who_has
+from ..distributed.flags import Flag
 from ..errors import DeepSpeedExtError, OutOfMemoryError, RankMismatchError
 
 
@@ -33,7 +34,7 @@ class Vote:
     """The rank holds gradients that have not been reduced."""
     must_replan: bool = False
     """The flags, the schedule, the model or the param groups may call for a switch."""
-    stale_weights: bool = False
+    stale_weights: Flag = False
 
 
 _FLAGS = ("forward_seen", "window_open", "local_gradients", "must_replan", "stale_weights")
@@ -50,6 +51,7 @@ class Coordinator:
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        follow_job_timeout(group)
         self._operation = ""
         self._reported = False
         self._sums = torch.empty(0, device="cpu")
@@ -113,7 +115,7 @@ class Coordinator:
         try:
             vectors = compute()
             for place, vector in zip(sums[:count].split(list(map(len, vectors))), vectors, strict=True):
-                place.copy_(vector)
+                place.copy_(vector, non_blocking=True)
         except Exception as error:
             failure = error
             sums[-1].fill_(1)
@@ -132,9 +134,13 @@ class Coordinator:
             return report.error is None
         subject, graph = (int(digest(x), 16) for x in ((report.operation, sorted(vote.must_match.items())), vote.graph))
         # The maximum of a number and that of its negative give its range in one reduction.
-        numbers = [subject, -subject, graph, -graph, bool(report.error), *(getattr(vote, name) for name in _FLAGS)]
+        own = [getattr(vote, name) for name in _FLAGS]
+        numbers = [subject, -subject, graph, -graph, bool(report.error), *(not torch.is_tensor(x) and x for x in own)]
         ballot = _ballot(current_device(), len(numbers))
-        ballot.copy_(torch.tensor(numbers, device="cpu"))
+        ballot.copy_(torch.tensor(numbers, device="cpu"), non_blocking=True)
+        for place, flag in enumerate(own, -len(own)):
+            if torch.is_tensor(flag):
+                ballot[place].copy_(flag)
         dist.all_reduce(ballot, op=dist.ReduceOp.MAX, group=self.group)
         highest, lowest, highest_graph, lowest_graph, failed, *flags = ballot.tolist()
         vars(vote).update(zip(_FLAGS, map(bool, flags), strict=True), graphs_differ=highest_graph != -lowest_graph)

@@ -12,6 +12,8 @@ from .. import compat
 from ..errors import DeepSpeedExtError, OutOfMemoryError
 from ..schedules import PartOf
 from ..selection import TensorInfo
+from ..state.checksums import Comparison
+from ..state.shard import Shard
 from .context import Runtime
 
 
@@ -24,6 +26,7 @@ class OptimizerStep:
         """How many steps have completed, skipped ones too. It tells whether an error came before a step or after."""
         self.norms: dict[TensorInfo, float] = {}
         self.norms_of_parts: dict[PartOf, float] = {}
+        self._edits = Comparison[Shard](set())
 
     def forget_norms(self) -> None:
         self.norms = {}
@@ -47,6 +50,7 @@ class OptimizerStep:
                 backend.drop_copies(stale=bool(stale), trainable=updates)
                 publish = self._update(scale) if updates else None
                 coordinator.confirm()
+                self._state.updater.wait_for_weights()  # after the vote, which has usually waited already
         except DeepSpeedExtError as error:
             self._condition.mark_damaged(f"an optimizer step failed ({error})")
             self._window.discard()
@@ -61,7 +65,8 @@ class OptimizerStep:
     def _measure(self, watched: Sequence[PartOf]) -> tuple[torch.Tensor, torch.Tensor]:
         self._offloaded.reload()
         stale = self._backend.begin_step()
-        return self._state.squared_norms(watched), torch.tensor([stale], device="cpu")
+        self._edits = self._state.store.find_edits()  # the wait for the norms brings this answer too
+        return self._state.squared_norms(watched), torch.as_tensor(stale).view(1)
 
     def _scale(self, squared_norms: list[float], watched: Sequence[PartOf]) -> tuple[float, bool]:
         """Returns the factor that unscales and clips, and whether a gradient has overflowed, as its norm shows."""
@@ -73,7 +78,9 @@ class OptimizerStep:
         self.norms_of_parts = dict(zip(watched, norms[count:], strict=True))
         scaled_norm = torch.tensor(sum(squared_norms[:count]), dtype=compat.norm_dtype(), device="cpu").sqrt()
         norm, overflow = scaled_norm / loss_scale, not scaled_norm.isfinite().item()
-        compat.record_step(zero, overflow, math.inf if overflow else norm.to(compat.current_device()))
+        compat.record_step(
+            zero, overflow, math.inf if overflow else norm.to(compat.current_device(), non_blocking=True)
+        )
         clipping = ((norm + 1e-6) / zero.clip_grad).clamp(min=1) if zero.clip_grad > 0 else 1
         return float(1 / (loss_scale * clipping)), overflow
 
@@ -81,7 +88,7 @@ class OptimizerStep:
         timer = self._backend.zero.timers(compat.STEP_TIMER)
         timer.start()
         try:
-            self._state.updater.update(scale)
+            self._state.updater.update(scale, self._edits)
         finally:
             timer.stop()
         return self._backend.prepare_publishing()

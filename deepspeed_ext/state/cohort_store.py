@@ -14,12 +14,13 @@ import torch
 from ..config.block import OnFreeze
 from ..distributed.exchange import assign_owners
 from ..selection import Part, Selected, TensorInfo, intersect, subtract, union
+from .checksums import Comparison
 from .cohort import Cohort, PartsByShard, Piece, WholeCohort, lay_out
 from .memory import StateMemory, StateOptions
 from .nested import map_arrays
 from .placement import Placement
 from .rates import Rates
-from .shard import Shard
+from .shard import Shard, edits_of, mark_seen
 from .update_rule import UpdateRule
 
 Fate = OnFreeze | Literal["rest"]
@@ -203,16 +204,19 @@ class CohortStore:
                 for cohort in batch:
                     merged.take_over(cohort)
 
-    def follow_edits(self, only: Container[Shard] | None = None) -> None:
-        """Bring the active masters, or those of some shards, up to date with weights that were edited by hand."""
-        pieces = [(c, p) for c in self.active for p in c.pieces.values() if only is None or p.shard in only]
-        shards = list(dict.fromkeys(piece.shard for _, piece in pieces))
-        edited = shards[0].edited_among(shards) | set(filter(self._deepspeed_would_alias, shards)) if shards else set()
-        for cohort, piece in pieces:
-            if piece.shard in edited:
-                cohort.follow_weights(piece)
-        for seen in edited:
-            seen.mark_seen()
+    def find_edits(self, only: Container[Shard] | None = None) -> Comparison[Shard]:
+        """Begins to look for weights that were edited by hand, among all that train or among some shards."""
+        return edits_of({shard for cohort in self.active for shard in cohort.pieces if only is None or shard in only})
+
+    def follow_edits(self, only: Container[Shard] | None = None, found: Comparison[Shard] | None = None) -> None:
+        """Brings the active masters up to date with such weights. ``found`` is from an earlier ``find_edits``."""
+        edited, followed = (found or self.find_edits(only)).changed(), set()
+        for cohort in self.active:
+            for shard, piece in cohort.pieces.items():
+                if shard in edited or ((only is None or shard in only) and self._deepspeed_would_alias(shard)):
+                    cohort.follow_weights(piece)
+                    followed.add(shard)
+        mark_seen(followed)
 
     def add(self, parts: PartsByShard, group: int, status: Status, owner: int | None = None) -> Cohort:
         """A cohort with no state and an unfilled master."""

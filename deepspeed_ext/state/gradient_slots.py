@@ -99,7 +99,7 @@ class GradientSlots:
         ops.gather(self[shard], table, values := self[shard].new_empty(table.numel))
         return norm(values)
 
-    def add(self, shard: Shard, gradient: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    def add(self, shard: Shard, gradient: torch.Tensor) -> torch.Tensor:
         """Add a reduced gradient, laid out like the slot, to the window's. Returns the sum on the gradient's device."""
         slot, adds = self[shard][: len(gradient)], shard in self.written
         self.written.add(shard)
@@ -107,8 +107,8 @@ class GradientSlots:
             return slot.add_(gradient.to(slot.dtype)) if adds else slot.copy_(gradient)
         total = gradient.to(slot.dtype)
         if adds:
-            total = slot.to(gradient.device, non_blocking=non_blocking).add_(total)
-        slot.copy_(total, non_blocking=non_blocking)
+            total = slot.to(gradient.device, non_blocking=True).add_(total)
+        slot.copy_(total, non_blocking=True)
         return total
 
     def forget(self, shards: Iterable[Shard] | None) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import torch
 
 from .. import ops
 from ..distributed.shard_math import Partition, shard_size
 from ..selection import Part, TensorInfo
+from .checksums import Comparison
 from .tables import table_of
 
 
@@ -43,12 +44,13 @@ class Shard(ABC):
         return self.info.name
 
     @classmethod
-    def edited_among(cls, shards: Sequence[Shard]) -> set[Shard]:
-        """The shards to which someone else has written since ``mark_seen``, as ``GatheredParameters`` does."""
-        return {shard for shard in shards if shard.weights._version != shard._seen_version}
+    def _edits_of(cls, shards: Collection[Shard]) -> Comparison[Shard]:
+        return Comparison({shard for shard in shards if shard.weights._version != shard._seen_version})
 
-    def mark_seen(self) -> None:
-        self._seen_version = self.weights._version
+    @classmethod
+    def _mark_seen(cls, shards: Collection[Shard]) -> None:
+        for shard in shards:
+            shard._seen_version = shard.weights._version
 
     def table(self, part: Part) -> ops.Table:
         """Where a part of the whole tensor lies in this shard."""
@@ -57,3 +59,12 @@ class Shard(ABC):
     def stretch_of(self, part: Part) -> slice:
         """Where this rank's elements lie among all the elements of a part."""
         return slice(*part.count_before([self.start, self.stop]))
+
+
+def edits_of(shards: Collection[Shard]) -> Comparison[Shard]:
+    """Finds the shards to which someone else has written since ``mark_seen``, as ``GatheredParameters`` does."""
+    return next(iter(shards), Shard)._edits_of(shards)
+
+
+def mark_seen(shards: Collection[Shard]) -> None:
+    next(iter(shards), Shard)._mark_seen(shards)

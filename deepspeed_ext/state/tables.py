@@ -46,7 +46,7 @@ def pack(buffer: torch.Tensor, table: ops.Table, packed: torch.Tensor) -> None:
     else:
         staged = buffer.new_empty(table.numel)
         ops.gather(buffer, table, staged)
-        packed.copy_(staged.to(packed.device))
+        packed.copy_(staged.to(packed.device, non_blocking=not packed.is_cpu))
 
 
 def unpack(packed: torch.Tensor, table: ops.Table, buffer: torch.Tensor) -> None:

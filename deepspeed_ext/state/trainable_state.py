@@ -16,7 +16,7 @@ from .lineup import Lineup, Listing
 from .memory import StateMemory, StateOptions
 from .rates import Rates
 from .rounding import round_into_weights
-from .shard import Shard
+from .shard import Shard, mark_seen
 from .tables import pack, unpack
 from .update import Updater
 from .update_rule import UpdateRule
@@ -96,8 +96,7 @@ class TrainableState:
         for cohort in self.store.active:
             for piece in lay_out(intersect(cohort.parts, rounded))[0].values():
                 round_into_weights(cohort, piece, step)
-        for shard in rounded:
-            shard.mark_seen()
+        mark_seen(rounded)
         return rounded
 
     def undo_rounding(self, leaving: Selected) -> None:
@@ -132,8 +131,7 @@ class TrainableState:
         """``resuming`` has state that was kept or parked, and ``joining`` gets fresh state in its param group."""
         self.store.resume(self.by_shard(resuming), late)
         self.store.join(self.by_shard(joining), groups, late)
-        for tensor in (resuming.keys() | joining.keys()) - self.active.keys():
-            self.shards[tensor].mark_seen()
+        mark_seen([self.shards[tensor] for tensor in (resuming.keys() | joining.keys()) - self.active.keys()])
 
     def keep_everything(self) -> None:
         """Freezes all that trains, and keeps its state. It allocates nothing."""
@@ -152,9 +150,12 @@ class TrainableState:
         if self.host_gradients:
             self.host_gradients.allocate()
 
-    def add_gradient(self, shard: Shard, gradient: torch.Tensor, is_last: bool, non_blocking: bool = False) -> None:
-        """Add a reduced gradient to its slot. ``is_last`` says that the window will probably bring no other."""
-        total = self.slots.add(shard, gradient, non_blocking)
+    def add_gradient(self, shard: Shard, gradient: torch.Tensor, is_last: bool) -> None:
+        """Add a reduced gradient to its slot. ``is_last`` says that the window will probably bring no other.
+
+        Under offload, synchronize the present stream before the host uses a slot.
+        """
+        total = self.slots.add(shard, gradient)
         if self.host_gradients and is_last:
             self.host_gradients.stage(shard, total)
         else:

@@ -11,13 +11,14 @@ from deepspeed.accelerator import get_accelerator
 from .. import compat, ops
 from ..selection import Part
 from .assembly import assembled
+from .checksums import Comparison
 from .cohort import Cohort, Gradients, WholeCohort
 from .cohort_store import CohortStore
 from .gradient_slots import GradientSlots, norm
 from .host_gradients import HostGradients
 from .inner_optimizer import only_state_of
 from .lineup import Lineup
-from .shard import Shard
+from .shard import Shard, mark_seen
 
 
 class Updater:
@@ -38,15 +39,19 @@ class Updater:
         norms += [self._slots.norm_of(shard, part) for shard, part in parts]
         device = compat.current_device()
         total = torch.zeros(len(norms), dtype=compat.norm_dtype(), device=device)
-        for place in {value.device for value in norms}:  # one copy from each, since a copy waits
+        for place in {value.device for value in norms}:
             zero = torch.zeros((), dtype=total.dtype, device=place)
-            total += torch.stack([value if value.device == place else zero for value in norms]).to(device)
+            there = torch.stack([value if value.device == place else zero for value in norms])
+            total += there.to(device, non_blocking=True)
         return total.square_()
 
-    def update(self, scale: float) -> None:
-        """Step every active cohort with its gradient times ``scale``. Call it inside ``Coordinator.together``."""
+    def update(self, scale: float, edits: Comparison[Shard]) -> None:
+        """Step every active cohort with its gradient times ``scale``. Call it inside ``Coordinator.together``.
+
+        ``wait_for_weights`` must follow.
+        """
         store = self._store
-        store.follow_edits()
+        store.follow_edits(found=edits)
         store.count_step()
         for gradients in self._batches():
             with self._calling(gradients, gradients) as own:
@@ -71,6 +76,12 @@ class Updater:
         for cohort in store.active:
             cohort.write_weights()
         self._after_writing()
+        self.wait_for_weights()
+
+    def wait_for_weights(self) -> None:
+        """The all-gather stream does not wait for the present one, and the host may still be sending weights."""
+        if not get_accelerator().is_synchronized_device():
+            get_accelerator().current_stream().synchronize()
 
     @contextmanager
     def _calling(self, cohorts: Iterable[Cohort], gradients: Gradients) -> Iterator[Gradients]:
@@ -87,12 +98,7 @@ class Updater:
                 group["param_names"] = names
 
     def _after_writing(self) -> None:
-        for cohort in self._store.active:
-            for shard in cohort.pieces:
-                shard.mark_seen()
-        if not get_accelerator().is_synchronized_device():
-            # The all-gather stream does not wait for this one, and the host may still be sending weights.
-            get_accelerator().current_stream().synchronize()
+        mark_seen({shard for cohort in self._store.active for shard in cohort.pieces})
 
     def _batches(self) -> Iterator[Gradients]:
         store = self._store

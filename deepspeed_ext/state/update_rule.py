@@ -17,6 +17,7 @@ from .initial_state import InitialState
 from .inner_optimizer import forget_parameter, lists_by_position, state_by_other_keys, state_of
 from .nested import arrays_in
 from .one_process import as_one_process
+from .paged_memory import reusing_pages
 from .placement import Placement, placement_in, placement_of
 from .rates import Rates
 from .reach import check_reach
@@ -181,7 +182,7 @@ class UpdateRule:
             self.start_state(cohort)
             if self._orthogonalizes and (group := optimizer.param_groups[cohort.group])["use_muon"]:
                 compat.orthogonalize(gradient, optimizer.state[cohort.key], group)
-        with in_their_groups(optimizer, rates, gradients, arrange), as_one_process(optimizer):
+        with in_their_groups(optimizer, rates, gradients, arrange), as_one_process(optimizer), reusing_pages(optimizer):
             optimizer.step(**options)
         # Some optimizers keep the gradient itself as their first momentum.
         for cohort, gradient in gradients.items():

@@ -14,7 +14,7 @@ from ..selection import Selected, subtract
 from .plan import Plan, check_trainable, describe_difference, make_plan, refuse_empty
 from .replacement import NewState, StateReplacement
 from .reporter import Reporter
-from .sequence import SwitchSequence
+from .sequence import SwitchSequence, prepare_kernels
 from .sources import Proposal, require_auto_refresh
 from .startup import Startup
 
@@ -123,12 +123,14 @@ class Switcher:
         if occasion is Occasion.CALL:
             self._window.require_closed(f"switch {describe_difference(target, state.active)}")
         self._sequence.prepare(target, plan.leaving, plan.resuming, plan.joining)
+        if self._loses_bits(plan) and self._config.drop_rounding == "stochastic":
+            prepare_kernels(state.memory.device)
         return plan
 
     def _apply(self, plan: Plan, proposal: Proposal, step: int) -> float:
         """Returns the seconds that it took. If it fails, the source and the flags are as they were."""
         began, state = time.perf_counter(), self._state
-        rounds = state.would_lose_bits(plan.dropped) and self._has_trained()
+        rounds = self._loses_bits(plan)
         stochastic = self._config.drop_rounding == "stochastic"
         rounded_away = state.likely_rounded_away(plan.dropped) if rounds and not stochastic else []
         if plan.redivided and self._has_trained():
@@ -144,6 +146,9 @@ class Switcher:
             self._index.record_switch(plan.target, plan.groups)
             self._reporter.advisor.after_switch(plan, rounded_away, self.source.is_schedule)
         return seconds
+
+    def _loses_bits(self, plan: Plan) -> bool:
+        return self._state.would_lose_bits(plan.dropped) and self._has_trained()
 
     def _has_trained(self) -> bool:
         return self._engine.global_steps > 0 or any(cohort.steps for cohort in self._state.store.cohorts)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from deepspeed_ext.ops import Period, RunTable, StridedTable, toolchain
+from deepspeed_ext.ops import Period, RunTable, StridedTable, reference, toolchain
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-KERNELS = ["mask", "gather", "scatter"]
+KERNELS = ["mask", "gather", "scatter", "round"]
+KEY = 2**55 + 12345
 
 needs_compiler = pytest.mark.skipif(toolchain.find_cxx() is None, reason="needs a C++ compiler")
 needs_nvcc = pytest.mark.skipif(toolchain.find_nvcc() is None, reason="needs nvcc")
@@ -56,6 +57,9 @@ class Case:
     table: RunTable | StridedTable | None = None
 
     def __post_init__(self):
+        if self.kernel == "round":
+            self.buffer_dtype = torch.bfloat16 if self.buffer_dtype == torch.float32 else self.buffer_dtype
+            self.packed_dtype = torch.float32
         self.table = self.table or table_of(self.selected)
         self.buffer = random_bits(len(self.selected), self.buffer_dtype, seed=1)
         self.packed = random_bits(self.table.numel, self.packed_dtype, seed=2)
@@ -69,9 +73,14 @@ class Case:
             bits(expected_buffer)[~selected] = 0
         elif self.kernel == "gather":
             expected_packed = bits(self.buffer)[selected].view(self.buffer_dtype).to(self.packed_dtype)
+        elif self.kernel == "round":
+            noise = reference.uniform_noise(KEY, selected.nonzero().flatten())
+            bits(expected_buffer)[selected] = bits(
+                reference.round_stochastically(self.packed, self.buffer_dtype, noise)
+            )
         else:
             bits(expected_buffer)[selected] = bits(self.packed.to(self.buffer_dtype))
-        assert_same_bits(buffer, expected_buffer, any_nan=selected & (converts and self.kernel == "scatter"))
+        assert_same_bits(buffer, expected_buffer, any_nan=selected & (converts and self.kernel in ("scatter", "round")))
         assert_same_bits(packed, expected_packed, any_nan=converts and self.kernel == "gather")
 
 

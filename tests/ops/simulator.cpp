@@ -23,6 +23,7 @@ struct Operand {
 
 struct Request {
   Engine engine;
+  uint64_t key;
   int64_t op, entries;
   int64_t strided, units, width, first;
   int64_t blocks, block_threads;  // no blocks: the grid of a real launch. On the CPU, a block is a thread
@@ -100,7 +101,7 @@ std::vector<T> receive_vector(int64_t size) {
 template <class T>
 void answer(const Request& request, const T& table) {
   const Memory buffer(request.buffer), packed(request.packed);
-  const dsx::Job<T> job{static_cast<dsx::Op>(request.op), table, buffer.flat(), packed.flat()};
+  const dsx::Job<T> job{static_cast<dsx::Op>(request.op), table, buffer.flat(), packed.flat(), request.key};
   dsx::with_typed_job(job, [&](const auto& typed) {
     fputc(request.engine == Engine::Cuda ? run_cuda(typed, request) : run_cpu(typed, request), stdout);
   });

@@ -12,7 +12,7 @@ from tests.ops.cases import needs_compiler, needs_nvcc
 
 pytestmark = [needs_compiler, needs_nvcc]
 
-KERNEL_COUNT = 3 + 2 * 3 * 3  # mask for each dtype; gather and scatter for each pair
+KERNEL_COUNT = 3 + 2 * 3 * 3 + 2  # mask for each dtype; gather and scatter for each pair; round to two
 
 
 @pytest.fixture(scope="module")
@@ -64,5 +64,5 @@ def test_a_failed_launch_is_reported(build):
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 def test_the_library_links_loads_and_registers():
     torch.ops.load_library(str(cache.build("cuda")))
-    for name in ("mask", "gather", "scatter", "mask_strided", "gather_strided", "scatter_strided"):
+    for name in (f"{op}{kind}" for op in ("mask", "gather", "scatter", "round") for kind in ("", "_strided")):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"deepspeed_ext::{name}", "CUDA")

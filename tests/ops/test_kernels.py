@@ -1,5 +1,6 @@
 """The public functions and the torch ops, on every back end that this machine has."""
 
+import hashlib
 import itertools
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.ops.cases import (
     BAD_TOTALS,
     DTYPES,
     KERNELS,
+    KEY,
     Case,
     assert_same_bits,
     cases,
@@ -56,7 +58,13 @@ def compiled_device(request):
 
 
 def arguments(kernel, buffer, table, packed):
+    if kernel == "round":
+        return packed, table, buffer, KEY
     return {"mask": (buffer, table), "gather": (buffer, table, packed), "scatter": (packed, table, buffer)}[kernel]
+
+
+def public(kernel):
+    return ops.scatter_rounded if kernel == "round" else getattr(ops, kernel)
 
 
 def run_and_check(case, device, *, as_op=False):
@@ -66,7 +74,7 @@ def run_and_check(case, device, *, as_op=False):
         wholes.append(torch.full((2 * MARGIN + offset + len(values),), 7, dtype=values.dtype, device=device))
         views.append(wholes[-1][MARGIN + offset : -MARGIN].copy_(values))
 
-    function = getattr(library if as_op else ops, case.kernel)
+    function = getattr(library, case.kernel) if as_op else public(case.kernel)
     function(*arguments(case.kernel, views[0], case.table.totals(device) if as_op else case.table, views[1]))
 
     case.check(*views)
@@ -95,7 +103,16 @@ class TestEveryBackend:
         finally:
             torch.set_num_threads(threads)
 
-    @pytest.mark.parametrize("kernel", KERNELS)
+    @pytest.mark.parametrize(
+        ("dtype", "digest"), [(torch.bfloat16, "1c8e354f27427cf5"), (torch.float16, "472c182a9dc16bc8")], ids=str
+    )
+    def test_stochastic_rounding_never_changes(self, device, dtype, digest):
+        """A run that resumes under a later release must round as it would have."""
+        values, buffer = torch.arange(-50_000, 50_000) / 16387, torch.empty(100_000, dtype=dtype, device=device)
+        ops.scatter_rounded(values.to(device), RunTable([(0, 100_000)]), buffer, key=77, origin=2**33)
+        assert hashlib.sha256(buffer.cpu().view(torch.uint8).numpy()).hexdigest().startswith(digest)
+
+    @pytest.mark.parametrize("kernel", KERNELS[:3])
     def test_dtypes_that_the_compiled_kernels_lack(self, device, kernel):
         selected = np.arange(100) % 7 < 3
         pairs = [(torch.float64, torch.float32), (torch.float32, torch.float64), (torch.int64, torch.int32)]
@@ -142,10 +159,11 @@ class TestEveryBackend:
     @pytest.mark.parametrize("runs", [[(2, 6)], [(2, 3), (7, 3)]])
     def test_autograd_records_nothing_but_notices_the_write(self, device, runs):
         for kernel in KERNELS:
-            buffer, packed = (torch.ones(size, device=device, requires_grad=True) for size in (12, 6))
+            buffer = torch.ones(12, dtype=torch.bfloat16, device=device, requires_grad=True)
+            packed = torch.ones(6, device=device, requires_grad=True)
             written = packed if kernel == "gather" else buffer
             loss = written.square().sum()
-            getattr(ops, kernel)(*arguments(kernel, buffer, RunTable(runs), packed))
+            public(kernel)(*arguments(kernel, buffer, RunTable(runs), packed))
             assert written.is_leaf
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
@@ -163,8 +181,8 @@ class TestCompiledOps:
 
     @pytest.mark.parametrize("kernel", KERNELS)
     def test_the_public_functions_reach_the_compiled_kernel(self, compiled_device, kernel, monkeypatch):
-        monkeypatch.setattr(reference, "_split", lambda *_: pytest.fail("the reference ran"))
-        monkeypatch.setattr(reference, "_chunks", lambda *_: pytest.fail("the reference ran"))
+        for helper in ("_split", "_chunks", "_round_at"):
+            monkeypatch.setattr(reference, helper, lambda *_: pytest.fail("the reference ran"))
         run_and_check(Case(kernel, np.arange(20) % 3 == 0), compiled_device)
         run_and_check(strided_case(kernel, np.arange(3) == 0, 1, 0, 20), compiled_device)
 
@@ -239,7 +257,7 @@ def test_cuda_kernels_run_on_the_device_of_their_tensors():
         assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", KERNELS[:3])
 @pytest.mark.parametrize("runs", [[], [(0, 12)], [(2, 6)]])
 def test_one_run_or_none_needs_no_back_end(kernel, runs, monkeypatch):
     monkeypatch.setattr(backend, "_backends", {})
@@ -255,7 +273,7 @@ def test_one_run_or_none_needs_no_back_end(kernel, runs, monkeypatch):
 @needs_compiler
 def test_bad_totals_raise_before_any_write(kernel, name):
     compiled("cpu")
-    buffer, packed = torch.ones(20), torch.full((6,), 2.0)
+    buffer, packed = torch.ones(20, dtype=torch.float16), torch.full((6,), 2.0)
     with pytest.raises(RuntimeError, match="out of order"):
         getattr(library, kernel)(*arguments(kernel, buffer, torch.tensor(BAD_TOTALS[name]), packed))
     assert (buffer.tolist(), packed.tolist()) == ([1] * 20, [2] * 6)
@@ -276,7 +294,7 @@ class TestBadOperands:
     )
     def test_public_functions(self, kernel, buffer, packed, error, message):
         with pytest.raises(error, match=message):
-            getattr(ops, kernel)(*arguments(kernel, buffer, TWO_RUNS, packed))
+            public(kernel)(*arguments(kernel, buffer, TWO_RUNS, packed))
 
     @needs_compiler
     @pytest.mark.parametrize(
@@ -302,4 +320,4 @@ class TestBadOperands:
         buffer = torch.ones(12)
         buffer.untyped_storage().resize_(0)
         with pytest.raises(RuntimeError, match=r"freed|not allocated"):
-            getattr(ops, kernel)(*arguments(kernel, buffer, TWO_RUNS, torch.ones(6)))
+            public(kernel)(*arguments(kernel, buffer, TWO_RUNS, torch.ones(6)))

@@ -14,12 +14,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepspeed_ext.ops import RunTable, toolchain
+from deepspeed_ext.ops import RunTable, reference, toolchain
 from tests.ops.cases import (
     BAD_PERIODS,
     BAD_TOTALS,
     DTYPES,
     KERNELS,
+    KEY,
     Case,
     assert_same_bits,
     bits,
@@ -54,7 +55,8 @@ class Simulator:
             totals = case.table.totals(CPU)
         sizes = (0, 0, 0, 0) if period is None else (1, *period[1:])
         tensors = case.buffer, case.packed
-        header = [ENGINES.index(engine), KERNELS.index(case.kernel), totals.size(-1), *sizes, *grid, *blocks]
+        key = reference.shifted_key(KEY, -hidden[0])
+        header = [ENGINES.index(engine), key, KERNELS.index(case.kernel), totals.size(-1), *sizes, *grid, *blocks]
         for tensor, offset, ahead in zip(tensors, (case.buffer_offset, case.packed_offset), hidden, strict=True):
             header += [DTYPES.index(tensor.dtype), len(tensor), offset, ahead]
         for part in (torch.tensor(header), totals, *tensors):
@@ -103,12 +105,12 @@ def test_generated_cases_on_any_grid(simulator, engine, kernel):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_alignment_of_both_tensors(simulator, kernel):
     selected = (np.arange(8) % 2 == 1).repeat([19, 41, 1, 7, 8, 8, 35, 17])
-    for dtypes in itertools.product(DTYPES, DTYPES[:1] if kernel == "mask" else DTYPES):
+    for dtypes in itertools.product(DTYPES, DTYPES[:1] if kernel in ("mask", "round") else DTYPES):
         for offsets in itertools.product(range(8), range(8)):
             simulator.check("cuda", Case(kernel, selected, *dtypes, *offsets), grid=(2, 3))
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", KERNELS[:3])  # a rounded value may be what was there already
 @pytest.mark.parametrize(
     "lengths",
     [[400_000, 400_000], [4] * 200_000, [200_000, 200_000] + [4] * 100_000],
@@ -153,6 +155,15 @@ def test_the_portable_conversions_round_as_torch_does(simulator, source, target)
     case = Case("gather", np.ones(len(values), dtype=bool), source, target)
     case.buffer = values
     assert_same_bits(simulator.run("cuda", case)[2], values.to(target), any_nan=True)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_stochastic_rounding_around_every_turning_point(simulator, engine, dtype):
+    values = rounding_cases(torch.float32)
+    case = Case("round", np.ones(len(values), dtype=bool), dtype)
+    case.packed = values
+    simulator.check(engine, case)
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])

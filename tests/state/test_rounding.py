@@ -6,7 +6,7 @@ from deepspeed.utils import safe_set_full_fp32_param
 from torch import nn
 
 import deepspeed_ext as dsx
-from deepspeed_ext.state.rounding import round_stochastically, uniform_noise
+from deepspeed_ext.ops.reference import round_stochastically, uniform_noise
 from tests.support.engines import (
     BF16,
     assert_same_bits,

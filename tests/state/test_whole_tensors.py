@@ -364,6 +364,36 @@ def test_eight_bit_adam_stays_in_flat_shards_and_takes_columns():
     assert [key.shape for key in engines[0].basic_optimizer.state] == [(4,), (8,), (2,)]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in for managed memory is the host's")
+@pytest.mark.ranks(1)
+def test_a_paged_optimizer_uses_its_pages_again():
+    """bitsandbytes pages only on a GPU, so here the host's memory stands in for its managed memory."""
+    from bitsandbytes import functional, optim
+
+    def get_paged(*shape, dtype, device):
+        allocated.append(pages := torch.full(shape, 7, dtype=dtype))
+        pages.is_paged = True
+        return pages
+
+    allocated, results = [], []
+    with (
+        mock.patch.multiple(functional, get_paged=get_paged, fill=torch.Tensor.fill_, prefetch_tensor=id),
+        mock.patch.object(optim.optimizer, "_PAGED_DEVICE_TYPES", ("cpu",)),
+        mock.patch.object(optim.optimizer, "sync_gpu", id),
+    ):
+        for kind in (optim.AdamW32bit, optim.PagedAdamW32bit):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(*(torch.nn.Linear(320, 320, bias=False) for _ in range(3)))
+            engine = initialize(model, make_config({"trainable": ["0"]}), kind)
+            for step in range(6):
+                dsx.set_trainable(engine, [f"{step % 3}.weight[:{320 - step}]"])
+                engine.backward(engine(torch.ones(320)).square().mean())
+                engine.step()
+            results.append(weights(model))
+    assert len(allocated) == 2  # one for each moment
+    assert_identical(*results)
+
+
 @pytest.mark.every_stage(2)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("make", [adafactor, couples], ids=lambda make: make.__name__)

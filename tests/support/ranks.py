@@ -136,6 +136,8 @@ def _serve(rank, size, port, pipe, log, device_library):
         try:
             reply = (True, function(**arguments))
             destroy_engines()
+            if device_library:
+                simulated_device.check_streams()
             # Older releases would use hpZ in every later engine.
             deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
         except BaseException:

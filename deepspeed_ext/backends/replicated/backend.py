@@ -97,7 +97,7 @@ class WholeBackend:
         partition = Partition.of(self.group)
         # A master in the same dtype and place is quicker copied than checked.
         copied = info.param.dtype == self.state_options.master_dtype and not self.state_options.offloaded
-        return WholeShard(info, partition, None if copied else self._checksums)
+        return WholeShard(info, partition, self._checksums, is_watched=not copied)
 
     def suspend(self) -> None:
         get_accelerator().synchronize()

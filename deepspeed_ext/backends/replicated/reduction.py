@@ -53,6 +53,9 @@ class RoundReduction:
         self._buckets: list[Bucket] = []
         self._round: Round | None = None
         self._in_flight: _InFlight | None = None
+        crosses = state.host_gradients and not get_accelerator().is_synchronized_device()
+        self._copied = get_accelerator().Event() if crosses else None
+        """It happens when all gradients so far have arrived in the host's slots."""
         self.sent = Sent(0, None)
 
     @property
@@ -119,9 +122,9 @@ class RoundReduction:
     def fill_slots(self) -> None:
         """Make every slot hold the window's reduced gradient so far. It is local."""
         self._land()
+        if self._copied is not None:
+            self._copied.synchronize()
         self._state.fill_slots()
-        if self._state.host_gradients:
-            get_accelerator().synchronize()
 
     def held(self) -> HeldGradients:
         self.fill_slots()
@@ -199,6 +202,8 @@ class RoundReduction:
             flight.work.wait()
         for entry, reduced in flight.bucket.pieces(flight.result):
             self._store(entry, reduced, flight.bucket.by_rank)
+        if self._copied is not None:
+            self._copied.record()
 
     def _store(self, entry: Entry, reduced: torch.Tensor, is_own: bool) -> None:
         self._state.add_gradient(entry.shard, reduced if is_own else reduced[entry.own], self._options.is_boundary())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import cast
 
 import torch
@@ -10,17 +10,17 @@ from torch import nn
 
 from ...distributed.shard_math import Partition
 from ...selection import TensorInfo
-from ...state.checksums import Checksums
+from ...state.checksums import Checksums, Comparison
 from ...state.shard import Shard
 
 
 class WholeShard(Shard):
     """Edits are noticed by content, since scripts write to whole weights through ``.data``, which leaves no trace."""
 
-    def __init__(self, info: TensorInfo, partition: Partition, checksums: Checksums[Shard] | None) -> None:
-        """With no ``checksums``, the weights always count as edited."""
+    def __init__(self, info: TensorInfo, partition: Partition, checksums: Checksums[Shard], is_watched: bool) -> None:
+        """An engine's shards share ``checksums``. Weights that are not watched always count as edited."""
         super().__init__(info, partition)
-        self._checksums = checksums
+        self._checksums, self._is_watched = checksums, is_watched
 
     @property
     def storage(self) -> torch.Tensor:
@@ -31,16 +31,19 @@ class WholeShard(Shard):
         return flat_weights(self.param)[self.start : self.stop]
 
     @classmethod
-    def edited_among(cls, shards: Sequence[Shard]) -> set[Shard]:
-        watched = {shard: own for shard in cast("Sequence[WholeShard]", shards) if (own := shard._checksums)}
-        edited = set(shards) - watched.keys()
-        for checksums in set(watched.values()):
-            edited |= checksums.changed({shard: shard.weights for shard in watched})
-        return edited
+    def _edits_of(cls, shards: Collection[Shard]) -> Comparison[Shard]:
+        checksums, watched = cls._watched_among(shards)
+        return checksums.compare(watched, also=set(shards) - watched.keys())
 
-    def mark_seen(self) -> None:
-        if self._checksums:
-            self._checksums.record(self, self.weights)
+    @classmethod
+    def _mark_seen(cls, shards: Collection[Shard]) -> None:
+        checksums, watched = cls._watched_among(shards)
+        checksums.record(watched)
+
+    @staticmethod
+    def _watched_among(shards: Collection[Shard]) -> tuple[Checksums[Shard], dict[Shard, torch.Tensor]]:
+        own = cast("Collection[WholeShard]", shards)
+        return next(iter(own))._checksums, {shard: shard.weights for shard in own if shard._is_watched}
 
 
 def flat_weights(param: nn.Parameter) -> torch.Tensor:

@@ -13,6 +13,7 @@ from torch import nn
 from ... import compat
 from ...distributed.collectives import is_alone
 from ...distributed.comparing import ToCompare
+from ...distributed.flags import Flag
 from ...distributed.shard_math import Partition
 from ...model.changes import ModelChanges
 from ...runtime.backend import HeldGradients, Sent, ZeroGradOf
@@ -92,7 +93,7 @@ class Stage3Backend:
         self.gatherer.follow_trainable(params, packed.values())
 
     def _store_gradient(self, shard: Shard, gradient: torch.Tensor) -> None:
-        self._job.state.add_gradient(shard, gradient, compat.is_last_micro_batch(self.zero), non_blocking=True)
+        self._job.state.add_gradient(shard, gradient, compat.is_last_micro_batch(self.zero))
 
     def follow_model(self, changes: ModelChanges) -> None:
         self._new_parameters.register(changes)
@@ -162,7 +163,7 @@ class Stage3Backend:
         self.reduce_local_gradients()
         return False
 
-    def begin_step(self) -> bool:
+    def begin_step(self) -> Flag:
         self._job.state.fill_slots()
         self._job.state.forget_gradients(None)
         compat.before_update(self.zero)
@@ -193,7 +194,7 @@ class Stage3Backend:
         self.gatherer.finish_prefetch()
         self.log.clear()
 
-    def has_stale_weights(self) -> bool:
+    def has_stale_weights(self) -> Flag:
         return self.gatherer.has_stale_copies()
 
     def trust_weights(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from ... import compat
@@ -89,13 +88,12 @@ class DynamicStage3Optimizer(DynamicOptimizer, RefusedMethods, DeepSpeedZeroOpti
 
     def partition_grads(self, params_to_release: list[Any], grad_partitions: list[torch.Tensor]) -> None:
         """The slots decide between overwriting and adding, because DeepSpeed's releases differ in that."""
-        state, accelerator, is_last = self._job.state, get_accelerator(), compat.is_last_micro_batch(self)
+        state, is_last = self._job.state, compat.is_last_micro_batch(self)
         self._backend.log.count_collective()
         for param, gradient in zip(params_to_release, grad_partitions, strict=True):
             shard = state.shard_of(param)
-            state.add_gradient(shard, gradient.view(-1)[: shard.stop - shard.start], is_last, non_blocking=True)
-            if not accelerator.is_synchronized_device():
-                param.grad.record_stream(accelerator.current_stream())
+            state.add_gradient(shard, gradient.view(-1)[: shard.stop - shard.start], is_last)
+            compat.keep_for_present_stream(param.grad)
             param.grad = None
 
     def _fill_missing_grad_partitions(self) -> None:

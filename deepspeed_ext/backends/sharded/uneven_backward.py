@@ -7,9 +7,12 @@ end. That is slower, and holds the whole gradient of what trains, so it is used 
 
 from __future__ import annotations
 
+import gc
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
+from typing import Any
 
 import torch
 
@@ -19,30 +22,47 @@ from ...distributed.comparing import digest
 from ...distributed.requests import Requests
 from ...unsharded.model_access import gather
 from .gathering.gatherer import Gatherer
-from .gathering.hooks import Call, call_of
+from .gathering.hooks import Call, calls_of
 from .gradient_hooks import GradientHooks
 
 
 def describe_graph(loss: torch.Tensor) -> str:
     """A digest that is equal on ranks whose backward will make the same collectives. It skips leaf modules."""
-    seen, waiting = set(), [loss.grad_fn]
+    # The walk makes an object for each node, all of which it frees again. So many would set off a full collection.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return digest((loss.grad_fn is not None, *_collectives_of(_nodes_by_kind(loss))))
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _nodes_by_kind(loss: torch.Tensor) -> dict[type, list[Any]]:
+    nodes, seen, by_kind = [loss.grad_fn] if loss.grad_fn else [], {None}, defaultdict(list)
+    for node in nodes:
+        by_kind[type(node)].append(node)
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)  # type: ignore[arg-type]
+                nodes.append(following)  # type: ignore[arg-type]
+    return by_kind
+
+
+def _collectives_of(by_kind: dict[type, list[Any]]) -> tuple[list[int], list[int | str]]:
+    """The parameters that are reduced, and the units that are gathered, in their order."""
     params: list[int] = []
     gathering: dict[Call | int, tuple[int, int | str]] = {}
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
-        if call := call_of(node):
+    for kind, nodes in by_kind.items():
+        for node, call in calls_of(kind, nodes):
             gathering[call] = max(gathering.get(call, (0, 0)), (node._sequence_nr(), call.unit.number))
-        if "Checkpoint" in type(node).__name__:  # a reentrant one hides its part of the graph
-            gathering[id(node)] = (node._sequence_nr(), type(node).__name__)
-        elif (param := getattr(node, "variable", None)) is not None and compat.is_sharded(param):
-            params += [] if compat.leaf_module_of(param) else [compat.id_of(param)]
+        if "Checkpoint" in kind.__name__:  # a reentrant one hides its part of the graph
+            gathering |= {id(node): (node._sequence_nr(), kind.__name__) for node in nodes}
+        elif hasattr(kind, "variable"):
+            sharded = filter(compat.is_sharded, (node.variable for node in nodes))
+            params += (compat.id_of(param) for param in sharded if not compat.leaf_module_of(param))
     # Autograd runs nodes in the order of their numbers, which themselves differ between ranks.
-    in_order = sorted(gathering.values(), key=lambda entry: entry[0])
-    return digest((bool(seen), sorted(params), [what for _, what in in_order]))
+    return sorted(params), [what for _, what in sorted(gathering.values(), key=lambda entry: entry[0])]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from ...errors import warn
 from ...model import adapters
 from ...model.provenance import mark_created, mark_trained
 from ...selection import Part, whole
+from ...state.shard import mark_seen
 from ...state.tables import pack
 from ...switching.replacement import NewState
 from ...training import calls
@@ -156,8 +157,7 @@ class _Load:
         job, options = self.job, self.options
         if self.optimizer:
             self.optimizer.restore_the_rest()
-        for shard in self.shards.values():
-            shard.mark_seen()
+        mark_seen(self.shards.values())
         self._follow_base()
         self.weights.write_other_state()
         for name in compat.stateful_members(job.engine):

@@ -17,7 +17,7 @@ from ...errors import CheckpointError
 from ...model import adapters
 from ...selection import Part, TensorInfo, by_name
 from ...state.cohort_store import Status
-from ...state.shard import Shard
+from ...state.shard import Shard, edits_of
 from ..export.layer_kinds import layer_kinds
 from ..format import schema
 from ..format.array import Array
@@ -227,7 +227,7 @@ class Snapshot:
         shards = [self._job.state.shards[tensor] for tensor in self._job.state.active]
         same_dtype = {shard for shard in shards if shard.weights.dtype == self._store.master_dtype}
         others = [shard for shard in shards if shard not in same_dtype]
-        return same_dtype | (others[0].edited_among(others) if others else set())
+        return same_dtype | edits_of(others).changed()
 
     def _frozen_weights(self) -> Iterator[tuple[TensorInfo, Array]]:
         active = self._job.state.active

@@ -1,8 +1,9 @@
 """A second torch device, ``sim:0``, in host memory. It shows a tensor on the wrong device without a GPU.
 
 Its ops make CUDA's same-device check, and its collectives refuse host and non-contiguous tensors as NCCL does.
-DeepSpeed takes its branches for devices with streams. All work is done at once by the CPU's kernels, so it cannot show
-a race between streams, a missing pin, a generator on the wrong device, or anything in the CUDA kernels.
+DeepSpeed takes its branches for devices with streams. All work is done at once by the CPU's kernels, so a race never
+changes a result. But every access is checked by Note [Stream order], and a race fails the test. The device cannot show
+a missing pin, a generator on the wrong device, or anything in the CUDA kernels.
 
 A test asks for it with ``@pytest.mark.ranks(2, simulated=True)``; ``pytest --simulated-device`` puts all ranks on it.
 DeepSpeed's accelerator reports its bytes exactly, in ``memory_allocated`` and ``max_memory_allocated``.
@@ -12,9 +13,11 @@ DeepSpeed is imported late here, because on a machine with GPUs ``install`` must
 
 import contextlib
 import os
-from dataclasses import dataclass, field
 
 import torch
+
+from tests.support.simulated_device.known_races import is_known
+from tests.support.simulated_device.observer import Record, observer
 
 
 def install(library):
@@ -23,38 +26,32 @@ def install(library):
 
     from deepspeed.accelerator import set_accelerator
 
-    from tests.support.simulated_device import torch_backend
+    from tests.support.simulated_device import collectives, torch_backend
     from tests.support.simulated_device.accelerator import SimulatedAccelerator
 
     torch_backend.register(library)
-    set_accelerator(accelerator := SimulatedAccelerator())
-    torch.accelerator.empty_host_cache = lambda: accelerator.log("empty host cache")
+    collectives.register()
+    set_accelerator(SimulatedAccelerator())
+    torch.accelerator.empty_host_cache = lambda: observer.record and observer.record.log.append("empty host cache")
     # Accelerate does not detect the device, and transformers has no kernels to fetch for it.
     os.environ.update(ACCELERATE_TORCH_DEVICE=torch_backend.DEVICE_NAME, USE_HUB_KERNELS="0")
 
 
-@dataclass
-class Record:
-    """What this rank has asked of the accelerator since the recording began."""
-
-    log: list[str] = field(default_factory=list)
-    """"sync device", "sync compute" or "sync side" for each time that the host waited. A test may add entries."""
-    pinned: set[torch.UntypedStorage] = field(default_factory=set)
-    """The buffers from ``pin_empty`` that have not been unpinned. To unpin any other is an error."""
+def check_streams():
+    """Raises if there has been a race since the last call, other than DeepSpeed's own. It follows every test."""
+    if races := [race for race in observer.take_races() if not is_known(race)]:
+        raise AssertionError("\n".join(["streams race:", *map(str, races)]))
 
 
 @contextlib.contextmanager
 def recording():
     """Yields the ``Record`` of the block."""
-    from deepspeed.accelerator import get_accelerator
-
-    accelerator = get_accelerator()
-    assert accelerator.record is None, "recordings do not nest"
-    accelerator.record = Record()
+    assert observer.record is None, "recordings do not nest"
+    observer.record = Record()
     try:
-        yield accelerator.record
+        yield observer.record
     finally:
-        accelerator.record = None
+        observer.record = None
 
 
 def allocation_count():

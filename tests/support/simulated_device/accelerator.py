@@ -1,48 +1,52 @@
 """The device as DeepSpeed sees it: an accelerator with streams, events, pinned memory and memory statistics."""
 
+import itertools
+
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
+from tests.support.simulated_device.observer import COMPUTE_STREAM, observer
 from tests.support.simulated_device.torch_backend import DEVICE_NAME, DEVICE_TYPE
+
+_stream_numbers = itertools.count(COMPUTE_STREAM + 1)
 
 
 class Stream(torch.Stream):
-    """Work is done when it is queued, so a stream has only to log that the host waited for it."""
-
-    def __new__(cls, name="side"):
+    def __new__(cls, number=None):
         device_type = int(torch._C._autograd.DeviceType.PrivateUse1)
-        stream = super().__new__(cls, stream_id=0, device_index=0, device_type=device_type)
-        stream.name = name
-        return stream
+        number = next(_stream_numbers) if number is None else number
+        return super().__new__(cls, stream_id=number, device_index=0, device_type=device_type)
 
     def synchronize(self):
-        get_accelerator().log(f"sync {self.name}")
+        observer.host_wait("Stream.synchronize", observer.event(self.stream_id))
 
     def wait_stream(self, stream):
-        pass
+        observer.wait(self.stream_id, observer.event(stream.stream_id))
 
     def wait_event(self, event):
-        pass
+        event.wait(self)
 
 
 class Event:
-    """An event that has always happened."""
-
     def __init__(self, **options):
-        pass
+        self._clock = {}
 
     def record(self, stream=None):
-        pass
+        self._clock = observer.event(_number_of(stream))
 
     def wait(self, stream=None):
-        pass
+        observer.wait(_number_of(stream), self._clock)
 
     def synchronize(self):
-        pass
+        observer.host_wait("Event.synchronize", self._clock)
 
     def query(self):
-        return True
+        """The device is as slow as it may be: work is done only once the host has waited for it."""
+        return observer.has_happened(self._clock)
+
+
+def _number_of(stream):
+    return observer.stream if stream is None else stream.stream_id
 
 
 class SimulatedAccelerator(CPU_Accelerator):
@@ -50,16 +54,6 @@ class SimulatedAccelerator(CPU_Accelerator):
 
     Stream = Stream
     Event = Event
-
-    def __init__(self):
-        super().__init__()
-        self.record = None
-        """Set inside ``simulated_device.recording``."""
-        self._compute_stream = Stream("compute")
-
-    def log(self, entry):
-        if self.record:
-            self.record.log.append(entry)
 
     def device_name(self, device_index=None):
         return DEVICE_TYPE if device_index is None else DEVICE_NAME
@@ -84,12 +78,16 @@ class SimulatedAccelerator(CPU_Accelerator):
         return True
 
     def synchronize(self, device_index=None):
-        self.log("sync device")
+        observer.host_wait("synchronize", observer.event())
+
+    def stream(self, stream):
+        return observer.on_stream(_number_of(stream))
 
     def current_stream(self, device_index=None):
-        return self._compute_stream
+        return Stream(observer.stream)
 
-    default_stream = current_stream
+    def default_stream(self, device_index=None):
+        return Stream(COMPUTE_STREAM)
 
     def memory_allocated(self, device_index=None):
         live_bytes, _, _ = torch.ops.sim.read_usage()
@@ -109,14 +107,14 @@ class SimulatedAccelerator(CPU_Accelerator):
         if buffer.is_floating_point():
             # NaN shows at once if the buffer is read before it is written.
             buffer.fill_(float("nan"))
-        if self.record:
-            self.record.pinned.add(buffer.untyped_storage())
+        if observer.record:
+            observer.record.pinned.add(buffer.untyped_storage())
         return buffer
 
     def unpin_memory(self, tensor):
-        if self.record:
-            assert tensor.untyped_storage() in self.record.pinned, "this buffer is not pinned"
-            self.record.pinned.remove(tensor.untyped_storage())
+        if observer.record:
+            assert tensor.untyped_storage() in observer.record.pinned, "this buffer is not pinned"
+            observer.record.pinned.remove(tensor.untyped_storage())
 
     def _torch_is_pinned(self, tensor):
         return False

@@ -48,6 +48,7 @@ def _compile(source, path):
     with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
         built = Path(scratch, path.name)
         command = [*shlex.split(os.environ.get("CXX") or "c++"), "-std=c++20", "-O1", "-shared", "-fPIC"]
+        command += ["-DNDEBUG"]  # as in torch's own build, for some of its classes have more fields without it
         command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}", f"-I{root / 'include'}"]
         # There is no run-time search path: torch has loaded its libraries already, from whichever environment it is in.
         command += [str(source), "-o", str(built), f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"]

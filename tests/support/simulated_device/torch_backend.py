@@ -1,34 +1,16 @@
 """Registers the device with torch, and closes the gaps between a custom device and CUDA."""
 
 import contextlib
-import functools
 
 import torch
 import torch._dynamo  # It looks torch's functions up when it is imported, and must find the originals.
-import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_map_only
+
+from tests.support.simulated_device.observer import observer
 
 DEVICE_TYPE = "sim"
 DEVICE_NAME = f"{DEVICE_TYPE}:0"
-
-_COLLECTIVES = [
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_single",
-    "all_reduce",
-    "all_to_all",
-    "all_to_all_single",
-    "broadcast",
-    "gather",
-    "recv",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_single",
-    "reduce_scatter_tensor",
-    "scatter",
-    "send",
-]
 
 
 class DeviceModule(backend_registration._DummyBackendModule):
@@ -50,16 +32,15 @@ class DeviceModule(backend_registration._DummyBackendModule):
         return contextlib.nullcontext()
 
     def synchronize(self, device=None):
-        pass
+        observer.host_wait("synchronize", observer.event())
 
 
 def register(library):
     backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, DeviceModule())
     torch.ops.load_library(str(library))
     _let_data_change_device()
-    # Some of the names are newer than the oldest torch that we support.
-    for name in filter(functools.partial(hasattr, dist), _COLLECTIVES):
-        setattr(dist, name, _like_nccl(getattr(dist, name)))
+    observer.start(library)
+    register_optimizer_step_pre_hook(_touch_what_is_stepped)
     # A barrier makes its tensor on this device, and Gloo serves only the host.
     torch._C._get_accelerator = lambda *_: torch.device("cpu")
     # Trainer calls this, and torch's own needs a caching allocator.
@@ -89,19 +70,8 @@ def _let_data_change_device():
     )
 
 
-def _like_nccl(collective):
-    """Refuses the tensors that NCCL would, and gives Gloo host views of the others."""
-
-    def host_view(tensor):
-        if tensor.device.type != DEVICE_TYPE:
-            raise RuntimeError(f"No backend type associated with device type {tensor.device.type}")
-        if not tensor.is_contiguous():
-            raise ValueError("Tensors must be contiguous")
-        return torch.ops.sim.host_view(tensor.detach())
-
-    @functools.wraps(collective)
-    def checked(*args, **kwargs):
-        args, kwargs = tree_map_only(torch.Tensor, host_view, (args, kwargs))
-        return collective(*args, **kwargs)
-
-    return checked
+def _touch_what_is_stepped(optimizer, *_):
+    """DeepSpeed's compiled optimizers go straight to the memory."""
+    if type(optimizer).__module__.startswith("deepspeed.ops"):
+        params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+        torch.ops.sim.touch("step", [param.grad for param in params], [param.detach() for param in params])

@@ -105,13 +105,13 @@ class _CountingWeights:
         return param not in self._whole
 
     def prefetch(self, params: Sequence[nn.Parameter]) -> None:
-        self.fetch(params)
+        self.request(params)
         self._in_flight = set(params)
 
     def finish_prefetch(self) -> None:
         self._in_flight = set()
 
-    def fetch(self, params: Sequence[nn.Parameter]) -> None:
+    def request(self, params: Sequence[nn.Parameter]) -> None:
         missing = list(filter(self.is_missing, params))
         self.gathers.update(missing)
         self._whole.update(missing)
@@ -119,6 +119,9 @@ class _CountingWeights:
         self.peak = max(self.peak, self._bytes)
         if not self._in_flight.isdisjoint(params):
             self.finish_prefetch()
+
+    def finish_request(self) -> None:
+        """What was requested counts as whole at once."""
 
     def release(self, param: nn.Parameter) -> None:
         if param in self._in_flight:

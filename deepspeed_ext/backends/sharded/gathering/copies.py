@@ -16,7 +16,8 @@ from torch import nn
 
 from .... import compat
 from ....distributed.collectives import highest
-from ....state.checksums import Checksums
+from ....distributed.flags import Flag, any_of
+from ....state.checksums import Checksums, Comparison
 from ...buckets import Entry, capped
 from ...weight_gather import Masters, WeightGather
 from ..collective_log import CollectiveLog
@@ -40,6 +41,8 @@ class Copies:
         self._persistent_copies = Checksums[nn.Parameter]()
         self._in_flight: list[nn.Parameter] = []
         self._prefetched_at = 0
+        self._awaited: list[Sequence[nn.Parameter]] = []
+        """The all-gathers that the unit which is about to run needs. They are older than what is ``_in_flight``."""
         self._ask: Callable[[nn.Parameter], torch.Tensor] | None = None
         self._asked: set[nn.Parameter] = set()
         self._bucket_size = capped(compat.reduce_bucket_size(zero))
@@ -66,8 +69,7 @@ class Copies:
             gather()
             for param in self.in_place:
                 compat.drop_secondary_shard(param)
-                if self._flat_copy(param) is not None:
-                    self._record(param)
+            self._record([param for param in self.in_place if self._flat_copy(param) is not None])
 
         return update
 
@@ -97,11 +99,16 @@ class Copies:
         return self._in_flight if self._prefetched_at == self._log.collectives else ()
 
     def finish_prefetch(self) -> None:
-        params, self._in_flight = self._in_flight, []
-        if params:
-            self._finish(params)
+        self._await_prefetch()
+        self.finish_request()
 
     def fetch(self, params: Sequence[nn.Parameter]) -> None:
+        self.request(params)
+        self.finish_request()
+
+    def request(self, params: Sequence[nn.Parameter]) -> None:
+        if any(map(compat.is_in_flight, params)):
+            self._await_prefetch()
         missing = []
         for param in filter(compat.is_released, params):
             if param in self._kept:
@@ -114,9 +121,11 @@ class Copies:
                 missing.append(param)
         if missing:
             self._start(missing)
-            self._finish(missing)
-        if any(map(compat.is_in_flight, params)):
-            self.finish_prefetch()
+            self._awaited.append(missing)
+
+    def finish_request(self) -> None:
+        while self._awaited:
+            self._finish(self._awaited.pop(0))
 
     def release(self, param: nn.Parameter) -> None:
         if compat.is_in_flight(param):
@@ -166,22 +175,31 @@ class Copies:
     def may_last(self, param: nn.Parameter) -> bool:
         return self.stays(param) or self._transport.has_secondary_shards
 
-    def stale(self, params: Iterable[nn.Parameter], shards: bool, copies: bool) -> set[nn.Parameter]:
-        """The parameters whose shard or persistent copy has been written to since the gather. It is local."""
-        copied = list(filter(self._has_copy, params))
-        stale = self._shards.changed({param: compat.local_weights(param) for param in copied if shards})
-        return stale | self._persistent_copies.changed({p: p for p in copied if copies and compat.is_persistent(p)})
+    def any_stale(self, shards: Iterable[nn.Parameter], copies: Iterable[nn.Parameter]) -> Flag:
+        """Whether any of these shards, or of these persistent copies, has been written to since the gather."""
+        return any_of(*(comparison.anything for comparison in self._compare(shards, copies)))
 
     def unusable_anywhere(self, params: Sequence[nn.Parameter], copies: bool) -> list[nn.Parameter]:
         """The parameters whose copy is stale or missing on any rank. Every rank must pass the same ones."""
-        stale = self.stale(params, shards=True, copies=copies)
+        stale = {param for one in self._compare(params, params if copies else ()) for param in one.changed()}
         unusable = [param in stale or not self._has_copy(param) for param in params]
         return list(compress(params, highest(self._group, unusable)))
+
+    def _compare(self, shards: Iterable[nn.Parameter], copies: Iterable[nn.Parameter]) -> list[Comparison]:
+        return [
+            self._shards.compare({param: compat.local_weights(param) for param in filter(self._has_copy, shards)}),
+            self._persistent_copies.compare({p: p for p in filter(self._has_copy, copies) if compat.is_persistent(p)}),
+        ]
 
     def _has_copy(self, param: nn.Parameter) -> bool:
         if compat.is_persistent(param):
             return not compat.is_released(param)
         return param in self._kept or compat.has_secondary_shard(param)
+
+    def _await_prefetch(self) -> None:
+        if self._in_flight:
+            self._awaited.append(self._in_flight)
+            self._in_flight = []
 
     def _start(self, params: Sequence[nn.Parameter]) -> None:
         for param in params:
@@ -193,17 +211,17 @@ class Copies:
 
     def _finish(self, params: Sequence[nn.Parameter]) -> None:
         self._transport.wait(params)
-        for param in filter(self.may_last, params):
-            self._record(param)
+        lasting = list(filter(self.may_last, params))
+        self._record(lasting)
+        for param in lasting:
             if param in self.to_keep and not compat.is_persistent(param):
                 with torch.inference_mode(False):
                     # A view of a larger buffer would keep all of that alive, beyond the budget.
                     if param.untyped_storage().nbytes() > param.nbytes:
+                        compat.keep_for_present_stream(param.data)  # the buffer is the all-gather stream's
                         param.data = param.data.clone()
                     self._kept[param], self._versions[param] = param.data, param._version
 
-    def _record(self, param: nn.Parameter) -> None:
-        if not compat.has_secondary_shard(param):
-            self._shards.record(param, compat.local_weights(param))
-        if compat.is_persistent(param):
-            self._persistent_copies.record(param, param)
+    def _record(self, params: Sequence[nn.Parameter]) -> None:
+        self._shards.record({p: compat.local_weights(p) for p in params if not compat.has_secondary_shard(p)})
+        self._persistent_copies.record({param: param for param in params if compat.is_persistent(param)})

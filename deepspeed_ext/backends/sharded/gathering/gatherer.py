@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .... import compat
+from ....distributed.flags import Flag
 from ...buckets import Entry
 from ...weight_gather import Masters
 from ..collective_log import CollectiveLog
@@ -128,22 +129,20 @@ class Gatherer:
 
     # A step
 
-    def has_stale_copies(self) -> bool:
-        """A local check. The answer travels in the forward's vote, and so needs no all-reduce of its own."""
+    def has_stale_copies(self) -> Flag:
+        """A local check. The answer travels in the forward's vote, and so needs no all-reduce or wait of its own."""
         self._trusted = False
-        return bool(
-            self._budget and (self._dropped_alone or self._copies.stale(self._sizes, shards=True, copies=False))
-        )
+        return bool(self._budget) and (self._dropped_alone or self._copies.any_stale(shards=self._sizes, copies=()))
 
     def trust_copies(self) -> None:
         self._trusted = True
 
-    def before_step(self) -> bool:
+    def before_step(self) -> Flag:
         """Returns whether a copy that will outlast the step is stale on this rank."""
         self.release_all()
+        lasting = [*self._frozen(), *self._copies.in_place]
         # With a budget each forward checks the shards, but a step renews the checksums of what it updates in place.
-        frozen = self._copies.stale(self._frozen(), shards=not self._budget, copies=True)
-        return bool(frozen or self._copies.stale(self._copies.in_place, shards=True, copies=True))
+        return self._copies.any_stale(shards=self._copies.in_place if self._budget else lasting, copies=lasting)
 
     def drop_stale(self) -> None:
         self.forget(self._copies.unusable_anywhere([*self._frozen(), *self._copies.in_place], copies=True))

@@ -9,7 +9,7 @@ Note [When a backward is over]
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,11 +24,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from .... import compat
+from ....state.checksums import Checksums
 from .policy import Policy
 from .units import Params, Unit
 from .writes import ForwardWrites, WeightsBefore
 
 _CALL = "deepspeed_ext.call"
+_marked_kinds: set[type] = set()
+"""The classes of the nodes that have been given a call. To ask any node for its metadata would allocate it."""
 
 
 @dataclass(eq=False)
@@ -43,12 +46,12 @@ class Call:
     with_gradients: bool
     recomputed: bool
     ended: int = -1
-    snapshot: WeightsBefore = field(default_factory=dict)
+    snapshot: WeightsBefore = field(default_factory=lambda: WeightsBefore({}, Checksums()))
 
 
-def call_of(node: Node) -> Call | None:
-    """The call whose weights are gathered before this node of the graph runs."""
-    return _metadata(node).get(_CALL)
+def calls_of(kind: type, nodes: Iterable[Node]) -> list[tuple[Node, Call]]:
+    """Those of these nodes of one class before which a call's weights are gathered, each with that call."""
+    return [(node, call) for node in nodes if (call := _metadata(node).get(_CALL))] if kind in _marked_kinds else []
 
 
 def _metadata(node: Any) -> dict[str, Any]:
@@ -196,8 +199,9 @@ class GatherHooks:
     def _gather_before(self, call: Call, outputs: Sequence[object]) -> None:
         for output in outputs:
             node = output.grad_fn if isinstance(output, torch.Tensor) else None
-            if node is not None and node._sequence_nr() >= call.first_node and not call_of(node):
+            if node is not None and node._sequence_nr() >= call.first_node and _CALL not in _metadata(node):
                 _metadata(node)[_CALL] = call
+                _marked_kinds.add(type(node))
                 node.register_prehook(partial(self._before_backward, call))
 
     # Backward. See Note [When a backward is over].

@@ -30,7 +30,10 @@ class WeightSupply(Protocol):
 
     def finish_prefetch(self) -> None: ...
 
-    def fetch(self, params: Sequence[nn.Parameter]) -> None: ...
+    def request(self, params: Sequence[nn.Parameter]) -> None:
+        """Starts to make them whole. If the prefetch has any of them, it counts as requested, and another may start."""
+
+    def finish_request(self) -> None: ...
 
     def release(self, param: nn.Parameter) -> None: ...
 
@@ -114,7 +117,8 @@ class Policy:
 
     def borrow(self, param: nn.Parameter) -> None:
         self.hold([param])
-        self._weights.fetch([param])
+        self._weights.request([param])
+        self._weights.finish_request()
 
     def let_go(self, params: Params) -> None:
         unheld = []
@@ -149,9 +153,11 @@ class Policy:
         if jumped:  # what was prefetched may have been skipped
             self._release_unneeded()
         self._make_room(0)
-        self._weights.fetch(params)
+        self._weights.request(params)
+        # The next all-gather is queued first, so that the link is not idle while the host deals with this one.
         if self._limits.prefetch and not self._weights.is_prefetching:
             self._prefetch()
+        self._weights.finish_request()
 
     def _prefetch(self) -> None:
         """Start one all-gather: the next layer, or as many smaller units as fill the prefetch bucket."""

@@ -21,16 +21,14 @@ from torch import nn
 from .... import compat
 from ....distributed.comparing import ToCompare, digest
 from ....distributed.shard_math import Partition
-from ....state.checksums import content_digest
+from ....state.checksums import Checksums, content_digest
 from .units import Unit
 
 
-class _Before(NamedTuple):
-    version: int
-    content: str | None
-
-
-WeightsBefore = dict[nn.Parameter, _Before]
+class WeightsBefore(NamedTuple):
+    versions: dict[nn.Parameter, int]
+    contents: Checksums[nn.Parameter]
+    """It is empty in a call that does not compare values."""
 
 
 class ForwardWrites:
@@ -48,24 +46,26 @@ class ForwardWrites:
         self._calls[key] += 1
         if self._calls[key] == 1 and any(map(_mentions_data, _classes_of(unit))):
             self._writers.add(unit.module)
-        compares = self._calls[key].bit_count() == 1 or unit.module in self._writers
-        plain = filter(_is_plain, params)
-        return {param: _Before(param._version, content_digest(param) if compares else None) for param in plain}
+        snapshot = WeightsBefore({param: param._version for param in params if _is_plain(param)}, Checksums())
+        if self._calls[key].bit_count() == 1 or unit.module in self._writers:
+            snapshot.contents.record({param: param for param in snapshot.versions})
+        return snapshot
 
     def after(self, unit: Unit, params: Iterable[nn.Parameter], snapshot: WeightsBefore) -> None:
         """``params`` includes those of other modules that the call turned out to use."""
+        versions, contents = snapshot
         for param in params:
-            if param not in snapshot and _is_plain(param):
+            if param not in versions and _is_plain(param):
                 shard, own = _own_parts(param)
                 if not torch.equal(shard, own.to(shard.device)):
                     self._write_back(param)
-        for param, (version, content) in snapshot.items():
-            if (content is None and version == param._version) or not _is_plain(param):
-                continue
-            if (now := content_digest(param)) != content:
-                self._writers.add(unit.module)
-                self._write_back(param)
-                self._written[param] = digest((self._written.get(param), now))
+        suspects = {
+            p: p for p, version in versions.items() if (p in contents or version != p._version) and _is_plain(p)
+        }
+        for param in contents.compare(suspects).changed() if suspects else ():
+            self._writers.add(unit.module)
+            self._write_back(param)
+            self._written[param] = digest((self._written.get(param), content_digest(param)))
 
     def to_compare(self, names: dict[nn.Parameter, str]) -> ToCompare:
         """Each rank keeps only its shard of what it wrote, so different writes have been mixed."""

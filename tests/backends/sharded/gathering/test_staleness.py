@@ -4,6 +4,7 @@ import copy
 import gc
 from functools import partial
 from itertools import count
+from unittest import mock
 
 import deepspeed
 import peft
@@ -238,7 +239,8 @@ def test_under_hpz_frozen_weights_cross_between_nodes_once():
 
 @pytest.mark.ranks(1, simulated=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_checksums_notice_small_and_symmetric_changes_without_a_copy(dtype):
+@pytest.mark.parametrize("batch_bytes", [1 << 26, 1 << 19], ids=["with others", "too large for that"])
+def test_checksums_notice_small_and_symmetric_changes_in_bounded_memory(dtype, batch_bytes):
     def swap(values, one, other, length):
         values[one : one + length], values[other : other + length] = (
             values[other : other + length].clone(),
@@ -253,12 +255,17 @@ def test_checksums_notice_small_and_symmetric_changes_without_a_copy(dtype):
     for where in ("cpu", device()):
         values = torch.randn(400_001, generator=seeded(0)).to(where, dtype)[1:]  # not aligned
         values[5] = float("nan")
+        others = {"b": values.clone(), "small": values[:9].clone(), "empty": values[:0]}
         checksums = Checksums()
-        for change in changes:
-            checksums.record("a", values)
-            before = get_accelerator().memory_allocated()
-            get_accelerator().reset_peak_memory_stats()
-            assert checksums.changed({"a": values, "b": values}) == {"b"}
-            assert get_accelerator().max_memory_allocated() - before < values.nbytes / 10
-            change(values)
-            assert checksums.changed({"a": values}) == {"a"}
+        with mock.patch("deepspeed_ext.state.checksums._BATCH_BYTES", batch_bytes):
+            for change in changes:
+                checksums.record({"a": values})
+                checksums.record(others)
+                before = get_accelerator().memory_allocated()
+                get_accelerator().reset_peak_memory_stats()
+                assert checksums.compare({"a": values, "new": values, **others}).changed() == {"new"}
+                assert get_accelerator().max_memory_allocated() - before < batch_bytes
+                assert not checksums.compare({"a": values, **others}).anything
+                change(values)
+                comparison = checksums.compare({**others, "a": values})
+                assert comparison.anything and comparison.changed() == {"a"}
