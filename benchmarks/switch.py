@@ -21,8 +21,8 @@ STEPS_AFTER = 2  # in plain DeepSpeed the first records a new prefetch trace, an
 class Ours:
     """Owns an engine that switches with ``set_trainable``."""
 
-    def __init__(self, shape: str) -> None:
-        self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config({}))
+    def __init__(self, shape: str, **block: str) -> None:
+        self.engine = harness.initialize(harness.only_layer(harness.llama(shape, torch.bfloat16), 0), _config(block))
 
     def switch(self, layer: int) -> None:
         dsx.set_trainable(self.engine, [f"model.layers.{layer}"])
@@ -68,17 +68,26 @@ def _config(block: dict[str, Any] | None) -> dict[str, Any]:
     return harness.config(block, bf16=True)
 
 
-def fill_floor(shards: list[torch.Tensor], kept: list[torch.Tensor]) -> None:
-    """Allocate and fill a master and a gradient for the shards. ``kept`` delays freeing them past the timing."""
+def floor(shards: list[torch.Tensor], kept: list[torch.Tensor], leaving: torch.Tensor | None = None) -> None:
+    """Allocate and fill a master and a gradient for the shards. ``kept`` delays freeing them past the timing.
+
+    The masters that are ``leaving`` are first converted into the shards, which is the least that rounding can do.
+    """
     sizes = [shard.numel() for shard in shards]
+    for part, shard in zip(leaving.split(sizes), shards, strict=True) if leaving is not None else ():
+        shard.copy_(part)
     master = torch.empty(sum(sizes), device=harness.device())
     for part, shard in zip(master.split(sizes), shards, strict=True):
         part.copy_(shard)
     kept += [master, torch.zeros(sum(sizes), dtype=torch.bfloat16, device=harness.device())]
 
 
+FLOORS = {"ours": "floor with one pass", "ours, nearest": "floor"}
+
+
 def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
-    ways: dict[str, Any] = {"ours": Ours(shape), "initialize again": Reinitialize(shape)}
+    ways: dict[str, Any] = {"ours": Ours(shape), "ours, nearest": Ours(shape, drop_rounding="nearest")}
+    ways["initialize again"] = Reinitialize(shape)
     if importlib.util.find_spec("badam"):
         ways["badam"] = BAdam(shape)
     switch, through, steady = defaultdict(list), defaultdict(list), defaultdict(list)
@@ -100,15 +109,18 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
                 steady[name].append(steps(way))
             else:
                 untimed_step(way)  # so that the next switch has moments to free
-        shards = [param.ds_tensor for param in ways["ours"].engine.module.model.layers[layer].parameters()]
-        switch["floor"].append(harness.timed(partial(fill_floor, shards, [])))
+        for ours, name in FLOORS.items():
+            shards = [param.ds_tensor.clone() for param in ways[ours].engine.module.model.layers[layer].parameters()]
+            leaving = torch.cat(shards).float() if ours == "ours" else None
+            untimed_step(ways[ours])  # a switch also follows a step, and finds nothing in the caches
+            switch[name].append(harness.timed(partial(floor, shards, [], leaving)))
     for way in ways.values():
         way.engine.destroy()
     times = harness.medians(switch)
     return {
         "switch_ms": times,
         "times_faster_than_initialize": round(times["initialize again"] / times["ours"], 1),
-        "times_the_floor": round(times["ours"] / times["floor"], 2),
+        "times_the_floor": {ours: round(times[ours] / times[name], 2) for ours, name in FLOORS.items()},
         f"switch_and_{STEPS_AFTER}_steps_ms": harness.medians(through),
         f"{STEPS_AFTER}_later_steps_ms": harness.medians(steady),
     }

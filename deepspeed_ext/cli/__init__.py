@@ -8,10 +8,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from deepspeed_ext.cli import build, export, inspect, plan, report, run, verify
+from deepspeed_ext.cli import build, export, inspect, plan, report, run, selftest, verify
 from deepspeed_ext.errors import DeepSpeedExtError
 
-_SUBCOMMANDS = (plan, run, inspect, verify, export, build, report)
+_SUBCOMMANDS = (plan, selftest, run, inspect, verify, export, build, report)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

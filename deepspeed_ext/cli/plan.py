@@ -15,16 +15,14 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from deepspeed_ext.checkpoint.format.schema import MAX_RANKS
+from deepspeed_ext.cli.arguments import MAX_COUNT, config_with_block, count
 from deepspeed_ext.cli.plan_details import show_details
-from deepspeed_ext.config.block import BLOCK_KEY, parse_block, parse_size
-from deepspeed_ext.config.files import read_config
-from deepspeed_ext.config.given import given_content, read_block, refuse_other_block
+from deepspeed_ext.config.block import BLOCK_KEY, parse_size
+from deepspeed_ext.config.given import is_given
 from deepspeed_ext.errors import DeepSpeedExtError
 
 DOES_NOT_FIT = 3
 """The exit status, which differs from those of an error and of wrong arguments."""
-
-_MAX_COUNT = 10_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--host-memory", type=_size, metavar="SIZE", help="of one machine; offloaded state must fit there"
     )
-    parser.add_argument("--ranks-per-node", type=_count, default=8, metavar="N", help="at most (default: 8)")
-    parser.add_argument("--sequence-length", type=_count, metavar="N", help="tokens in a sequence, for the activations")
+    parser.add_argument("--ranks-per-node", type=count, default=8, metavar="N", help="at most (default: 8)")
+    parser.add_argument("--sequence-length", type=count, metavar="N", help="tokens in a sequence, for the activations")
     parser.add_argument(
-        "--micro-batch", type=_count, metavar="N", help="sequences on a rank (default: the config's, or 1)"
+        "--micro-batch", type=count, metavar="N", help="sequences on a rank (default: the config's, or 1)"
     )
     parser.add_argument("--gradient-checkpointing", action="store_true", help="the model recomputes its layers")
     parser.add_argument(
@@ -65,12 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_COUNT:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number between 1 and {_MAX_COUNT:,}")
-    return int(text)
-
-
 def _size(text: str) -> int:
     try:
         return parse_size(text)
@@ -79,13 +71,13 @@ def _size(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 1 <= args.world_size <= MAX_RANKS or (args.steps is not None and not 1 <= args.steps <= _MAX_COUNT):
-        raise DeepSpeedExtError(
-            f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {_MAX_COUNT:,}"
-        )
+    if not 1 <= args.world_size <= MAX_RANKS or (args.steps is not None and not 1 <= args.steps <= MAX_COUNT):
+        raise DeepSpeedExtError(f"--world-size is between 1 and {MAX_RANKS:,}, and --steps between 1 and {MAX_COUNT:,}")
     if args.activations is not None and args.device_memory is None:
         raise DeepSpeedExtError("--activations needs --device-memory")
-    config = _config_with_block(args.config, args.block)
+    if args.config is None and args.block is None and not is_given():
+        raise DeepSpeedExtError("give the job's DeepSpeed config with --config, or a block with --block")
+    config = config_with_block(args.config, args.block)
     # Only this subcommand needs DeepSpeed. DeepSpeed logs to standard output, which would spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         from deepspeed_ext.config.refusals import check_version
@@ -103,19 +95,6 @@ def run(args: argparse.Namespace) -> int:
         if args.details:
             show_details(Console(), plan, blocks)
     return DOES_NOT_FIT if plan["fits"] is False else 0
-
-
-def _config_with_block(path: Path | None, block_file: Path | None) -> dict[str, Any]:
-    block = given_content() if block_file is None else read_block(block_file)
-    if path is None and block is None:
-        raise DeepSpeedExtError("give the job's DeepSpeed config with --config, or a block with --block")
-    config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}} if path is None else read_config(path)
-    zero = config.get("zero_optimization", {})
-    if block is None or not isinstance(zero, dict):
-        return config
-    if BLOCK_KEY in zero:
-        refuse_other_block(parse_block(zero[BLOCK_KEY]), parse_block(block))
-    return config | {"zero_optimization": zero | {BLOCK_KEY: block}}
 
 
 def _verdict(plan: dict[str, Any], args: argparse.Namespace) -> Iterator[str]:

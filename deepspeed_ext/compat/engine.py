@@ -122,6 +122,12 @@ class Precision(NamedTuple):
     communication: dict[nn.Parameter, torch.dtype]
 
 
+def autocast_dtype(engine: Engine) -> torch.dtype | None:
+    """The dtype of the config's ``torch_autocast``, if that is on."""
+    private = internals_of_engine(engine)
+    return private.torch_autocast_dtype() if private.torch_autocast_enabled() else None
+
+
 def cast_as_engine_would(model: nn.Module, config: Config) -> Precision:
     """Casts the model's parameters, and asks DeepSpeed for the other dtypes. It needs no process group or device."""
     from deepspeed import DeepSpeedEngine

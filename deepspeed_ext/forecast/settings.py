@@ -41,7 +41,7 @@ def read_settings(
     if zero.get("stage") == "auto":  # DeepSpeed's parser would take it for 0
         raise ConfigError("the plan depends on zero_optimization.stage; give a number in place of 'auto'")
     try:
-        config = compat.parse_config(_fill_auto(settings, _trainers_choices(model, auto_dtype)), world_size)
+        config = compat.parse_config(fill_auto(settings, _trainers_choices(model, auto_dtype)), world_size)
         check_config(config)
         if type(count := config.gradient_accumulation_steps) is not int or count >= 2**63:  # DeepSpeed lets these pass
             raise ConfigError(f"gradient_accumulation_steps is a number of micro-batches, not {quote(count)}")
@@ -91,12 +91,12 @@ def _trainers_choices(model: nn.Module, dtype: str) -> dict[str, Any]:
     return choices
 
 
-def _fill_auto(section: dict[str, Any], choices: dict[str, Any]) -> dict[str, Any]:
+def fill_auto(section: dict[str, Any], choices: dict[str, Any]) -> dict[str, Any]:
     """Replaces each "auto" outside our block by its choice. A key without a choice gets DeepSpeed's default."""
     filled = {}
     for key, value in section.items():
         if isinstance(value, dict) and key != BLOCK_KEY:
-            filled[key] = _fill_auto(value, choices.get(key, {}))
+            filled[key] = fill_auto(value, choices.get(key, {}))
         elif value != "auto" or key in choices:
             filled[key] = choices[key] if value == "auto" else value
     return filled

@@ -54,6 +54,11 @@ def prepare_trainer(original: Callable, arguments: Any) -> None:
     original(arguments)
 
 
+def is_launched() -> bool:
+    """Whether a launcher has started this process, as one of a job's ranks."""
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys() or _above(_SIZES, 1) is not None
+
+
 def _become_a_job() -> None:
     os.environ.update(_ALONE)
     compat.skip_shared_memory_op()

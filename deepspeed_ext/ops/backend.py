@@ -19,6 +19,8 @@ class KernelChoice:
 
     library: Path | None
     reason: str
+    is_faulty: bool = False
+    """The compiled kernels have run, and given a wrong result."""
 
     @property
     def compiled(self) -> bool:
@@ -72,5 +74,6 @@ def _load(device: torch.device) -> KernelChoice:
     except (toolchain.BuildError, OSError, RuntimeError) as error:
         return KernelChoice(None, f"{error}: {error.__cause__}" if error.__cause__ else str(error))
     if difference:
-        return KernelChoice(None, f"the compiled {difference} gives WRONG RESULTS on this machine; please report this")
+        reason = f"the compiled {difference} gives WRONG RESULTS on this machine; please report this"
+        return KernelChoice(None, reason, is_faulty=True)
     return KernelChoice(library, "loaded, and equal to the reference in the self-check")

@@ -110,13 +110,14 @@ def _sums_in_batches(tensors: Mapping[K, torch.Tensor]) -> Iterator[tuple[list[K
 
 
 def _sums_of_rows(matrix: torch.Tensor) -> torch.Tensor:
-    """As ``grid_sums``, for each row."""
+    """As ``grid_sums``, for each row. A short row gets a narrower grid, so that the sums are much smaller than it."""
     data = matrix.view(torch.uint8)
-    if data.shape[1] < 2 * 8 * _COLUMNS:
+    columns = next((count for count in (_COLUMNS, 127, 13) if data.shape[1] >= 8 * 16 * count), None)
+    if columns is None:
         return data
-    stop = data.shape[1] // (8 * _COLUMNS) * (8 * _COLUMNS)
+    stop = data.shape[1] // (8 * columns) * (8 * columns)
     aligned = data[:, :stop].clone(memory_format=torch.contiguous_format) if data.shape[1] % 8 else data[:, :stop]
-    grids = aligned.view(torch.int64).unflatten(1, (-1, _COLUMNS))
+    grids = aligned.view(torch.int64).unflatten(1, (-1, columns))
     return torch.cat([grids.sum(1).view(torch.uint8), grids.sum(2).view(torch.uint8), data[:, stop:]], 1)
 
 
