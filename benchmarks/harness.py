@@ -76,6 +76,8 @@ def measure_apart(name: str, ranks: int, options: list[str], link: str | None = 
 
 def join() -> None:
     warnings.simplefilter("ignore", FutureWarning)  # torch's, about the collectives that DeepSpeed calls
+    # A thread of gloo that wakes up would preempt the one whose lock it needs, and spin for up to 5 ms.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed(verbose=False)
 

@@ -54,7 +54,7 @@ class DeepSpeedExtPlugin(BasePlugin):
             # As flags and rows alone, so that freeze_mm_modules and a schedule narrow the selection further.
             recorded = RecordedSelection(model)
             recorded.write(resolve_axolotl(list(cfg.unfrozen_parameters), recorded.catalog))
-            note_selection(model)
+            note_selection(model.modules())
             self._has_patterns, cfg.unfrozen_parameters = True, None
         if cfg.lisa_n_layers or cfg.lisa_step_interval:
             if not (cfg.lisa_n_layers and cfg.lisa_step_interval):

@@ -30,7 +30,7 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 
 from tests.support import ranks
 from tests.support.file_systems import mounted_bucket
-from tests.support.ranks import Pool, available_ranks
+from tests.support.ranks import Pool
 
 _pools = {}
 
@@ -176,8 +176,6 @@ def pytest_generate_tests(metafunc):
 
 
 def _pool(size, simulated):
-    if size > available_ranks(simulated):
-        pytest.skip(f"needs {size} GPUs")
     key = (size, simulated)
     if key not in _pools or not _pools[key].alive:
         _pools[key] = Pool(size, simulated)
@@ -215,7 +213,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     size, simulated = pyfuncitem.funcargs["world_size"], _is_simulated(pyfuncitem)
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    if marker.kwargs.get("fresh") and size <= available_ranks(simulated):
+    if marker.kwargs.get("fresh"):
         with Pool(size, simulated) as pool:
             pool.run(pyfuncitem.obj, arguments)
     else:

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from deepspeed_ext.checkpoint import read_state_dict
 from tests.support.engines import assert_same_bits
 from tests.support.models import build
-from tests.support.ranks import available_ranks
+from tests.support.ranks import launchable_ranks
 from tests.support.transformers import FAMILIES, VOCABULARY
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -42,7 +42,7 @@ def run_example(monkeypatch, name, *arguments):
     runpy.run_path(script, run_name="__main__")
 
 
-@pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
+@pytest.mark.skipif(launchable_ranks() < 2, reason="needs 2 GPUs")
 def test_the_demo_lowers_the_loss_and_loads_its_adapter(tmp_path, monkeypatch, capfd):
     save_tiny_model(tmp_path / "base")
     options = ["--steps=4", "--every=2", "--length=16", "--fraction=0.2", f"--output={tmp_path}"]
@@ -54,7 +54,7 @@ def test_the_demo_lowers_the_loss_and_loads_its_adapter(tmp_path, monkeypatch, c
     assert re.findall(r"step (\d+): training", output) == ["0", "2"]
 
 
-@pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
+@pytest.mark.skipif(launchable_ranks() < 2, reason="needs 2 GPUs")
 def test_new_tokens_trains_only_the_new_rows(tmp_path, monkeypatch, capfd):
     base, output = tmp_path / "base", tmp_path / "output"
     save_tiny_model(base)

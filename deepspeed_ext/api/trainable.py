@@ -37,7 +37,7 @@ def set_trainable(
     module, job = found.module, found.job()
     if job is not None:
         change = calls.select(job, lambda: _choose(module, job.index, selection), on_freeze, group_of)
-        note_selection(module)
+        note_selection(job.index.modules if module is job.index.model else module.modules())
         return change
     if on_freeze is not None:
         check_on_freeze(on_freeze)
@@ -47,7 +47,7 @@ def set_trainable(
     selected = resolve(selection, recorded.catalog)
     before = recorded.read(check_sizes=False)
     recorded.write(selected)
-    note_selection(module)
+    note_selection(module.modules())
     leave_selection(module, group_of)
     return Plan(selected, leaving=subtract(before, selected), joining=subtract(selected, before)).change()
 

@@ -72,6 +72,7 @@ class EngineInternals(Engine, Protocol):
     random_ltd_scheduler: Any
 
     def _configure_zero_optimizer(self, optimizer: torch.optim.Optimizer) -> Any: ...
+    def _check_for_duplicates(self, optimizer: torch.optim.Optimizer) -> None: ...
     def _do_optimizer_sanity_check(self, optimizer: torch.optim.Optimizer) -> str | None: ...
     def _backward_prologue(self) -> None: ...
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]: ...
@@ -175,7 +176,16 @@ def building_optimizers(
             check(optimizer)
         return "zero_optimization"
 
+    deepspeeds_check = internals_of_engine(engine)._check_for_duplicates
+
+    def check_for_duplicates(optimizer: torch.optim.Optimizer) -> None:
+        """DeepSpeed's check takes time with the square of the number of tensors, so it runs only to raise."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if len(set(params)) < len(params):
+            deepspeeds_check(optimizer)
+
     with (
+        rebound(engine, "_check_for_duplicates", check_for_duplicates),
         rebound(engine, "_do_optimizer_sanity_check", choose_zero),
         rebound(
             engine, "_configure_basic_optimizer", wrap_basic(internals_of_engine(engine)._configure_basic_optimizer)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import traceback
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -60,7 +62,7 @@ class ModelWatcher:
         """Whether parameters, or the modules that hold them, have changed. It is quick enough for every forward."""
         if self._reshaped():
             return True
-        if list(map(id, self._members())) == self._ids:
+        if len(members := self._members()) == len(self._held) and all(map(operator.is_, members, self._held)):
             return False
         if self._holders() != self._known_holders:
             return True
@@ -96,8 +98,7 @@ class ModelWatcher:
         self.modules = list(self._model.modules())
         self._names = {param: name for name, param in self._model.named_parameters()}
         self._shapes = {param: param.shape for param in self._names if not is_sharded(param)}
-        self._held = self._members()  # so that no id is given to another object
-        self._ids = list(map(id, self._held))
+        self._held = self._members()  # so that no id in ``_known_holders`` is given to another object
         self._known_holders = self._holders()
 
     def _reshaped(self) -> set[nn.Parameter]:
@@ -110,6 +111,5 @@ class ModelWatcher:
         return {name: module for name, module in self._model.named_modules() if has_parameters(module)} | params
 
     def _members(self) -> list[object]:
-        return [
-            member for module in self.modules for d in (module._modules, module._parameters) for member in d.values()
-        ]
+        tables = chain.from_iterable(map(operator.attrgetter("_modules", "_parameters"), self.modules))
+        return list(chain.from_iterable(map(dict.values, tables)))

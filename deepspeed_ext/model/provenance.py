@@ -6,7 +6,7 @@ weights that this stage trained for the base model's.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from contextlib import suppress
 from typing import Any
 
@@ -24,10 +24,9 @@ _REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 def mark_created(model: nn.Module, names: Iterable[str]) -> None:
     """Records that these tensors are not the base model's, so that no checkpoint leaves them out."""
-    _mark(model, names := list(names), _CREATED)
-    for name in names:
-        path, _, key = name.rpartition(".")
-        vars(model.get_submodule(path)).get(_GROWN, set()).discard(key)
+    for marks, key in _owners(model, names):
+        marks.setdefault(_CREATED, set()).add(key)
+        marks.get(_GROWN, set()).discard(key)
 
 
 def mark_resized(model: nn.Module, names: Collection[str]) -> None:
@@ -126,9 +125,18 @@ def _rewritten(model: nn.Module) -> set[str]:
 
 
 def _mark(model: nn.Module, names: Iterable[str], mark: str) -> None:
+    for marks, key in _owners(model, names):
+        marks.setdefault(mark, set()).add(key)
+
+
+def _owners(model: nn.Module, names: Iterable[str]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The attributes of each tensor's module, and the tensor's name there."""
     for name in names:
-        path, _, key = name.rpartition(".")
-        vars(model.get_submodule(path)).setdefault(mark, set()).add(key)
+        *path, key = name.split(".")
+        module = model
+        for step in path:
+            module = child if (child := module._modules.get(step)) is not None else getattr(module, step)
+        yield vars(module), key
 
 
 def _marked(model: nn.Module, mark: str) -> set[str]:

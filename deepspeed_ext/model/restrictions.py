@@ -63,7 +63,7 @@ class RecordedSelection:
     def write(self, selected: Selected, only: Collection[TensorInfo] | None = None) -> None:
         """Makes the flags and restrictions of all tensors, or of ``only`` some, say ``selected``."""
         covered = self.catalog if only is None else only
-        for tensor in covered:
+        for tensor in (t for t in covered if t.param.requires_grad or t in selected or t in self._parts):
             # Autograd would add up a whole gradient for a quantized tensor that has its flag set.
             part = selected.get(tensor) if tensor.can_train else None
             set_flag(tensor.param, part is not None)

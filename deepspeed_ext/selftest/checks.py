@@ -19,7 +19,8 @@ from .. import compat, ops
 from ..api.summary import summary
 from ..api.trainable import set_trainable
 from ..distributed.collectives import broadcast_object, gather_objects
-from ..errors import SelectionError
+from ..errors import ConfigError, SelectionError
+from ..messages import clip
 from .pair import Mismatch, Pair
 from .settings import Settings
 
@@ -134,8 +135,8 @@ def _own_selection(settings: Settings) -> str:
         return "skipped: the block has none"
     try:
         pair = Pair(settings, settings.config(settings.selection))
-    except SelectionError:
-        return "skipped: it needs parts that the tiny model lacks"
+    except (SelectionError, ConfigError) as error:  # the rest of the config has worked in the checks before
+        return f"skipped: it does not fit the tiny model ({clip(str(error))})"
     with pair:
         pair.train(3 * _STEPS)
     return f"{3 * _STEPS} steps equal unsharded PyTorch"

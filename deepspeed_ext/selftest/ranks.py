@@ -24,12 +24,12 @@ def free_port() -> int:
 
 def join_locally(rank: int, count: int, port: int) -> None:
     """Ranks that outnumber the devices share them. NCCL refuses that, so they then use gloo."""
-    devices = count if get_accelerator().device_name() == "cpu" else get_accelerator().device_count()
-    shares = count > devices
+    accelerator = get_accelerator()
+    devices = count if accelerator.communication_backend_name() in ("gloo", "ccl") else accelerator.device_count()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % devices), WORLD_SIZE=str(count))
     os.environ.update(LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    join("gloo" if shares else None)
+    join("gloo" if count > devices else None)
 
 
 def join(backend: str | None = None) -> None:

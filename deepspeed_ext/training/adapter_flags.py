@@ -6,6 +6,7 @@ remembers the flag that it had while its adapter was last in use. PEFT is not im
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -54,12 +55,12 @@ def keeping_selection(layer: nn.Module, inference_mode: bool | None = None, may_
                 set_flag(param, False)
 
 
-def note_selection(model: nn.Module) -> None:
+def note_selection(modules: Iterable[nn.Module]) -> None:
     """An explicit selection also counts for an adapter that is not in use, and before there is an engine."""
     adapters: dict[str, list[nn.Parameter]] = defaultdict(list)
     used = set()
-    for layer in model.modules():
-        for name, params in _adapters_of(layer).items():
+    for layer in modules if "peft" in sys.modules else ():
+        for name, params in _adapters_of(layer).items() if layer._modules else ():
             adapters[name] += params
             used |= _in_use(layer)
     for name, params in adapters.items():

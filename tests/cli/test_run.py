@@ -9,11 +9,11 @@ import venv
 import pytest
 
 from deepspeed_ext.cli import main
-from tests.support.ranks import available_ranks, free_port
+from tests.support.ranks import free_port, launchable_ranks
 
 pytestmark = pytest.mark.forked  # main() changes the environment, and may replace the process
 
-needs_two_ranks = pytest.mark.skipif(available_ranks() < 2, reason="needs 2 GPUs")
+needs_two_ranks = pytest.mark.skipif(launchable_ranks() < 2, reason="needs 2 GPUs")
 
 SCRIPT = """
 import os, pathlib, sys

@@ -14,7 +14,6 @@ from deepspeed_ext.checkpoint.storage.audit import summarize
 from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.cli import main
 from deepspeed_ext.schedules.experts import most_used
-from tests.support import ranks
 from tests.support import trainer as hf
 from tests.support.engines import adamw, device, initialize, make_config, raises_everywhere, weights
 from tests.support.importance import schedule_state
@@ -116,7 +115,6 @@ def part_of_a_run(family, folder, stage, until, resumes):
 @pytest.mark.parametrize("family", ["mixtral", "listed"])
 def test_it_resumes_inside_and_after_the_probe_on_other_ranks(launch, family, tmp_path, capsys):
     for size, stage, until in [(2, 3, 1), (3, 2, 3), (2, 3, 5)]:
-        size = min(size, ranks.available_ranks())
         launch(size, part_of_a_run, family=family, folder=tmp_path, stage=stage, until=until, resumes=until > 1)
     summary = summarize(Reader.open(tmp_path))
     # A step has nine real tokens in each batch.

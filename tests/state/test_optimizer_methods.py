@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import deepspeed_ext as dsx
 from benchmarks.traffic import Traffic
-from tests.support import ranks
 from tests.support.engines import BF16, device, raises_everywhere
 from tests.support.twin import Twin
 from tests.support.whole_tensors import MATRICES, WholeTwin, two_groups
@@ -84,7 +83,7 @@ def resume_and_train(folder, stage):
 @pytest.mark.parametrize(("first", "second"), [((3, 2), (1, 3)), ((2, 1), (0, 2))])
 def test_a_save_after_eval_has_the_average_and_resumes_on_other_ranks(launch, first, second, tmp_path):
     for run, (stage, size) in ((evaluate_and_save, first), (resume_and_train, second)):
-        launch(min(size, ranks.available_ranks()), run, folder=tmp_path, stage=stage)
+        launch(size, run, folder=tmp_path, stage=stage)
 
 
 class Shrinks(torch.optim.SGD):

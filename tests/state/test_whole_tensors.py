@@ -92,7 +92,7 @@ MOVES = [((3, 2), (1, 3)), ((2, 3), (0, 2)), ((1, 1), (2, 2)), ((0, 2), (3, 1))]
 @pytest.mark.parametrize("make", ON_ONE_RANK + ON_EVERY_RANK, ids=lambda make: make.__name__)
 def test_it_equals_pytorch_across_switches_and_a_resume_on_other_ranks(launch, make, move, tmp_path):
     for half, (stage, size) in zip((first_half, second_half), move, strict=True):
-        launch(min(size, ranks.available_ranks()), half, make=make, folder=tmp_path, stage=stage)
+        launch(size, half, make=make, folder=tmp_path, stage=stage)
 
 
 MODES = {
@@ -324,7 +324,7 @@ def lora_fa(folder, stage, resumes):
 @pytest.mark.parametrize("move", MOVES, ids=lambda move: "stage {} on {} to stage {} on {}".format(*move[0], *move[1]))
 def test_lora_fa_finds_its_frozen_matrices_by_position(launch, move, tmp_path):
     for resumes, (stage, size) in enumerate(move):
-        launch(min(size, ranks.available_ranks()), lora_fa, folder=tmp_path, stage=stage, resumes=resumes)
+        launch(size, lora_fa, folder=tmp_path, stage=stage, resumes=resumes)
 
 
 @pytest.mark.ranks(2)

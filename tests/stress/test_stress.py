@@ -17,7 +17,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from tests.stress import run
 from tests.stress.run import Setup
-from tests.support.ranks import available_ranks
 
 LONG = "STRESS_ACTIONS" in os.environ
 ACTIONS = int(os.environ.get("STRESS_ACTIONS", "300"))
@@ -39,7 +38,7 @@ setups = st.builds(
     keep=st.none() if "TEST_KEEP" in os.environ else st.sampled_from(["none", "half", "all"]),
 )
 stages = st.just(3) if "TEST_KEEP" in os.environ else st.sampled_from([3, 3, 2, 1, 0])
-world_sizes = st.integers(1, min(available_ranks(), 3))
+world_sizes = st.integers(1, 3)
 fragments = st.sampled_from(["embed", "head", "layers.0", "layers.1", "norm", "linear", "bias", "lora", "gain", "."])
 rows = st.lists(st.integers(0, 23), min_size=1, max_size=8)
 selections = st.lists(st.tuples(fragments, st.none() | rows), min_size=1, max_size=3)

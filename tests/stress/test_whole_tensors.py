@@ -10,7 +10,6 @@ import torch.distributed as dist
 import deepspeed_ext as dsx
 from tests.support import engines, optimizers
 from tests.support.failures import attempt, attempt_step
-from tests.support.ranks import available_ranks
 from tests.support.runs import edit
 from tests.support.whole_tensors import MATRICES, WholeTwin, patterns
 
@@ -111,5 +110,5 @@ def test_random_sequences_keep_the_promises(launch, make, tmp_path):
         (folder := tmp_path / str(seed)).mkdir()
         settings = {"make": make, "mode": draw.choice(MODES), "folder": folder, "count": 10}
         for _ in range(5):
-            size = draw.randint(1, min(available_ranks(), 3))
+            size = draw.randint(1, 3)
             launch(size, live, stage=draw.choice([3, 3, 2, 1, 0]), seed=draw.random(), **settings)

@@ -29,9 +29,9 @@ stage = 3
 """The ZeRO stage of the test that is running. It reaches the ranks with each call."""
 
 
-def available_ranks(simulated=False):
-    on_gpus = torch.cuda.is_available() and not (simulated or always_simulated)
-    return torch.cuda.device_count() if on_gpus else sys.maxsize
+def launchable_ranks():
+    """A real launcher gives each rank a GPU of its own. The ranks of a ``Pool`` share them."""
+    return torch.cuda.device_count() if torch.cuda.is_available() and not always_simulated else sys.maxsize
 
 
 def free_port():
@@ -75,6 +75,9 @@ class Pool:
                     passed, results[pipe] = pipe.recv()
                 except (EOFError, ConnectionError):
                     self._fail(f"rank {self._pipes.index(pipe)} died")
+                if passed is None:
+                    self.close()
+                    pytest.skip(results[pipe])
                 if not passed:
                     self._fail(f"on rank {self._pipes.index(pipe)}:\n{results[pipe]}")
         print(self._log.read(), end="")
@@ -99,6 +102,29 @@ class Pool:
         self.close()
 
 
+def _skip_what_cannot_be_compiled():
+    """DeepSpeed compiles an optimizer such as FusedAdam when a test first makes one."""
+    from deepspeed.accelerator import get_accelerator
+
+    from deepspeed_ext.ops import toolchain
+
+    bases = get_accelerator().get_op_builder("FusedAdamBuilder").__mro__
+    builder = next(cls for cls in bases if cls.__name__ == "OpBuilder")
+    compile_op = builder.jit_load
+
+    def compile_or_skip(self, *args, **kwargs):
+        try:
+            return compile_op(self, *args, **kwargs)
+        except Exception:
+            if toolchain.find_cxx() is None:
+                pytest.skip(f"DeepSpeed's {self.name} needs a C++ compiler")
+            if torch.cuda.is_available() and toolchain.find_nvcc() is None:
+                pytest.skip(f"DeepSpeed's {self.name} needs nvcc")
+            raise
+
+    builder.jit_load = compile_or_skip
+
+
 def _serve(rank, size, port, pipe, log, device_library):
     global stage
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -106,21 +132,18 @@ def _serve(rank, size, port, pipe, log, device_library):
     os.dup2(output, 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     if device_library:
         simulated_device.install(device_library)
 
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
+    from deepspeed_ext.selftest.ranks import join_locally
     from tests.support.engines import destroy_engines
 
     torch.set_num_threads(1)
-    get_accelerator().set_device(rank)
-    # DeepSpeed's shared-memory all-reduce takes minutes to compile, and spins when there are more ranks than cores.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(verbose=False)
+    join_locally(rank, size, port)
+    _skip_what_cannot_be_compiled()
     # DeepSpeed refuses fp16 on most CPUs, where it is merely slow.
     get_accelerator().is_fp16_supported = lambda: True
     # Plain ZeRO-1 and 2 of older releases gather into a buffer that requires a gradient, which gloo refuses.
@@ -140,6 +163,8 @@ def _serve(rank, size, port, pipe, log, device_library):
                 simulated_device.check_streams()
             # Older releases would use hpZ in every later engine.
             deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+        except pytest.skip.Exception as skip:
+            reply = (None, skip.msg)
         except BaseException:
             reply = (False, traceback.format_exc())
         sys.stdout.flush()

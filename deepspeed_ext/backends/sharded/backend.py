@@ -86,7 +86,7 @@ class Stage3Backend:
 
     def reduce_into(self, slots: GradientSlots) -> None:
         params = [shard.param for shard in slots.by_shard]
-        self.reduction.follow(slots, self.gatherer.units.values())
+        self.reduction.follow(slots, self.gatherer.layer_of)
         packed = self.reduction.packed.entries
         self._packed_backward.follow({param: entry.part for param, entry in packed.items()})
         self.hooks.watch(params)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
@@ -32,14 +32,14 @@ class ShardedReduction:
         """The layer of the last gradient, and how many more it will bring."""
         self._to_come = 0
 
-    def follow(self, slots: GradientSlots, units: Iterable[Unit]) -> None:
+    def follow(self, slots: GradientSlots, layers: Mapping[nn.Parameter, Unit]) -> None:
         by_param = {shard.param: slot for shard, slot in slots.by_shard.items()}
         whole = dict.fromkeys(shard.param for shard in slots.by_shard if shard not in slots.packed)
         compat.set_gradient_partitions(self._zero, by_param)
         sent = ((self._zero.get_param_comm_dtype(param), compat.full_shape(param).numel()) for param in whole)
         compat.set_reduce_buckets(self._zero, bucket_sizes(sent, compat.reduce_bucket_size(self._zero)))
         self.packed.follow(slots)
-        self._layer_of = {param: unit for unit in units if unit.is_layer for param in unit.own if param in whole}
+        self._layer_of = {param: layers[param] for param in whole if param in layers}
         self._gradients_in = Counter(self._layer_of.values())
 
     def drop_slots(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from functools import partial
 
 import pytest
 from deepspeed.accelerator import get_accelerator
@@ -10,7 +11,17 @@ import deepspeed_ext as dsx
 from tests.backends.sharded.test_costs import Wide
 from tests.backends.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run
 from tests.support import simulated_device
-from tests.support.engines import BF16, FP16, OFFLOAD_OPTIMIZER, destroy_engines, train_step
+from tests.support.engines import (
+    BF16,
+    FP16,
+    OFFLOAD_OPTIMIZER,
+    destroy_engines,
+    device,
+    initialize,
+    make_config,
+    train_step,
+)
+from tests.support.models import Net, build
 from tests.support.twin import Twin
 
 OVERLAP = {"overlap_comm": True}
@@ -32,11 +43,50 @@ def test_same_results_with_streams(options):
     assert any(work.op == "Event.synchronize" for work in waits), "DeepSpeed has not used its streams"
 
 
+class OddLayers(torch.nn.Module):
+    """Each weight is gathered alone, into a buffer with padding, out of which a kept copy is cloned."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(5, 5, bias=False) for _ in range(4)))
+
+    def batch(self, *_):
+        return torch.ones(5, device=device())
+
+    def forward(self, hidden):
+        return self.layers(hidden).sum()
+
+
+def train(make=Net, block=(), **zero):
+    """Nothing is compared, since that would wait for the device."""
+    engine = initialize(build(make), make_config(block, OVERLAP | zero))
+    for step in range(3):
+        train_step(engine, step)
+
+
+KEEPING = partial(train, OddLayers, {"keep_gathered": "all"}, stage3_prefetch_bucket_size=0)
+
+# The function that waits, a job that needs that wait, and what races without it.
+WAITS = {
+    "keep_for_present_stream": (KEEPING, r"the reuse of freed memory .* wait for aten::copy_ in \S*copies._finish"),
+    "finish_request": (KEEPING, "wait for all_gather"),
+    "changed": (KEEPING, "checksums.changed"),
+    "on_reduce_stream": (partial(train, block={"trainable": ROWS[0]}), "packed_reduction.reduce"),
+    "partition_grads": (partial(train, contiguous_gradients=False), "the reuse of freed memory"),
+    "_land": (partial(train, stage=2), "wait for reduce_scatter"),
+}
+
+
 @pytest.mark.ranks(2, simulated=True)
-@pytest.mark.parametrize("keep", ["half", "all"])
-def test_kept_weights_are_copied_out_of_their_buffer_in_time(keep):
-    """A lone tensor of odd size is gathered into a buffer with padding."""
-    run(TENSORS[:3] + ROWS[:2], zero=OVERLAP, keep=keep, **BF16)
+@pytest.mark.parametrize("function", WAITS)
+def test_the_check_fails_without_a_wait_and_passes_with_it(function):
+    job, race = WAITS[function]
+    job()
+    simulated_device.check_streams()
+    with simulated_device.without_waits_in(function):
+        job()
+    with pytest.raises(AssertionError, match=race):
+        simulated_device.check_streams()
 
 
 @pytest.mark.ranks(2, simulated=True)

@@ -19,7 +19,7 @@ from deepspeed_ext.checkpoint.storage.reader import Reader
 from deepspeed_ext.checkpoint.storage.writer import RankWriter
 from tests.support.engines import raises_everywhere
 from tests.support.file_systems import before_each_change, strict_mount
-from tests.support.ranks import Pool, available_ranks
+from tests.support.ranks import Pool
 from tests.support.runs import assert_identical, local_state, on_first_rank, start, step
 
 NODE_LOCAL = {"checkpoint": {"use_node_local_storage": True}}
@@ -70,8 +70,6 @@ def resume_after_kill(root, steps, node_local):
 
 
 def kill(root, rank, call, node_local=False):
-    if available_ranks() < 2:
-        pytest.skip("needs 2 GPUs")
     with Pool(2) as pool, pytest.raises(pytest.fail.Exception):
         pool.run(save_and_die, {"root": root, "rank": rank, "call": call, "node_local": node_local})
     assert (root / "killed").exists()

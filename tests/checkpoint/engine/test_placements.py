@@ -14,7 +14,7 @@ import deepspeed_ext as dsx
 from deepspeed_ext.checkpoint.storage.audit import find_damage
 from deepspeed_ext.checkpoint.storage.reader import Reader
 from tests.checkpoint import flat_optimizers
-from tests.support import optimizers, ranks, runs
+from tests.support import optimizers, runs
 from tests.support.engines import adamw, device, initialize, make_config, our_warnings, raises_everywhere, weights
 from tests.support.layers import assert_equals_unsharded, layers, train, train_unsharded
 from tests.support.whole_tensors import MATRICES, WholeTwin
@@ -83,7 +83,7 @@ def test_a_run_goes_on_exactly_under_another_declaration(launch, first, second, 
     ends = []
     for folder, placements in {"moved": (first, second), "flat": ("flat", "flat")}.items():
         for resumes, placement in enumerate(placements):
-            size = min(2 + resumes, ranks.available_ranks())
+            size = 2 + resumes
             end, *_ = launch(size, one_half, placement=placement, folder=tmp_path / folder, resumes=resumes)
         ends.append(end)
     assert_close(*ends, atol=1e-7, rtol=1e-6)

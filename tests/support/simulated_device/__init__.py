@@ -13,6 +13,8 @@ DeepSpeed is imported late here, because on a machine with GPUs ``install`` must
 
 import contextlib
 import os
+import traceback
+from unittest import mock
 
 import torch
 
@@ -52,6 +54,24 @@ def recording():
         yield observer.record
     finally:
         observer.record = None
+
+
+@contextlib.contextmanager
+def without_waits_in(function):
+    """Leaves out the waits and the ``record_stream`` calls that a function of this name makes, or its callees do."""
+
+    def unless_inside(call):
+        def maybe(*args):
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+            return None if function in callers else call(*args)
+
+        return maybe
+
+    with (
+        mock.patch.multiple(observer, wait=unless_inside(observer.wait), host_wait=unless_inside(observer.host_wait)),
+        mock.patch.object(torch.Tensor, "record_stream", unless_inside(torch.Tensor.record_stream)),
+    ):
+        yield
 
 
 def allocation_count():

@@ -340,7 +340,8 @@ void check_device(const c10::FunctionSchema& schema, const c10::Argument& argume
 bool makes_host_wait(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
   if (op.hasTag(at::Tag::data_dependent_output)) return true;
   const std::string& name = op.schema().name();
-  if (name != "aten::index" && name != "aten::_index_put_impl_") return op.hasTag(at::Tag::dynamic_output_shape);
+  if (name == "aten::index") return false;  // It has prepared its indexes with other ops.
+  if (name != "aten::_index_put_impl_") return op.hasTag(at::Tag::dynamic_output_shape);
   bool waits = false;
   for_tensors_in(values[1], [&](const Tensor& index) { waits |= index.is_cpu() || index.scalar_type() == at::kBool; });
   return waits;

@@ -45,6 +45,7 @@ class Gatherer:
         self._chosen_for: object = None
         self._trainable: list[nn.Parameter] = []
         self.units: dict[nn.Module, Unit] = {}
+        self.layer_of: dict[nn.Parameter, Unit] = {}
         compat.take_over_module_hooks(zero, self.follow_model)
         self.follow_model()
 
@@ -65,6 +66,7 @@ class Gatherer:
         # Trainers put the hooks back after each generation, and the order of an unchanged model must not be lost.
         if _layout(units) != _layout(self.units):
             self.units = units
+            self.layer_of = {param: unit for unit in units.values() if unit.is_layer for param in unit.own}
             self._policy.predictor.forget_model()
         self._sizes = sizes
         watch_reads(model)
