@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 TORCHRUN := torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2
 
 .PHONY: demo test test-weekly test-simulated test-stages test-budgets test-oldest test-releases test-versions \
-	test-frameworks test-newest test-compile stress mutations lint examples benchmarks check-install
+	test-frameworks test-newest test-compile stress mutations lint examples benchmarks check-install gpu-check
 
 # torch comes first and alone, so that no other package's range chooses its version.
 $(VENV)/.installed: pyproject.toml setup.py Makefile
@@ -98,6 +98,22 @@ lint: $(VENV)/.installed
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/run $(FROM)
 
+# It installs nothing, since such a machine may have no network. A failure does not keep the later parts from running.
+DEVICE ?= cuda
+GPU_TESTS ?= tests/backends/test_parity.py::test_main_modes tests/state/test_rounding.py \
+	tests/backends/test_columns.py::test_the_forward_keeps_only_the_chosen_features \
+	tests/state/test_whole_tensors.py::test_it_equals_pytorch_in_other_modes -k 'not 1ranks and not 4ranks'
+
+gpu-check:
+	$(PYTHON) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	status=0; \
+	$(PYTHON) -m deepspeed_ext.cli selftest --ranks 1 || status=1; \
+	$(PYTHON) -m deepspeed_ext.cli selftest --ranks 3 || status=1; \
+	$(PYTHON) -m pytest -q tests/ops/test_kernels.py -k $(DEVICE) || status=1; \
+	$(PYTHON) -m benchmarks.kernels --device $(DEVICE) --repeats 3 --dtypes bf16 || status=1; \
+	$(PYTHON) -m pytest -q $(GPU_TESTS) || status=1; \
+	exit $$status
+
 examples: $(VENV)/.installed
 	for schedule in columns importance badam lisa stages; do \
 		$(TORCHRUN) -m deepspeed_ext.cli run examples/plain_trainer.py examples/configs/$$schedule.json || exit; \
@@ -107,6 +123,6 @@ examples: $(VENV)/.installed
 benchmarks: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet matplotlib
 	$(VENV)/bin/pip install --quiet --no-deps badam==1.4 django==5.2 wagtail==7.0 polib
-	for name in columns muon experts whole_step stage2 switch step rows badam_pass checkpoint kernels scale rounding learning plots; do \
+	for name in columns muon experts whole_step stage2 switch step many_tensors rows badam_pass checkpoint kernels scale rounding learning plots; do \
 		python -m benchmarks.$$name || exit; \
 	done

@@ -30,6 +30,7 @@ def make_fused_adam_without_a_compiler():
         FusedAdam([torch.nn.Parameter(torch.ones(1))])
 
 
+@pytest.mark.weekly
 def test_what_needs_a_missing_compiler_is_skipped():
     with Pool(2) as pool, pytest.raises(pytest.skip.Exception, match=r"fused_adam needs a C.. compiler"):
         pool.run(make_fused_adam_without_a_compiler, {})

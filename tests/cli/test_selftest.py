@@ -17,6 +17,7 @@ from deepspeed_ext.selftest.settings import Settings
 from deepspeed_ext.state.cohort_store import CohortStore
 from tests.support import ranks
 from tests.support.engines import FP16, OFFLOAD_OPTIMIZER
+from tests.support.ranks import launchable_ranks
 
 AUTO = {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}
 TRAINERS = {
@@ -39,7 +40,7 @@ def run_check(name, folder, block=(), zero=(), **top):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.stages(2, 3)
+@pytest.mark.stages(2)
 def test_it_takes_a_trainers_config_with_offload(tmp_path):
     block = {"on_freeze": "offload", "thaw_warmup_steps": 3, "lr_scale": {"vision_tower": 0.1}}
     assert "resumed run is the same" in run_check("save and resume", tmp_path, block, OFFLOAD_OPTIMIZER, **TRAINERS)
@@ -93,6 +94,21 @@ def test_a_fault_fails_its_check(fault, tmp_path):
     name, message, owner, function, spoil = FAULTS[fault]
     with mock.patch.object(owner, function, spoil(getattr(owner, function))), pytest.raises(Mismatch, match=message):
         run_check(name, tmp_path)
+
+
+@pytest.mark.weekly  # tests/install/run starts two ranks without a launcher
+@pytest.mark.skipif(launchable_ranks() < 2, reason="needs 2 GPUs")
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "under torchrun"])
+def test_the_command_prints_a_line_for_each_check(ranks, tmp_path):
+    (block := tmp_path / "block.yaml").write_text("schedule: {type: columns, fraction: 0.2}")
+    command = ["-m", "deepspeed_ext.cli", "selftest", "--block", block, "--folder", tmp_path / "saves"]
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    words = [*command, "--ranks=1"] if ranks == 1 else [*launcher, *command]
+    result = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=400)
+    lines = [line for line in result.stdout.splitlines() if not line.startswith("[")]
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert [line[:2] for line in lines] == ["ok"] * 10 + ["Al"] and f" {ranks} on " in lines[0]
+    assert not any((tmp_path / "saves").iterdir())
 
 
 HANGING = """

@@ -12,12 +12,14 @@ import torch.distributed as dist
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
 import deepspeed_ext as dsx
+from deepspeed_ext import ops
 from deepspeed_ext.ops import backend
 from tests.support import simulated_device
 from tests.support.engines import (
     BF16,
     OFFLOAD_OPTIMIZER,
     adamw,
+    device,
     initialize,
     make_config,
     our_warnings,
@@ -65,12 +67,17 @@ def test_a_failed_switch_undoes_its_stochastic_rounding(tmp_path):
     engine = initialize(layers(), make_config({"trainable": ["0", "1"], "drop_rounding": "stochastic"}, **BF16))
     train(engine, 2)
     before = weights(engine.module)
-    for nth in count(1):
-        error = attempt(lambda: dsx.set_trainable(engine, ["0"]), nth)
-        if "dropped" in str(error):
-            break
+    ops.prepare(device())  # its self-check would take the failure
+    with mock.patch.object(ops, "scatter_rounded", wraps=ops.scatter_rounded) as rounding:
+        for nth in count(1):
+            # The row that stays is copied out of its cohort after the others have been rounded.
+            error = attempt(lambda: dsx.set_trainable(engine, ["0", "1.weight[-1:]"]), nth)
+            if error is None or "dropped" in str(error):
+                break
+            assert_identical(weights(engine.module), before)
+    assert nth > 3 and rounding.call_count > 3
+    with pytest.raises(AssertionError):  # so there was something to undo
         assert_identical(weights(engine.module), before)
-    assert nth > 3 and "The optimizer state of 1.weight, 1.bias had already been dropped" in str(error)
 
 
 @pytest.mark.ranks(2, simulated=True)

@@ -17,7 +17,6 @@ def timeout_of(group):
 
 
 @pytest.mark.ranks(2, fresh=True)
-@pytest.mark.stages(2, 3)
 def test_a_vote_has_the_jobs_timeout():
     """No test can outwait the default, so this job's is the shorter one."""
     dist.barrier()

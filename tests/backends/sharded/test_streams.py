@@ -5,6 +5,7 @@ import gc
 from functools import partial
 
 import pytest
+import torch
 from deepspeed.accelerator import get_accelerator
 
 import deepspeed_ext as dsx

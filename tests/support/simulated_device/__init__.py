@@ -13,12 +13,12 @@ DeepSpeed is imported late here, because on a machine with GPUs ``install`` must
 
 import contextlib
 import os
+import sys
 import traceback
 from unittest import mock
 
 import torch
 
-from tests.support.simulated_device.known_races import is_known
 from tests.support.simulated_device.observer import Record, observer
 
 
@@ -40,8 +40,8 @@ def install(library):
 
 
 def check_streams():
-    """Raises if there has been a race since the last call, other than DeepSpeed's own. It follows every test."""
-    if races := [race for race in observer.take_races() if not is_known(race)]:
+    """Raises if there has been a race since the last call, in our code or DeepSpeed's. It follows every test."""
+    if races := observer.take_races():
         raise AssertionError("\n".join(["streams race:", *map(str, races)]))
 
 
@@ -62,7 +62,7 @@ def without_waits_in(function):
 
     def unless_inside(call):
         def maybe(*args):
-            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
             return None if function in callers else call(*args)
 
         return maybe
