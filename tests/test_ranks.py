@@ -17,9 +17,9 @@ from tests.support.ranks import Pool
 def test_ranks_that_outnumber_the_gpus_share_them_over_gloo(gpus, backend, local_rank):
     gpu = {"communication_backend_name": lambda: "nccl", "device_count": lambda: gpus}
     with mock.patch.multiple(get_accelerator(), **gpu), mock.patch.dict(os.environ):
-        with mock.patch.object(local_ranks, "join") as join:
+        with mock.patch.object(local_ranks, "join"), mock.patch("torch.distributed.init_process_group") as start:
             local_ranks.join_locally(rank=2, count=3, port=1)
-        assert (*join.call_args.args, os.environ["LOCAL_RANK"]) == (backend, local_rank)
+        assert (start.call_args and start.call_args.args[0], os.environ["LOCAL_RANK"]) == (backend, local_rank)
 
 
 def make_fused_adam_without_a_compiler():

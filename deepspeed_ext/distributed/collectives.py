@@ -23,7 +23,7 @@ def is_alone(group: Group) -> bool:
 
 
 def follow_job_timeout(group: Group) -> None:
-    """Gives a group the time-out that the job was started with, unless it was made with one of its own.
+    """Lengthens a group's time-out to the one that the job was started with, unless it was made with its own.
 
     DeepSpeed makes its groups with the backend's default, which for NCCL is ten minutes. Our votes wait there for the
     slowest rank's save or load.
@@ -31,7 +31,8 @@ def follow_job_timeout(group: Group) -> None:
     if group is None or is_alone(group):
         return
     own, of_job = _timeout_of(group), _timeout_of(dist.distributed_c10d._get_default_group())
-    if own and of_job and own in (dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout):
+    defaults = dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout
+    if own and of_job and own in defaults and of_job > own:
         dist.distributed_c10d._set_pg_timeout(of_job, group)
 
 

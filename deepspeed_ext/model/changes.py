@@ -112,4 +112,4 @@ class ModelWatcher:
 
     def _members(self) -> list[object]:
         tables = chain.from_iterable(map(operator.attrgetter("_modules", "_parameters"), self.modules))
-        return list(chain.from_iterable(map(dict.values, tables)))
+        return list(chain.from_iterable(map(operator.methodcaller("values"), tables)))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -101,7 +101,7 @@ def made_by_libraries(model: nn.Module) -> set[str]:
     changed: set[nn.Parameter] = set()
     for module in model.modules():
         # This is the frozen original of one of PEFT's modules_to_save, which is often a new head.
-        if (original := module._modules.get("original_module")) is not None and "modules_to_save" in module._modules:
+        if "modules_to_save" in module._modules and (original := module._modules.get("original_module")) is not None:
             changed.update(original.parameters())
         if any(rewrites_base(config.to_dict()) for config in vars(module).get("peft_config", {}).values()):
             changed.update(param for name, param in module.named_parameters() if "base_layer" in name.split("."))
@@ -135,7 +135,7 @@ def _owners(model: nn.Module, names: Iterable[str]) -> Iterator[tuple[dict[str, 
         *path, key = name.split(".")
         module = model
         for step in path:
-            module = child if (child := module._modules.get(step)) is not None else getattr(module, step)
+            module = cast(nn.Module, module._modules[step]) if step in module._modules else getattr(module, step)
         yield vars(module), key
 
 

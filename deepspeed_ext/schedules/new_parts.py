@@ -143,5 +143,5 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
     """What PEFT has added, including its trainable copies of ``modules_to_save``."""
     for module in model.modules():
         for name in getattr(type(module), "adapter_layer_names", ()):
-            if (child := module._modules.get(name)) is not None:
+            if name in module._modules and (child := module._modules[name]) is not None:
                 yield child

@@ -6,6 +6,7 @@ import os
 import socket
 
 import deepspeed
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from .. import compat
@@ -29,11 +30,13 @@ def join_locally(rank: int, count: int, port: int) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % devices), WORLD_SIZE=str(count))
     os.environ.update(LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    join("gloo" if count > devices else None)
+    if count > devices:  # DeepSpeed would bind the group to a device, after which gloo cannot make subgroups
+        dist.init_process_group("gloo")
+    join()
 
 
-def join(backend: str | None = None) -> None:
+def join() -> None:
     """The environment names the other ranks, as a launcher leaves it."""
     compat.skip_shared_memory_op()  # it takes minutes to compile, and spins if there are more ranks than cores
-    deepspeed.init_distributed(backend, verbose=False)
+    deepspeed.init_distributed(verbose=False)
     get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))

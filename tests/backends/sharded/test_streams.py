@@ -3,12 +3,16 @@
 import contextlib
 import gc
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 import deepspeed_ext as dsx
+from deepspeed_ext.backends.sharded.gathering.copies import Copies
+from deepspeed_ext.state.checksums import Checksums
 from tests.backends.sharded.test_costs import Wide
 from tests.backends.test_parity import CPU_ADAM, ROWS, TENSORS, WINDOW, leaf_net, run
 from tests.support import simulated_device
@@ -108,3 +112,32 @@ def test_a_switch_frees_state_before_it_allocates():
     accelerator.reset_peak_memory_stats()
     dsx.set_trainable(twin.engine, ["1"])
     assert accelerator.max_memory_allocated() - before < twin.model[1].weight.ds_tensor.nbytes
+
+
+@pytest.mark.ranks(2, simulated=True)
+@pytest.mark.parametrize("failing", ["prefetch", "_finish"])
+def test_a_gather_that_raises_writes_nothing_to_the_shards(failing):
+    """The weight of the layer that was to run has its whole shape by then, and no values yet."""
+    engine = initialize(build(OddLayers), make_config(zero={"stage3_prefetch_bucket_size": 25}))
+    train_step(engine)
+    shards = [param.ds_tensor for param in engine.module.parameters()]
+    versions = [shard._version for shard in shards]
+    with mock.patch.object(Copies, failing, side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+        engine(engine.module.batch())
+    simulated_device.check_streams()
+    assert [shard._version for shard in shards] == versions
+
+
+@pytest.mark.ranks(2, simulated=True)
+def test_a_rank_with_no_room_for_its_checksums_after_a_step_trains_on():
+    twin = Twin(ROWS[0], keep="all", zero={"stage3_param_persistence_threshold": 10})
+    twin.train()
+    publish = twin.engine.optimizer._backend.prepare_publishing
+
+    def prepare_to_fail():
+        failing = mock.patch.object(Checksums, "record", mock.Mock(side_effect=torch.OutOfMemoryError))
+        return failing(publish()) if dist.get_rank() else publish()
+
+    with mock.patch.object(twin.engine.optimizer._backend, "prepare_publishing", prepare_to_fail):
+        twin.train()
+    twin.train(2)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .... import compat
-from ....distributed.collectives import highest
+from ....distributed.collectives import highest, is_alone
 from ....distributed.flags import Flag, any_of
 from ....state.checksums import Checksums, Comparison
 from ...buckets import Entry, capped
@@ -33,6 +33,7 @@ class Copies:
         self.to_keep: frozenset[nn.Parameter] = frozenset()
         self._transport = compat.AllGather(zero)
         self._group = zero.dp_process_group
+        self._is_alone = is_alone(self._group)
         self._log = log
         self._kept: dict[nn.Parameter, torch.Tensor] = {}
         self._versions: dict[nn.Parameter, int] = {}
@@ -122,6 +123,8 @@ class Copies:
         if missing:
             self._start(missing)
             self._awaited.append(missing)
+        if self._is_alone:  # DeepSpeed then has the host wait for its whole stream, which must not hold a prefetch yet
+            self.finish_request()
 
     def finish_request(self) -> None:
         while self._awaited:
@@ -223,5 +226,13 @@ class Copies:
                     self._kept[param], self._versions[param] = param.data, param._version
 
     def _record(self, params: Sequence[nn.Parameter]) -> None:
-        self._shards.record({p: compat.local_weights(p) for p in params if not compat.has_secondary_shard(p)})
-        self._persistent_copies.record({param: param for param in params if compat.is_persistent(param)})
+        try:
+            self._shards.record({p: compat.local_weights(p) for p in params if not compat.has_secondary_shard(p)})
+            self._persistent_copies.record({param: param for param in params if compat.is_persistent(param)})
+        except torch.OutOfMemoryError:
+            # After a step the other ranks would not hear of it. A copy with no checksum is only gathered again.
+            if not all(map(self.stays, params)):
+                raise
+            for param in params:
+                self._shards.forget(param)
+                self._persistent_copies.forget(param)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -46,7 +46,8 @@ class Call:
     with_gradients: bool
     recomputed: bool
     ended: int = -1
-    snapshot: WeightsBefore = field(default_factory=lambda: WeightsBefore({}, Checksums()))
+    snapshot: WeightsBefore | None = None
+    """None until the weights are whole. If gathering them has raised, they may hold anything."""
 
 
 def calls_of(kind: type, nodes: Iterable[Node]) -> list[tuple[Node, Call]]:
@@ -158,8 +159,7 @@ class GatherHooks:
             self._policy.enter_backward(unit, call.params, [] if inspected else self._take_recomputed(), True)
         elif call.params:
             self._policy.begin_forward(unit, call.params, call.with_gradients)
-        if call.params:
-            call.snapshot = self._writes.before(unit, call.params)
+        call.snapshot = self._writes.before(unit, call.params) if call.params else WeightsBefore({}, Checksums())
 
     def _after_forward(self, module: nn.Module, output: Any) -> Any:
         call = self._running[-1] if self._running else None
@@ -174,7 +174,7 @@ class GatherHooks:
         if len(params := call.unit.params()) > len(call.params):  # DeepSpeed has gathered what it borrowed
             self._policy.hold(param for param in params if param not in set(call.params))
             call.params = tuple(dict.fromkeys([*call.params, *params]))
-        if call.params:
+        if call.params and call.snapshot is not None:
             self._writes.after(call.unit, call.params, call.snapshot)
             output = compat.map_tensors(partial(self._pass_on, call), output)
         if call.recomputed:

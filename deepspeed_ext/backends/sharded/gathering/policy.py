@@ -154,10 +154,12 @@ class Policy:
             self._release_unneeded()
         self._make_room(0)
         self._weights.request(params)
-        # The next all-gather is queued first, so that the link is not idle while the host deals with this one.
-        if self._limits.prefetch and not self._weights.is_prefetching:
-            self._prefetch()
-        self._weights.finish_request()
+        try:
+            # The next all-gather is queued first, so that the link is not idle while the host deals with this one.
+            if self._limits.prefetch and not self._weights.is_prefetching:
+                self._prefetch()
+        finally:
+            self._weights.finish_request()
 
     def _prefetch(self) -> None:
         """Start one all-gather: the next layer, or as many smaller units as fill the prefetch bucket."""
