@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from ..model.foreign_hooks import foreign_hooks
 from ..runtime.window import GradientWindow
 from ..selection import Part
-from ..selection.matrices import input_dim, plain_input_dim
+from ..selection.matrices import class_forward, input_dim, plain_input_dim
 from .packed_experts import are_fused_experts, packed_experts
 from .packed_functions import Route, packed_embedding, packed_linear
 
@@ -75,7 +75,7 @@ class PackedBackward:
         self, module: nn.Module, parts: Mapping[nn.Parameter, Part]
     ) -> Iterator[tuple[nn.Parameter, Part, int | None]]:
         """Yields each of the module's weights that can have a packed backward, its part and its input dimension."""
-        own: dict[str, Any] = {key: param for key, param in dict.items(module._parameters) if param in parts}
+        own: dict[str, Any] = {key: param for key, param in module._parameters.items() if param in parts}
         if not own or "forward" in vars(module):
             return
         if are_fused_experts(module):
@@ -84,7 +84,7 @@ class PackedBackward:
                     yield weight, parts[weight], dim
         elif "weight" in own:
             part, dim = parts[own["weight"]], plain_input_dim(module)
-            is_table = type(module).forward is nn.Embedding.forward and not module.sparse and not part.dim
+            is_table = class_forward(module) is nn.Embedding.forward and not module.sparse and not part.dim
             if part.dim == dim or (self._receiver is not None and (is_table or dim is not None)):
                 yield own["weight"], part, dim
 

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from .. import compat
+from ..selection.matrices import class_forward
 from .packed_functions import Route
 
 _LIBRARY = "transformers.integrations.moe"
@@ -31,7 +32,7 @@ _Product = Callable[..., torch.Tensor]
 def are_fused_experts(module: nn.Module) -> bool:
     """Whether transformers chooses how the module runs, and has not been told to use a kernel of another library."""
     product = getattr(sys.modules.get(_LIBRARY), _PRODUCT, None)
-    is_theirs = getattr(getattr(type(module).forward, "__code__", None), "co_filename", "").endswith("moe.py")
+    is_theirs = getattr(getattr(class_forward(module), "__code__", None), "co_filename", "").endswith("moe.py")
     if not (is_theirs and product and hasattr(module, "is_transposed") and hasattr(module, "config")):
         return False
     is_plain = _implementation(module) in (*_WITH_GROUPED_PRODUCT, *_WITH_PRODUCT_FOR_EACH)

@@ -44,6 +44,11 @@ def is_sharded(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_id")
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Reads a module's table, which gathers a weight on a lookup under ZeRO-3 and is no dict in a scripted module."""
+    return dict(module._parameters.items())
+
+
 def public_attributes(param: torch.Tensor) -> dict[str, Any]:
     """The attributes that have been set on a parameter, without private ones and those of ZeRO-3."""
     return {name: value for name, value in vars(param).items() if not name.startswith(("_", "ds_"))}

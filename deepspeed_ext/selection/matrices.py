@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from torch import nn
 
-from ..compat import full_shape
+from ..compat import full_shape, own_parameters
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _OF_TRANSFORMERS = {"Conv1D.forward": 0, "FalconLinear.forward": 1}
 
 
+def class_forward(module: nn.Module) -> object:
+    """The ``forward`` that the module's class defines. A scripted module's class raises when asked for it."""
+    return getattr(type(module), "forward", None)
+
+
 def plain_input_dim(module: nn.Module) -> int | None:
     """1 for a class that computes what ``nn.Linear`` does, 0 for the ``Conv1D`` of transformers, and else None."""
-    forward = type(module).forward
+    forward = class_forward(module)
     if forward is nn.Linear.forward:
         return 1
     is_theirs = getattr(forward, "__module__", "").startswith("transformers.")
@@ -38,5 +43,5 @@ def _has_inputs_first(experts: nn.Module) -> bool:
     """Most fused experts are stacks of ``nn.Linear`` weights. Those of gpt-oss and Llama 4 are transposed."""
     if hasattr(experts, "is_transposed"):
         return bool(experts.is_transposed)
-    up, down = (dict.get(experts._parameters, key) for key in ("gate_up_proj", "down_proj"))
+    up, down = (own_parameters(experts).get(key) for key in ("gate_up_proj", "down_proj"))
     return up is not None and down is not None and full_shape(up)[2] == 2 * full_shape(down)[1]

@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
 def run_in_new_ranks(trial: Trial, count: int) -> int:
     """Returns the exit status."""
-    running = torch.multiprocessing.get_context("spawn").Array("c", 64)
+    running: Any = torch.multiprocessing.get_context("spawn").Array("c", 64)
     try:
         torch.multiprocessing.spawn(_local_rank, (trial, count, ranks.free_port(), running), count)
     except torch.multiprocessing.ProcessExitedException as error:
@@ -66,7 +66,8 @@ def run_in_this_rank(trial: Trial, join: Callable[[], None] = ranks.join, runnin
         _run_watched(check, trial.limit * (_COMPILING if check.may_compile else 1))
 
     run(Check("ranks", partial(_connect, join)))
-    spans_machines = dist.get_world_size() > int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1
+    spans_machines = dist.get_world_size() > int(local_ranks)
     # Machines seldom share their temporary folder.
     folder = trial.folder or (Path.cwd() if spans_machines else Path(tempfile.gettempdir()))
     for check in all_checks(trial.settings, folder.absolute()):

@@ -70,7 +70,8 @@ class Settings:
     def _choose_optimizer(self) -> None:
         """Sets ``is_adamw``, which says whether PyTorch's AdamW makes the same update."""
         offload = self._config["zero_optimization"].get("offload_optimizer") or {}
-        as_trainer_would = {"type": "AdamW", "params": {"torch_adam": offload.get("device", "none") == "none"}}
+        is_on_device = offload.get("device", "none") == "none"
+        as_trainer_would: dict[str, Any] = {"type": "AdamW", "params": {"torch_adam": is_on_device}}
         optimizer = self._config["optimizer"] = self._config.get("optimizer") or as_trainer_would
         params = optimizer["params"] = {**optimizer.get("params", {}), "lr": ADAM["lr"]}
         self.is_adamw = optimizer["type"].lower() in ("adam", "adamw") and not params.get("amsgrad")

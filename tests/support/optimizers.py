@@ -2,11 +2,13 @@
 
 import inspect
 
+import pytest
 import torch
 from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 from deepspeed.runtime.zero.muon.original_muon import SingleDeviceMuonWithAuxAdam
 from transformers.optimization import Adafactor
 
+from tests.support.engines import device
 from tests.support.whole_tensors import Couples, two_groups
 
 _MUON = {"use_muon": True, "lr": 0.02, "weight_decay": 0.1}
@@ -60,6 +62,8 @@ def galore(model):
 def apollo(model):
     from apollo_torch import APOLLOAdamW
 
+    if device().type == "sim":
+        pytest.skip("the simulated device has no random generator")
     return APOLLOAdamW(two_groups(model, {**_LOW_RANK, "proj": "random", "scale_type": "channel"}), lr=0.01, eps=1e-3)
 
 

@@ -210,14 +210,19 @@ def test_a_module_without_parameters_may_come_and_go_at_any_time():
 
 @pytest.mark.stages(2)
 @pytest.mark.ranks(2)
-def test_a_model_with_a_scripted_part_trains_switches_and_saves(tmp_path):
+def test_a_model_with_a_scripted_part_trains_switches_saves_and_loads(tmp_path):
     """Its tables of children and parameters are not dicts."""
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Sequential(nn.GELU(), nn.Linear(4, 4))))
     engine = initialize(model, make_config({"trainable": ["0"]}))
-    for selection, trained in ((["0.bias"], "0.bias"), (["1.1.weight"], "1.1.weight")):
-        dsx.set_trainable(engine, selection)
+    for trained, rows in (("0.bias", ""), ("1.1.weight", ""), ("1.1.weight", "[:1]")):
+        dsx.set_trainable(engine, [trained + rows])
         before = weights(model)
         engine.backward(engine(torch.ones(4, device=device())).sum())
         engine.step()
         assert [name for name, weight in weights(model).items() if not weight.equal(before[name])] == [trained]
     engine.save_checkpoint(tmp_path)
+    saved = weights(model)
+    dsx.load_full_state_dict(engine, before)
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    engine.load_checkpoint(tmp_path)
+    torch.testing.assert_close(weights(model), saved, rtol=0, atol=0)

@@ -9,6 +9,7 @@ from typing import cast
 
 from torch import nn
 
+from ...compat import own_parameters
 from ...selection.matrices import plain_input_dim
 from ..format.schema import LayerKind
 
@@ -20,7 +21,7 @@ def layer_kinds(model: nn.Module) -> dict[nn.Parameter, LayerKind | None]:
     kinds: dict[nn.Parameter, LayerKind | None] = {}
     for parent in model.modules():
         for name, module in parent._modules.items():
-            if module is not None and (weight := dict.get(module._parameters, "weight")) is not None:
+            if module is not None and (weight := own_parameters(module).get("weight")) is not None:
                 kind = None if name in _read_directly(cast(type, type(parent))) else _kind(module)
                 kinds[weight] = kind and kinds.get(weight, kind)
     return kinds

@@ -75,10 +75,17 @@ def _trial_buffers(model: nn.Module) -> Iterator[None]:
     with torch.no_grad():
         copies = {buffer: buffer.clone() for buffer in model.buffers()}
     for module, buffers in originals.items():
-        module._buffers.update({key: copies[buffer] for key, buffer in buffers.items() if buffer is not None})
+        _set_buffers(module, {key: None if buffer is None else copies[buffer] for key, buffer in buffers.items()})
     try:
         yield
     finally:
         for module, buffers in originals.items():
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            _set_buffers(module, buffers)
+
+
+def _set_buffers(module: nn.Module, buffers: Mapping[str, torch.Tensor | None]) -> None:
+    # A scripted module's table has no ``update`` or ``clear``.
+    for key in set(module._buffers.keys()) - set(buffers):
+        del module._buffers[key]
+    for key, buffer in buffers.items():
+        module._buffers[key] = buffer
