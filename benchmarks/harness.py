@@ -180,7 +180,7 @@ class _ProductsInFp32(TorchDispatchMode):
 
 
 def fast_bf16() -> contextlib.AbstractContextManager:
-    """Speeds up untimed work. Most CPUs are slow at bf16 products, so this sums in fp32 and rounds once, as GPUs do."""
+    """Most CPUs are slow at bf16 products, so this sums in fp32 and rounds once, as GPUs do."""
     return _ProductsInFp32() if device().type == "cpu" else contextlib.nullcontext()
 
 

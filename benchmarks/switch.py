@@ -14,7 +14,7 @@ from transformers.integrations import HfDeepSpeedConfig
 import deepspeed_ext as dsx
 from benchmarks import harness
 
-TOKENS = 4  # bf16 products are slow on most CPUs, and the steps are here for their fetches
+TOKENS = 4  # the steps are here for their fetches
 STEPS_AFTER = 2  # in plain DeepSpeed the first records a new prefetch trace, and the second runs with it
 
 
@@ -92,15 +92,15 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
         ways["badam"] = BAdam(shape)
     switch, through, steady = defaultdict(list), defaultdict(list), defaultdict(list)
 
-    def steps(way: Any) -> float:
-        return sum(harness.timed(partial(harness.train_step, way.engine, TOKENS)) for _ in range(STEPS_AFTER))
-
-    def untimed_step(way: Any) -> None:
+    def step(way: Any) -> None:
         with harness.fast_bf16():
             harness.train_step(way.engine, TOKENS)
 
+    def steps(way: Any) -> float:
+        return sum(harness.timed(partial(step, way)) for _ in range(STEPS_AFTER))
+
     for way in ways.values():
-        untimed_step(way)
+        step(way)
     for layer in range(1, repeats + 1):
         for name, way in ways.items():
             switch[name].append(harness.timed(partial(way.switch, layer)))
@@ -108,11 +108,11 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
                 through[name].append(switch[name][-1] + steps(way))
                 steady[name].append(steps(way))
             else:
-                untimed_step(way)  # so that the next switch has moments to free
+                step(way)  # so that the next switch has moments to free
         for ours, name in FLOORS.items():
             shards = [param.ds_tensor.clone() for param in ways[ours].engine.module.model.layers[layer].parameters()]
             leaving = torch.cat(shards).float() if ours == "ours" else None
-            untimed_step(ways[ours])  # a switch also follows a step, and finds nothing in the caches
+            step(ways[ours])  # a switch also follows a step, and finds nothing in the caches
             switch[name].append(harness.timed(partial(floor, shards, [], leaving)))
     for way in ways.values():
         way.engine.destroy()
