@@ -51,7 +51,7 @@ MUTATIONS = {
     "a kept weight outlasts its update": Mutation("self.gatherer.before_update()", "None", PARITY, "drop_copies"),
     "a kept weight misses its trained columns": Mutation("update_copies()", "None", COLUMNS),
     "a write before the step hides in a kept weight": Mutation(
-        "self._copies.stale(self._copies.in_place, shards=True, copies=True)", "False", COLUMNS
+        "self._copies.in_place if self._budget else lasting", "() if self._budget else lasting", COLUMNS
     ),
     "an unknown optimizer gets flat shards": Mutation("return Placement.EVERY_RANK", "return Placement.BLOCKS", WHOLE),
     "an owner keeps its result": Mutation("exchange.scatter(...)", "None", WHOLE),

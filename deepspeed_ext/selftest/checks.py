@@ -42,23 +42,23 @@ _STEPS = 2
 _TIMED_ROUNDS = 9
 
 
-class Check(NamedTuple):
+class NamedCheck(NamedTuple):
     name: str
     run: Callable[[], str]
     may_compile: bool = False
 
 
-def all_checks(settings: Settings, folder: Path) -> list[Check]:
+def all_checks(settings: Settings, folder: Path) -> list[NamedCheck]:
     return [
-        Check("kernels", _kernels, may_compile=True),
-        Check("first step", partial(_first_step, settings), may_compile=True),
-        Check("switches", partial(_switches, settings, _TENSORS)),
-        Check("rows", partial(_switches, settings, _ROWS)),
-        Check("columns", partial(_switches, settings, _COLUMNS)),
-        Check("kept weights", partial(_kept_weights, settings)),
-        Check("save and resume", partial(_save_and_resume, settings, folder)),
-        Check("your selection", partial(_own_selection, settings)),
-        Check("times", partial(_times, settings)),
+        NamedCheck("kernels", _kernels, may_compile=True),
+        NamedCheck("first step", partial(_first_step, settings), may_compile=True),
+        NamedCheck("switches", partial(_switches, settings, _TENSORS)),
+        NamedCheck("rows", partial(_switches, settings, _ROWS)),
+        NamedCheck("columns", partial(_switches, settings, _COLUMNS)),
+        NamedCheck("kept weights", partial(_kept_weights, settings)),
+        NamedCheck("save and resume", partial(_save_and_resume, settings, folder)),
+        NamedCheck("your selection", partial(_own_selection, settings)),
+        NamedCheck("times", partial(_times, settings)),
     ]
 
 

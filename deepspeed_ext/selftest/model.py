@@ -12,7 +12,7 @@ VOCABULARY, WIDTH, HIDDEN, LAYERS = 101, 47, 91, 4
 SEQUENCES, TOKENS = 2, 8
 
 
-class Attention(nn.Module):
+class TinyAttention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
@@ -32,10 +32,10 @@ class Perceptron(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
-class Layer(nn.Module):
+class TinyLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = nn.LayerNorm(WIDTH), Attention()
+        self.input_layernorm, self.self_attn = nn.LayerNorm(WIDTH), TinyAttention()
         self.post_attention_layernorm, self.mlp = nn.LayerNorm(WIDTH), Perceptron()
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ class Trunk(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
+        self.layers = nn.ModuleList(TinyLayer() for _ in range(LAYERS))
         self.norm = nn.LayerNorm(WIDTH)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:

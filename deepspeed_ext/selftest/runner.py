@@ -23,7 +23,7 @@ from deepspeed.accelerator import get_accelerator
 from .. import compat
 from ..errors import DeepSpeedExtError, DeepSpeedExtWarning
 from . import ranks
-from .checks import Check, all_checks
+from .checks import NamedCheck, all_checks
 from .pair import Mismatch
 from .settings import Settings
 
@@ -60,12 +60,12 @@ def run_in_this_rank(trial: Trial, join: Callable[[], None] = ranks.join, runnin
     """It returns only if all checks pass. ``running`` gets the name of each, for the process that has started us."""
     _be_quiet()
 
-    def run(check: Check) -> None:
+    def run(check: NamedCheck) -> None:
         if running is not None:
             running.value = check.name.encode()
         _run_watched(check, trial.limit * (_COMPILING if check.may_compile else 1))
 
-    run(Check("ranks", partial(_connect, join)))
+    run(NamedCheck("ranks", partial(_connect, join)))
     local_ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1
     spans_machines = dist.get_world_size() > int(local_ranks)
     # Machines seldom share their temporary folder.
@@ -87,7 +87,7 @@ def _connect(join: Callable[[], None]) -> str:
     return f"{count} on {hardware}, over {dist.get_backend()}"
 
 
-def _run_watched(check: Check, limit: float) -> None:
+def _run_watched(check: NamedCheck, limit: float) -> None:
     watchdog = threading.Timer(limit, _hang, (check.name, limit))
     watchdog.daemon = True
     watchdog.start()

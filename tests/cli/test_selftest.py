@@ -120,7 +120,7 @@ def hang():
     time.sleep(600 if os.environ["RANK"] == "1" else 0)
     return ""
 
-runner.all_checks = lambda *_: [checks.Check("rows", hang)]
+runner.all_checks = lambda *_: [checks.NamedCheck("rows", hang)]
 if __name__ == "__main__":
     sys.exit(main(["selftest", "--ranks", "2", "--timeout", "5"]))
 """
