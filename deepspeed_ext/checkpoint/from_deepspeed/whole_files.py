@@ -150,7 +150,7 @@ class WholeFiles(SavedRank):
         self.sub_groups = list(sub_groups.values())
         if saved.get("cur_scale", 1) != 1:
             self.doubts.append(
-                f"{self.path} is from stage 0 in fp16, where DeepSpeed 0.20.3 divides gradients by a loss scale that "
+                f"{self.path} is from stage 0 in fp16, where plain DeepSpeed divides gradients by a loss scale that "
                 "it has not applied. The saved moments are then too small, and the next steps too large; "
                 "reset_optimizer_state starts them afresh"
             )
