@@ -31,7 +31,7 @@ test-weekly: $(VENV)/.installed
 # CI runs the parity, offload and checkpoint tests on two ranks.
 SIMULATED ?= tests/backends/test_parity.py tests/state/test_rounding.py tests/checkpoint/engine/test_resume.py \
 	tests/api/test_trainable.py tests/checkpoint/test_released.py tests/state/test_whole_tensors.py::test_it_equals_pytorch_in_other_modes \
-	-k 'not 1ranks and not 3ranks and not 4ranks'
+	-k 'not (1ranks or 3ranks or 4ranks or galore or couples or (test_main_modes and tensors))'
 
 test-simulated: $(VENV)/.installed
 	$(VENV)/bin/pytest --weekly --simulated-device $(SIMULATED) $(ARGS)
@@ -39,7 +39,7 @@ test-simulated: $(VENV)/.installed
 test-stages: $(VENV)/.installed
 	$(VENV)/bin/pytest --stages 0,1,2 $(ARGS)
 	$(VENV)/bin/pytest --stages 0,1,2 --simulated-device tests/backends/test_parity.py tests/checkpoint/engine/test_resume.py $(ARGS)
-	$(VENV)/bin/pytest --simulated-device tests/stress $(ARGS)
+	$(VENV)/bin/pytest --weekly --simulated-device tests/stress $(ARGS)
 
 test-budgets: $(VENV)/.installed
 	for keep in none half all; do for device in '' --simulated-device; do \
@@ -84,7 +84,7 @@ test-compile: $(VENV)/.installed
 	TEST_COMPILE=inductor $(VENV)/bin/pytest tests/frameworks/test_compile.py $(ARGS)
 
 stress: $(VENV)/.installed
-	STRESS_ACTIONS=10000 $(VENV)/bin/pytest tests/stress -s
+	STRESS_ACTIONS=10000 $(VENV)/bin/pytest --weekly tests/stress -s
 
 mutations: $(VENV)/.installed
 	$(VENV)/bin/python -m tests.mutations

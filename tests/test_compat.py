@@ -18,7 +18,7 @@ MAY_NAME_THEM = {
     f"backends/{name}.py" for name in ("sharded/optimizer", "replicated/optimizer", "sharded/gathering/borrowing")
 }
 # torch and the standard library have attributes of the same names.
-NOT_ONLY_DEEPSPEED = {"_parameters", "_modules", "_version", "_forward_hooks", "_forward_pre_hooks"}
+NOT_ONLY_DEEPSPEED = {"_exit", "_parameters", "_modules", "_version", "_forward_hooks", "_forward_pre_hooks"}
 NOT_ONLY_DEEPSPEED |= {"_gradient_checkpointing_func"}  # transformers' own
 
 

@@ -52,15 +52,19 @@ class RunTable:
         self._totals: dict[torch.device, torch.Tensor] = {}
 
     def totals(self, device: torch.device) -> torch.Tensor:
-        """Returns the table as the kernels read it; see Note [Totals]. The tensor is cached, so do not write to it."""
-        if device not in self._totals:
-            offsets, lengths = self.runs.T
-            totals = np.zeros((2, len(self) + 1), dtype=np.int64)
-            totals[0, 1:] = lengths.cumsum()
-            totals[1, 1:] = offsets - totals[0, :-1]
-            # The copy blocks, so that every stream may read the result from now on.
-            self._totals[device] = torch.from_numpy(totals).to(device)
-        return self._totals[device]
+        """Returns the table as the kernels read it; see Note [Totals]. It may be cached, so do not write to it."""
+        if device in self._totals:
+            return self._totals[device]
+        offsets, lengths = self.runs.T
+        totals = np.zeros((2, len(self) + 1), dtype=np.int64)
+        totals[0, 1:] = lengths.cumsum()
+        totals[1, 1:] = offsets - totals[0, :-1]
+        # The copy blocks, so that every stream may read the result from now on.
+        stored = torch.from_numpy(totals).to(device)
+        # One run needs this only for rounding, and a whole tensor's table lives as long as the model.
+        if len(self) > 1:
+            self._totals[device] = stored
+        return stored
 
     @property
     def begin(self) -> int:

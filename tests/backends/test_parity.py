@@ -140,6 +140,7 @@ def run(sets, **options):
 @pytest.mark.every_stage(2, mode="optimizer offload", sets=ROWS, world_size=3)
 @pytest.mark.every_stage(2, mode="leaf module", sets=ROWS, world_size=2)
 @pytest.mark.weekly(world_size=2, stage=3)  # CI runs these on the simulated device and on the oldest DeepSpeed
+@pytest.mark.weekly(sets=TENSORS, stage=3)  # the sets of rows have whole tensors too
 @pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("sets", [TENSORS, ROWS], ids=["tensors", "rows"])
 @pytest.mark.parametrize("mode", EVERY_SIZE)
@@ -159,6 +160,7 @@ COLUMN_MODES = {
 
 @pytest.mark.filterwarnings("ignore:.*go from rows to columns")
 @pytest.mark.every_stage(0, 1, 2)
+@pytest.mark.weekly(world_size=4)
 @pytest.mark.ranks(1, 2, 3, 4)
 def test_columns():
     run(COLUMNS, keep="half", **WINDOW)

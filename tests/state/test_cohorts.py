@@ -9,6 +9,7 @@ from deepspeed_ext.backends.replicated.shard import WholeShard
 from deepspeed_ext.distributed.shard_math import Partition
 from deepspeed_ext.selection import Catalog, Factors, describe, intersect, resolve, subtract
 from deepspeed_ext.state import cohort_store
+from deepspeed_ext.state.checksums import Checksums
 from deepspeed_ext.state.memory import StateOptions
 from deepspeed_ext.state.rates import Rates
 from deepspeed_ext.state.trainable_state import TrainableState
@@ -34,7 +35,8 @@ class Rank:
             listing=None,
             confirm=lambda: None,
         )
-        self.state.follow_model(self.catalog, lambda tensor: WholeShard(tensor, Partition(rank, world_size), None))
+        partition, checksums = Partition(rank, world_size), Checksums()
+        self.state.follow_model(self.catalog, lambda tensor: WholeShard(tensor, partition, checksums, is_watched=False))
 
     def select(self, patterns, on_freeze="keep"):
         state, target = self.state, resolve(patterns, self.catalog)
@@ -49,7 +51,7 @@ class Rank:
         for shard in self.state.slots.by_shard:
             self.state.slots.write(shard, gradients[shard.name].flatten()[shard.start : shard.stop])
         squared_norm = self.state.squared_norms().sum()
-        self.state.updater.update(1.0)
+        self.state.updater.update(1.0, self.state.store.find_edits())
         return squared_norm
 
     def cohorts(self):

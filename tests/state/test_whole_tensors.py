@@ -104,6 +104,7 @@ MODES = {
 
 
 @pytest.mark.every_stage(2, mode="offload")
+@pytest.mark.weekly(make=optimizers.galore)  # CI runs these on the oldest DeepSpeed
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ def live(count, **settings):
 
 
 @pytest.mark.timeout(0 if "STRESS_ACTIONS" in os.environ else 600)
+@pytest.mark.weekly(make=optimizers.apollo)
 @pytest.mark.parametrize(
     "make", [optimizers.muon_with_adam, optimizers.apollo, optimizers.couples], ids=lambda make: make.__name__
 )

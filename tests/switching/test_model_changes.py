@@ -209,7 +209,7 @@ def test_a_module_without_parameters_may_come_and_go_at_any_time():
 
 
 @pytest.mark.stages(2)
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, fresh=True)  # after any zero.Init, DeepSpeed's own linear function cannot be scripted
 def test_a_model_with_a_scripted_part_trains_switches_saves_and_loads(tmp_path):
     """Its tables of children and parameters are not dicts."""
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Sequential(nn.GELU(), nn.Linear(4, 4))))

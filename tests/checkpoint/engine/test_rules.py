@@ -15,6 +15,7 @@ from deepspeed_ext.checkpoint.engine.optimizer_state import OptimizerFit
 from deepspeed_ext.checkpoint.storage.reader import SavedState
 from deepspeed_ext.distributed.shard_math import Partition
 from deepspeed_ext.selection import Catalog
+from deepspeed_ext.state.checksums import Checksums
 
 pytestmark = pytest.mark.every_stage
 
@@ -30,7 +31,7 @@ def test_packed_rows_are_read_and_written_in_chunks_of_any_size(chunk):
 
 def test_an_edit_that_leaves_no_trace_ends_the_base_weights_of_its_rank_only():
     model, tracker = nn.Linear(4, 4), BaseWeightTracker()
-    shard = WholeShard(Catalog.of(model).tensors["weight"], Partition(0, 2), None)
+    shard = WholeShard(Catalog.of(model).tensors["weight"], Partition(0, 2), Checksums(), is_watched=False)
     tracker.begin(shard)
     model.weight.data[3] += 1
     assert tracker.holds(shard, weight_array(shard, shard.info.whole, torch.float32))
