@@ -5,8 +5,9 @@ import contextlib
 import importlib.util
 import io
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.integrations import HfDeepSpeedConfig
@@ -82,6 +83,18 @@ def floor(shards: list[torch.Tensor], kept: list[torch.Tensor], leaving: torch.T
     kept += [master, torch.zeros(sum(sizes), dtype=torch.bfloat16, device=harness.device())]
 
 
+def _floor_of(layer: torch.nn.Module, with_pass: bool) -> Callable[[], float]:
+    shards = [cast(Any, param).ds_tensor.clone() for param in layer.parameters()]
+    leaving = torch.cat(shards).float() if with_pass else None
+
+    def time_it() -> float:
+        # A switch gets the pages that it has just freed. On a virtual machine, others can be several times as slow.
+        torch.ones(6 * sum(map(torch.numel, shards)), dtype=torch.uint8, device=harness.device())
+        return harness.timed(partial(floor, shards, [], leaving))
+
+    return time_it
+
+
 FLOORS = {"ours": "floor with one pass", "ours, nearest": "floor"}
 
 
@@ -104,16 +117,15 @@ def measure(shape: str, repeats: int, with_steps: bool) -> dict[str, Any]:
     for layer in range(1, repeats + 1):
         for name, way in ways.items():
             switch[name].append(harness.timed(partial(way.switch, layer)))
+            # The floor follows a step as a switch does, and so finds none of its input in the caches.
+            time_floor = _floor_of(way.engine.module.model.layers[layer], name == "ours") if name in FLOORS else None
             if with_steps:
                 through[name].append(switch[name][-1] + steps(way))
                 steady[name].append(steps(way))
             else:
                 step(way)  # so that the next switch has moments to free
-        for ours, name in FLOORS.items():
-            shards = [param.ds_tensor.clone() for param in ways[ours].engine.module.model.layers[layer].parameters()]
-            leaving = torch.cat(shards).float() if ours == "ours" else None
-            step(ways[ours])  # a switch also follows a step, and finds nothing in the caches
-            switch[name].append(harness.timed(partial(floor, shards, [], leaving)))
+            if time_floor:
+                switch[FLOORS[name]].append(time_floor())
     for way in ways.values():
         way.engine.destroy()
     times = harness.medians(switch)
