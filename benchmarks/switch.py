@@ -86,13 +86,7 @@ def floor(shards: list[torch.Tensor], kept: list[torch.Tensor], leaving: torch.T
 def _floor_of(layer: torch.nn.Module, with_pass: bool) -> Callable[[], float]:
     shards = [cast(Any, param).ds_tensor.clone() for param in layer.parameters()]
     leaving = torch.cat(shards).float() if with_pass else None
-
-    def time_it() -> float:
-        # A switch gets the pages that it has just freed. On a virtual machine, others can be several times as slow.
-        torch.ones(6 * sum(map(torch.numel, shards)), dtype=torch.uint8, device=harness.device())
-        return harness.timed(partial(floor, shards, [], leaving))
-
-    return time_it
+    return partial(harness.timed, partial(floor, shards, [], leaving))
 
 
 FLOORS = {"ours": "floor with one pass", "ours, nearest": "floor"}
