@@ -13,9 +13,7 @@ OURS, PEER, FLOOR = "#0072b2", "#8c8c8c", "#d0d0d0"
 
 
 def bars(axes: Axes, title: str, values: dict[str, float]) -> None:
-    colors = [
-        OURS if name.startswith(("ours", "rows")) else FLOOR if name.startswith("floor") else PEER for name in values
-    ]
+    colors = [OURS if name.startswith(("ours", "rows")) else FLOOR if "floor" in name else PEER for name in values]
     axes.bar_label(axes.barh(list(values), list(values.values()), color=colors), fmt="{:,.4g}", padding=3)
     axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(values.values())))
     axes.invert_yaxis()
