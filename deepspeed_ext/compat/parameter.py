@@ -44,9 +44,10 @@ def is_sharded(param: torch.Tensor) -> bool:
     return hasattr(param, "ds_id")
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def own_parameter(module: nn.Module, key: str) -> nn.Parameter | None:
     """Reads a module's table, which gathers a weight on a lookup under ZeRO-3 and is no dict in a scripted module."""
-    return dict(module._parameters.items())
+    table = module._parameters
+    return dict.get(table if isinstance(table, dict) else dict(table.items()), key)
 
 
 def public_attributes(param: torch.Tensor) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ..compat import own_parameters
+from ..compat import own_parameter
 from ..errors import SelectionError
 from ..selection import Catalog, Part, Selected, TensorInfo
 from .plain_optimizers import refuse_marked, refuse_recorded
@@ -117,7 +117,7 @@ def _describe(param: nn.Parameter, record: Record | None = None) -> str:
 
 def _restricted(module: nn.Module, ids: set[int]) -> str | None:
     for key, record in vars(module).get(_ROWS, {}).items():
-        if record and (param := own_parameters(module).get(key)) is not None and id(param) in ids:
+        if record and (param := own_parameter(module, key)) is not None and id(param) in ids:
             return _describe(param, record)
     return None
 
@@ -135,7 +135,7 @@ def _find_records(model: nn.Module) -> tuple[dict[nn.Parameter, Record], dict[st
     records = {param: vars(param)[_ROWS] for param in model.parameters() if vars(param).get(_ROWS)}
     without_parameter = {}
     for name, module, key, record in _records_of_modules(model):
-        if (param := own_parameters(module).get(key)) is not None:
+        if (param := own_parameter(module, key)) is not None:
             if param not in records:
                 is_taken = any(record is other for other in records.values())
                 records[param] = dict(record) if is_taken else record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from ..compat import full_shape, own_parameters
+from ..compat import full_shape, own_parameter
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _OF_TRANSFORMERS = {"Conv1D.forward": 0, "FalconLinear.forward": 1}
@@ -43,5 +43,5 @@ def _has_inputs_first(experts: nn.Module) -> bool:
     """Most fused experts are stacks of ``nn.Linear`` weights. Those of gpt-oss and Llama 4 are transposed."""
     if hasattr(experts, "is_transposed"):
         return bool(experts.is_transposed)
-    up, down = (own_parameters(experts).get(key) for key in ("gate_up_proj", "down_proj"))
+    up, down = (own_parameter(experts, key) for key in ("gate_up_proj", "down_proj"))
     return up is not None and down is not None and full_shape(up)[2] == 2 * full_shape(down)[1]

@@ -106,7 +106,7 @@ def adapter_state(
 @contextmanager
 def _local_prompt_encoder(model: nn.Module, values: State) -> Iterator[None]:
     """Swaps in an unsharded prompt encoder. PEFT runs it in a save, which under Trainer rank 0 makes alone."""
-    encoder = dict(model.named_children()).get("prompt_encoder")
+    encoder = dict(model._modules.items()).get("prompt_encoder")
     if encoder is None or not any(map(compat.is_sharded, encoder.parameters())):
         yield
         return

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from ..compat import full_shape, own_parameters
+from ..compat import full_shape, own_parameter
 from ..errors import UnsupportedError, name_some
 
 
@@ -66,8 +66,7 @@ def replaced_parameters(module: nn.Module, replacements: Mapping[nn.Parameter, t
         owner._parameters[key] = others[param]
     try:
         yield
-        held = {owner: own_parameters(owner) for owner in {owner for _, owner, _, _ in places}}
-        if assigned := [name for name, owner, key, param in places if held[owner].get(key) is not others[param]]:
+        if assigned := [name for name, owner, key, param in places if own_parameter(owner, key) is not others[param]]:
             raise UnsupportedError(f"the model assigns new objects to {name_some(assigned)}, which ZeRO-3 has sharded")
     finally:
         for _, owner, key, param in places:

@@ -9,8 +9,8 @@ from typing import cast
 
 from torch import nn
 
-from ...compat import own_parameters
-from ...selection.matrices import plain_input_dim
+from ...compat import own_parameter
+from ...selection.matrices import class_forward, plain_input_dim
 from ..format.schema import LayerKind
 
 _METADATA = frozenset({"dtype", "device", "shape", "size"})
@@ -21,7 +21,7 @@ def layer_kinds(model: nn.Module) -> dict[nn.Parameter, LayerKind | None]:
     kinds: dict[nn.Parameter, LayerKind | None] = {}
     for parent in model.modules():
         for name, module in parent._modules.items():
-            if module is not None and (weight := own_parameters(module).get("weight")) is not None:
+            if module is not None and (weight := own_parameter(module, "weight")) is not None:
                 kind = None if name in _read_directly(cast(type, type(parent))) else _kind(module)
                 kinds[weight] = kind and kinds.get(weight, kind)
     return kinds
@@ -30,7 +30,7 @@ def layer_kinds(model: nn.Module) -> dict[nn.Parameter, LayerKind | None]:
 def _kind(module: nn.Module) -> LayerKind | None:
     # PEFT knows the factor by which Gemma and BART scale their embeddings.
     if isinstance(module, nn.Embedding):
-        return "embedding" if type(module).forward is nn.Embedding.forward or hasattr(module, "embed_scale") else None
+        return "embedding" if class_forward(module) is nn.Embedding.forward or hasattr(module, "embed_scale") else None
     dim = plain_input_dim(module)
     return None if dim is None else "linear" if dim else "transposed"
 
