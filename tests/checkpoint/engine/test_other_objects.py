@@ -263,6 +263,20 @@ def test_a_module_judges_its_own_buffers(make, tmp_path):
         assert_identical(buffers(model), buffers(engine.module))
 
 
+@pytest.mark.stages(2)
+@pytest.mark.ranks(1)
+def test_a_scripted_module_keeps_its_buffers_while_another_is_resized(tmp_path):
+    def model():
+        return layers().append(torch.jit.script(nn.BatchNorm1d(4, affine=False))).append(per_channel())
+
+    train(engine := initialize(model(), make_config()), 2)
+    engine.save_checkpoint(tmp_path)
+    resumed = initialize(model(), make_config())
+    resumed.load_checkpoint(tmp_path)
+    assert resumed.module[4].num_batches_tracked == 2
+    assert_identical(dict(resumed.module.named_buffers()), dict(engine.module.named_buffers()))
+
+
 @pytest.mark.ranks(2)
 def test_a_refused_load_leaves_resizable_buffers_as_they_were(tmp_path):
     def model(size):
