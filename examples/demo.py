@@ -49,11 +49,9 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def make_config(args: argparse.Namespace, model: torch.nn.Module) -> dict:
+def make_config(args: argparse.Namespace) -> dict:
     schedule = {"type": args.schedule, "every": args.every or (None if args.schedule == "columns" else 4)}
     schedule |= {} if args.schedule == "badam" else {"fraction": args.fraction}
-    if args.schedule == "columns" and "model.layers.0.self_attn.q_proj" in dict(model.named_modules()):
-        schedule["blocks"] = [["model.layers", "!*.q_proj", "!*.k_proj"]]  # it learns more without them
     return {
         "train_micro_batch_size_per_gpu": args.batch,
         "bf16": {"enabled": args.bf16},
@@ -94,7 +92,7 @@ def main(args: argparse.Namespace) -> None:
     training, held_out = split_text(tokenizer, args.text, args.length, HELD_OUT_BATCHES * batch)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=make_config(args, model))
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=make_config(args))
 
     before, largest = held_out_loss(engine, held_out), dsx.summary(engine)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn(), console=console) as bar:
