@@ -175,6 +175,8 @@ class StepTrial:
             with (
                 torch.random.fork_rng([self._like.device] if self._like.is_cuda else []),
                 torch.no_grad(),
+                # A step such as Muon's would be compiled for made-up tensors, on ranks that may never step them.
+                torch.compiler.set_stance("force_eager"),
                 as_one_process(trial),
             ):
                 trial.step()

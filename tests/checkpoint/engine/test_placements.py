@@ -155,6 +155,33 @@ def test_whole_state_of_plain_deepspeed_at_stage_0_resumes_exactly(tmp_path):
     assert_equals_unsharded(engine, plain)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("elementwise", [True, False])
+def test_a_load_does_not_compile_the_optimizers_step(elementwise, tmp_path):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def update(param, momentum):
+        param.sub_(momentum.lerp_(param.grad, 0.1), alpha=0.1)
+
+    class Compiled(torch.optim.Optimizer):
+        elementwise_update, per_tensor_update = elementwise, not elementwise
+
+        @torch.no_grad()
+        def step(self):
+            for param in (param for group in self.param_groups for param in group["params"]):
+                update(param, self.state[param].setdefault("momentum", torch.zeros_like(param)))
+
+    engine = initialize(layers(), make_config(), lambda params: Compiled(params, {"lr": 0.1}))
+    with torch.compiler.set_stance("force_eager"):
+        train(engine)
+    engine.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    assert not graphs
+    train(engine)
+    assert graphs
+
+
 @pytest.mark.stages(3, 2)
 @pytest.mark.ranks(2)
 def test_plain_deepspeeds_muon_brings_its_momentum(tmp_path):
