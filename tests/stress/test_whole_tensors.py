@@ -5,6 +5,7 @@ import random
 import warnings
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import deepspeed_ext as dsx
@@ -70,6 +71,7 @@ class Job:
         attempt(lambda: dsx.set_trainable(self.engine, selected, "offload"), nth, rank=nth)
         self.twin.load(self.folder)
 
+    @torch.compiler.set_stance("force_eager")  # as in the twin's own steps
     def fail_in_step(self):
         self.twin.save(self.folder)
         self.twin.backward()
