@@ -22,20 +22,13 @@ from tests.support.ranks import launchable_ranks
 from tests.support.transformers import FAMILIES, VOCABULARY
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-# On CPUs DeepSpeed would spend up to two minutes on compiling an all-reduce that only inference uses.
-SITE = """
-import wrapt
-
-@wrapt.when_imported("deepspeed")
-def skip_shared_memory(deepspeed):
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-"""
 
 
 @pytest.fixture(autouse=True)
-def _site(tmp_path_factory, monkeypatch):
-    ((folder := tmp_path_factory.mktemp("site")) / "sitecustomize.py").write_text(SITE)
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+def _site(tmp_path, monkeypatch):
+    """The frameworks' sitecustomize spares the ranks a build of DeepSpeed's shared-memory all-reduce."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "commands" / "site"), prepend=os.pathsep)
+    monkeypatch.setenv("TEST_JOB", str(tmp_path))
 
 
 def save_tiny_model(folder):
