@@ -158,6 +158,7 @@ def test_whole_state_of_plain_deepspeed_at_stage_0_resumes_exactly(tmp_path):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("elementwise", [True, False])
 def test_a_load_does_not_compile_the_optimizers_step(elementwise, tmp_path):
+    torch.compiler.reset()  # earlier cases in these ranks may have used up the limit of recompilations
     graphs = []
 
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
